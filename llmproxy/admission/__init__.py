@@ -1,0 +1,1 @@
+"""Decides when a request may be scheduled: pre-schedule plugins and the wait queue."""

@@ -1,0 +1,1 @@
+"""Sources of endpoints. Each yields its full set whenever that changes."""

@@ -1,0 +1,27 @@
+"""An endpoint as discovery reports it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class EndpointSpec:
+    host: str  # a name or an IP address, without brackets
+    port: int
+    # Shown in headers, metrics and logs. Printable ASCII, and the same on every replica.
+    name: str
+    tls: bool = False
+    path: str = ""  # put before every route: empty, or with a leading and no trailing slash
+    labels: Mapping[str, str] = field(default_factory=dict)
+    # The name for `Host` and the certificate check, when `host` is an address that it resolved to.
+    server_name: str = ""
+    # The machine it runs on, as far as the source knows. A hostname label wins over this.
+    hostname: str = ""
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{authority(self.host, self.port)}{self.path}"
+
+
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,1 @@
+"""Client-facing HTTP: routes, access, the handler and the relay."""

@@ -1,0 +1,1 @@
+"""Polls every endpoint's health, models and metrics into the fleet."""

@@ -1,0 +1,1 @@
+"""Chooses an endpoint: filters narrow, weighted scorers rank. No I/O."""

@@ -1,0 +1,1 @@
+"""What outlives a request: sessions and the owners of stored responses."""

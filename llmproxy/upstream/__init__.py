@@ -1,0 +1,1 @@
+"""Pooled HTTP/1.1 connections to back ends."""
