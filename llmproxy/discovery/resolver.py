@@ -1,0 +1,113 @@
+"""Asks name servers, and tells "there are no records" from "there was no answer".
+
+The system's `getaddrinfo` cannot serve here: it knows no SRV and no TTL, and it hides the failure of one
+address family behind the other's answer.
+"""
+
+import asyncio
+import ipaddress
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dns.asyncresolver
+import dns.exception
+import dns.name
+import dns.nameserver
+import dns.resolver
+
+from llmproxy.config.values import Address
+
+RESOLV_CONF = Path("/etc/resolv.conf")
+HOSTS = Path("/etc/hosts")
+SERVER_TIMEOUT = 2.0
+QUERY_TIMEOUT = 5.0
+# Some networks drop AAAA queries, which must not hold up every answer for A.
+OTHER_FAMILY_WAIT = 1.0
+
+
+@dataclass(frozen=True)
+class Answer:
+    records: tuple[Any, ...] = ()
+    ttl: float = math.inf
+    failure: str = ""
+    timed_out: bool = False
+
+
+class Resolver:
+    def __init__(self, nameservers: Sequence[Address]) -> None:
+        """With no `nameservers` this reads the system's settings, so it blocks and may raise ValueError."""
+        try:
+            self._client = dns.asyncresolver.Resolver(str(RESOLV_CONF), configure=not nameservers)
+        except (dns.exception.DNSException, ValueError) as error:
+            raise ValueError(f"{RESOLV_CONF} gives no name server ({error}); set `nameservers`") from None
+        self._client.timeout = min(self._client.timeout, SERVER_TIMEOUT)
+        self._client.lifetime = QUERY_TIMEOUT
+        if nameservers:
+            self._client.nameservers = [dns.nameserver.Do53Nameserver(*each) for each in nameservers]
+            self._client.domain = dns.name.root
+
+    def candidates(self, name: str) -> list[str]:
+        """The full names to try, in the order that resolv.conf(5) gives."""
+        if name.endswith("."):
+            return [name]
+        domains = self._client.search or [self._client.domain]
+        searched = [f"{name}.{domain}" for domain in domains if domain != dns.name.root]
+        ndots = 1 if self._client.ndots is None else self._client.ndots
+        return [f"{name}.", *searched] if name.count(".") >= ndots else [*searched, f"{name}."]
+
+    async def ask(self, name: str, kinds: Sequence[str]) -> dict[str, Answer]:
+        """Asks for each kind of record at once."""
+        tasks = {kind: asyncio.create_task(self._ask(name, kind)) for kind in kinds}
+        try:
+            done, pending = await asyncio.wait(tasks.values(), return_when=asyncio.FIRST_COMPLETED)
+            if pending:
+                found = any(task.result().records for task in done)
+                await asyncio.wait(pending, timeout=OTHER_FAMILY_WAIT if found else None)
+            return {kind: task.result() if task.done() else _late(name, kind) for kind, task in tasks.items()}
+        finally:
+            for task in tasks.values():
+                task.cancel()
+
+    async def _ask(self, name: str, kind: str) -> Answer:
+        try:
+            answer = await self._client.resolve(name, kind, search=False)
+        except (dns.resolver.NXDOMAIN, dns.resolver.NoAnswer):
+            return Answer()
+        except dns.exception.Timeout:
+            return _late(name, kind)
+        except (dns.exception.DNSException, OSError) as error:
+            return Answer(failure=f"the {kind} query for {name} failed: {error}")
+        return Answer(tuple(answer), answer.chaining_result.minimum_ttl)
+
+
+def _late(name: str, kind: str) -> Answer:
+    return Answer(failure=f"the {kind} query for {name} timed out; check the name servers", timed_out=True)
+
+
+def local_addresses(name: str, kinds: Sequence[str]) -> list[str]:
+    """What the hosts file says of a name. Blocks."""
+    name = name.rstrip(".")
+    try:
+        lines = HOSTS.read_text(errors="replace").lower().splitlines()
+    except OSError:
+        lines = []
+    rows = (line.partition("#")[0].split() for line in lines)
+    listed = [row[0] for row in rows if name in row[1:]]
+    if name == "localhost":
+        listed += ["127.0.0.1", "::1"]
+    found = {address for text in listed if (address := as_address(text))}
+    wanted = [address for address in found if ("A" if address.version == 4 else "AAAA") in kinds]
+    # Both loopback addresses lead to one server, which is one endpoint and often listens on IPv4 alone.
+    if any(address.is_loopback and address.version == 4 for address in wanted):
+        wanted = [address for address in wanted if not (address.is_loopback and address.version == 6)]
+    return [str(address) for address in wanted]
+
+
+def as_address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(text)
+    except ValueError:
+        return None
