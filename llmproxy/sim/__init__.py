@@ -1,0 +1,1 @@
+"""A simulated vLLM server for the demo, tests and benchmarks."""

@@ -1,0 +1,63 @@
+"""`llmproxy sim`. Every command builds this parser, so the server is imported only to run it."""
+
+import argparse
+import math
+import sys
+from dataclasses import fields
+
+from llmproxy.sim.settings import SimSettings
+
+_COUNTS = {
+    "max_model_len": "longest prompt and reply together, in tokens",
+    "kv_tokens": "size of the KV cache, in tokens",
+    "max_num_seqs": "most requests that run at once",
+    "tokens_per_event": "tokens in each streamed event; more saves CPU",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
+    add("--port", type=_port, default=8000, help="port to listen on (default: %(default)s)")
+    add("--model", default=SimSettings.model, help="name of the model (default: %(default)s)")
+    add("--lora", action="append", default=[], metavar="NAME", help="serve this adapter too; repeatable")
+    add("--api-key", metavar="KEY", help="require this key on /v1 routes")
+    add("--speed", type=_speed, default=1.0, help="1, the default, is about an 8B model on one GPU")
+    for name, meaning in _COUNTS.items():
+        flag, default = "--" + name.replace("_", "-"), getattr(SimSettings, name)
+        add(flag, type=_count, default=default, metavar="N", help=f"{meaning} (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    import uvloop
+
+    from llmproxy.sim.server import serve_until_signal
+
+    given = {field.name: getattr(args, field.name) for field in fields(SimSettings) if field.name in args}
+    try:
+        uvloop.run(serve_until_signal(SimSettings(**given, loras=tuple(args.lora)), args.host, args.port))
+    except OSError as error:
+        print(f"llmproxy sim: cannot listen on {args.host}:{args.port}: {error.strerror}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _speed(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")

@@ -1,0 +1,93 @@
+"""Routes that describe or manage the server."""
+
+from aiohttp import web
+
+from llmproxy.sim.bodies import Body, json_reply, read_body, required
+from llmproxy.sim.errors import ApiError
+from llmproxy.sim.metrics import MetricsPage
+from llmproxy.sim.model import Model
+
+_VERSION = "0.32.0+simulated"
+_MAX_ADAPTERS = 1024
+
+
+class Control:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._page = MetricsPage(model)
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/health", self._health),
+            web.get("/version", self._version),
+            web.get("/load", self._load),
+            web.get("/metrics", self._metrics),
+            web.get("/v1/models", self._models),
+            web.post("/v1/load_lora_adapter", self._load_adapter),
+            web.post("/v1/unload_lora_adapter", self._unload_adapter),
+            web.post("/sleep", self._sleep),
+            web.post("/wake_up", self._wake),
+            web.get("/is_sleeping", self._is_sleeping),
+        ]
+
+    async def _health(self, request: web.Request) -> web.Response:
+        # As in vLLM, a sleeping engine is healthy.
+        return web.Response(status=503 if self._model.stopping else 200)
+
+    async def _version(self, request: web.Request) -> web.Response:
+        return json_reply({"version": _VERSION})
+
+    async def _load(self, request: web.Request) -> web.Response:
+        return json_reply({"server_load": len(self._model.engine.running) + len(self._model.engine.waiting)})
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=self._page.render(), headers=headers)
+
+    async def _models(self, request: web.Request) -> web.Response:
+        base = self._model.settings.model
+        cards = [self._card(base, base, None, self._model.settings.context_tokens)]
+        cards += [self._card(name, path, base, None) for name, path in self._model.adapters.items()]
+        return json_reply({"object": "list", "data": cards})
+
+    def _card(self, name: str, root: str, parent: str | None, max_model_len: int | None) -> Body:
+        return {
+            "id": name,
+            "object": "model",
+            "created": int(self._model.started),
+            "owned_by": "vllm",
+            "root": root,
+            "parent": parent,
+            "max_model_len": max_model_len,
+            "permission": [],
+        }
+
+    async def _load_adapter(self, request: web.Request) -> web.Response:
+        body = await read_body(request)
+        name, path = required(body, "lora_name", str), required(body, "lora_path", str)
+        if name in self._model.adapters or name == self._model.settings.model:
+            raise ApiError(400, f"The lora adapter '{name}' has already been loaded.", "lora_name")
+        if len(self._model.adapters) >= _MAX_ADAPTERS:
+            raise ApiError(400, f"At most {_MAX_ADAPTERS} adapters can be loaded.", "lora_name")
+        self._model.adapters[name] = path
+        return web.Response(text=f"Success: LoRA adapter '{name}' added successfully.")
+
+    async def _unload_adapter(self, request: web.Request) -> web.Response:
+        name = required(await read_body(request), "lora_name", str)
+        if self._model.adapters.pop(name, None) is None:
+            raise ApiError(404, f"The lora adapter '{name}' cannot be found.", "lora_name")
+        return web.Response(text=f"Success: LoRA adapter '{name}' removed successfully.")
+
+    async def _sleep(self, request: web.Request) -> web.Response:
+        level = request.query.get("level", "1")
+        if level not in ("1", "2"):
+            raise ApiError(400, "`level` must be 1 or 2.", "level")
+        self._model.sleep(int(level))
+        return web.Response()
+
+    async def _wake(self, request: web.Request) -> web.Response:
+        self._model.wake()
+        return web.Response()
+
+    async def _is_sleeping(self, request: web.Request) -> web.Response:
+        return json_reply({"is_sleeping": bool(self._model.sleep_level)})

@@ -1,0 +1,77 @@
+"""Puts the routes on a socket."""
+
+import asyncio
+import hmac
+import signal
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from llmproxy.config.values import Address
+from llmproxy.sim.completions import Completions
+from llmproxy.sim.control import Control
+from llmproxy.sim.errors import ApiError
+from llmproxy.sim.messages import Messages
+from llmproxy.sim.model import Model
+from llmproxy.sim.pooling import Pooling
+from llmproxy.sim.responses import Responses
+from llmproxy.sim.settings import SimSettings
+
+__all__ = ["SimServer", "SimSettings", "serve_until_signal"]
+
+_MAX_BODY = 128 * 2**20
+
+
+class SimServer:
+    def __init__(self, settings: SimSettings | None = None) -> None:
+        self.settings = settings or SimSettings()
+        self.model = Model(self.settings)
+        app = web.Application(middlewares=[self._guard], client_max_size=_MAX_BODY)
+        for api in (Completions, Messages, Responses, Pooling, Control):
+            app.add_routes(api(self.model).routes())
+        self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=2)
+
+    async def start(self, host: str = "127.0.0.1", port: int = 0) -> str:
+        """Gives the base URL. Port 0 takes a free one."""
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, host, port, backlog=2048).start()
+        except OSError:
+            await self._runner.cleanup()
+            raise
+        return f"http://{Address(host, self._runner.addresses[0][1])}"
+
+    async def close(self) -> None:
+        """Ends the replies in progress with the finish reason `abort`, as vLLM does on SIGTERM."""
+        self.model.stop()
+        if self._runner.server:
+            await self._runner.cleanup()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not self._authorized(request):
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        try:
+            return await handler(request)
+        except ApiError as error:
+            return error.response(request.path)
+        except web.HTTPClientError as error:
+            return web.json_response({"detail": error.reason}, status=error.status)
+
+    def _authorized(self, request: web.Request) -> bool:
+        """Like vLLM, asks for the key under /v1 only, and only as a bearer token."""
+        if not self.settings.api_key or not request.path.startswith("/v1"):
+            return True
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        matches = hmac.compare_digest(key.encode(errors="replace"), self.settings.api_key.encode())
+        return matches and scheme.lower() == "bearer"
+
+
+async def serve_until_signal(settings: SimSettings, host: str, port: int) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    server = SimServer(settings)
+    print(f"Simulating {settings.model} at {await server.start(host, port)}", flush=True)
+    await stop.wait()
+    await server.close()
