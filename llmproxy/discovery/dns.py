@@ -123,7 +123,7 @@ class _Lookups:
                 return records
             failure = failure or failed
             gone = gone or name == self._full_name
-            if any(answer.timed_out for answer in answers.values()):
+            if all(answer.timed_out for answer in answers.values()):
                 break
         # Once the name that had the records has none, failures in other domains say nothing about it.
         current.failure = "" if gone else failure

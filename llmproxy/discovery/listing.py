@@ -13,6 +13,8 @@ from llmproxy.fleet.spec import EndpointSpec
 
 _IPV6 = r"\[[0-9a-fA-F.]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*(?:%\w+)?\]"
 _COMMENT = re.compile(r"(?:^|\s)#.*")
+# A comment as people write one in JSON, and the fence of a pasted Markdown block.
+_DECORATION = re.compile(r"\s*(?://(?:\s|$|https?:)|```)")
 _OPENS_YAML = re.compile(rf"(?!{_IPV6})[-\[{{%]|\S+:(?:\s|$)")
 # YAML would take the bracket of `- [::1]:8000` for the start of a list.
 _UNQUOTED_IPV6 = re.compile(rf"^( *(?:- +|(?:- +)?url: +))({_IPV6}\S*)", re.MULTILINE)
@@ -41,7 +43,7 @@ class _TextLoader(yaml.SafeLoader):
 
 def parse_listing(content: bytes) -> Sequence[EndpointSpec]:
     """Gives every endpoint, or raises ListingError: half of a file is never used."""
-    lines = re.split(r"\r\n|\r|\n", _decode(content))
+    lines = ["" if _DECORATION.match(line) else line for line in _decode(content)]
     stripped = (_COMMENT.sub("", line).strip() for line in lines)
     filled = [(number, line) for number, line in enumerate(stripped, 1) if line]
     is_yaml = filled and _OPENS_YAML.match(filled[0][1])
@@ -57,7 +59,7 @@ def parse_listing(content: bytes) -> Sequence[EndpointSpec]:
     return tuple(specs.values())
 
 
-def _decode(content: bytes) -> str:
+def _decode(content: bytes) -> list[str]:
     # Windows PowerShell's `>` writes UTF-16. Without a byte order mark, its zero bytes give it away.
     if content.startswith(codecs.BOM_UTF16_LE) or (content[1:2] == b"\0" and content[:1] != b"\0"):
         encoding = "utf-16-le"
@@ -67,10 +69,11 @@ def _decode(content: bytes) -> str:
         encoding = "utf-8"
     # Bytes of another encoding do no harm in a comment. Anywhere else they are refused below.
     text = content.decode(encoding, "replace").replace("\ufeff", "").replace("\xa0", " ")
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+    lines = re.split(r"\r\n|\r|\n", text)
+    for number, line in enumerate(lines, 1):
         if re.search("[\ufffd\0]", _COMMENT.sub("", line)):
             raise ListingError(number, "this is not UTF-8 or UTF-16 text; save the file as UTF-8")
-    return text
+    return lines
 
 
 def _yaml_entries(text: str) -> Iterator[tuple[int, object]]:

@@ -64,8 +64,8 @@ class Resolver:
         try:
             done, pending = await asyncio.wait(tasks.values(), return_when=asyncio.FIRST_COMPLETED)
             if pending:
-                found = any(task.result().records for task in done)
-                await asyncio.wait(pending, timeout=OTHER_FAMILY_WAIT if found else None)
+                answered = any(not task.result().failure for task in done)
+                await asyncio.wait(pending, timeout=OTHER_FAMILY_WAIT if answered else None)
             return {kind: task.result() if task.done() else _late(name, kind) for kind, task in tasks.items()}
         finally:
             for task in tasks.values():

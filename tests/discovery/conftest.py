@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from llmproxy.discovery.contract import DiscoveryFailure
+from tests.support.kubernetes import cluster  # noqa: F401
 from tests.support.waiting import eventually
 
 

@@ -86,9 +86,10 @@ async def test_a_failing_family_keeps_its_endpoints_while_the_other_changes(serv
     await follower.sees("10.0.0.2:80", "[fd00::1]:80")
 
 
-async def test_a_network_that_drops_aaaa_queries_is_no_failure(server, follow):
-    server.records, server.faults = {A: ["10.0.0.1"]}, {AAAA: "drop"}
-    follower = follow(source(server))
+async def test_a_network_that_drops_aaaa_queries_is_no_failure(server, system, follow):
+    system("search other.test test")
+    server.records, server.faults = {A: ["10.0.0.1"]}, {AAAA: "drop", ("vllm.other.test.", "AAAA"): "drop"}
+    follower = follow(source(server, name="vllm", nameservers=None))
     await follower.sees("10.0.0.1:80")
     assert not follower.failures
 

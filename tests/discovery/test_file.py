@@ -28,6 +28,7 @@ def check(path, content):
         "# fleet\n---\n- [::1]:8000\n- url: b:8000\n",
         '[\n\t"[::1]:8000",\n\t{"url": "http:\\/\\/b:8000", "name": null}\n]',
         '["[::1]:8000", b:8000, b:8000]',
+        '```json\n// the fleet\n["[::1]:8000", "b:8000"]\n```',
     ],
 )
 def test_reads_each_format(path, content):

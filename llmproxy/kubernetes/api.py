@@ -1,0 +1,178 @@
+"""Requests to the Kubernetes API.
+
+Each request has a connection of its own. They are rare, so that costs little, and it leaves nothing to
+close, no stale connection to trip over, and no old certificate in use.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+import orjson
+
+from llmproxy.kubernetes.credentials import Credentials, load_credentials
+from llmproxy.kubernetes.errors import KubernetesError
+
+CONNECT_TIMEOUT = 5.0
+REPLY_TIMEOUT = 15.0
+# The server is asked to end each watch after this long, so one that stays silent for longer is dead.
+WATCH_SECONDS = 45
+WATCH_GRACE = 10.0
+MAX_OBJECT_BYTES = 64 * 2**20
+
+_ADVICE = {
+    401: "the token or client certificate is wrong or has expired",
+    403: "RBAC does not allow it: bind a Role such as config/kubernetes/base/rbac.yaml in that namespace",
+}
+
+Json = dict[str, Any]
+Query = Mapping[str, str | int]
+
+
+class KubernetesApi:
+    """Reads and starts nothing until it is first used. Every method raises KubernetesError."""
+
+    def __init__(self, kubeconfig: Path | None = None, context: str | None = None) -> None:
+        self._kubeconfig = kubeconfig
+        self._context = context
+        self._cached: Credentials | None = None
+        self._loading = asyncio.Lock()
+
+    async def namespace(self) -> str:
+        """The pod's own namespace, or that of the kubeconfig's context."""
+        return (await self._credentials()).namespace
+
+    async def get(self, path: str, query: Query | None = None) -> Json:
+        async with self._request("GET", path, query, REPLY_TIMEOUT) as response:
+            return _decode(await _body(response))
+
+    async def patch(self, path: str, changes: Json) -> Json:
+        """Applies a JSON merge patch and gives the new object."""
+        async with self._request("PATCH", path, None, REPLY_TIMEOUT, orjson.dumps(changes)) as response:
+            return _decode(await _body(response))
+
+    async def watch(self, path: str, query: Query) -> AsyncGenerator[list[Json]]:
+        """Yields the events that arrived together, until the server ends the watch. ERROR events raise."""
+        query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": WATCH_SECONDS}
+        pending = bytearray()
+        async with self._request("GET", path, query, WATCH_SECONDS + WATCH_GRACE) as response:
+            async for chunk in response.aiter_bytes():
+                _append(pending, chunk)
+                if b"\n" in chunk:
+                    *lines, pending = pending.split(b"\n")
+                    yield [_event(line, path) for line in lines if line.strip()]
+        if pending.strip():
+            yield [_event(pending, path)]
+
+    async def _credentials(self) -> Credentials:
+        async with self._loading:
+            if self._cached is None or self._cached.good_until <= time.time():
+                self._cached = await load_credentials(self._kubeconfig, self._context)
+            return self._cached
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, path: str, query: Query | None, silence: float, body: bytes | None = None
+    ) -> AsyncIterator[httpx.Response]:
+        for last_try in (False, True):
+            credentials = await self._credentials()
+            async with _send(credentials, method, path, query, silence, body) as response:
+                if response.is_success:
+                    yield response
+                    return
+                if response.status_code == 401:
+                    self._cached = None  # the token may have rotated since it was read
+                if response.status_code != 401 or last_try:
+                    raise _refusal(f"{method} {path}", response.status_code, _reason(await _body(response)))
+
+
+@asynccontextmanager
+async def _send(
+    credentials: Credentials, method: str, path: str, query: Query | None, silence: float, body: bytes | None
+) -> AsyncIterator[httpx.Response]:
+    cluster = credentials.cluster
+    headers = {"Content-Type": "application/merge-patch+json"} if body else {}
+    if credentials.token:
+        headers["Authorization"] = f"Bearer {credentials.token}"
+    extensions = {"sni_hostname": cluster.tls_server_name} if cluster.tls_server_name else {}
+    # In a thread, because the first client imports its transport.
+    client = await asyncio.to_thread(_client, credentials, silence)
+    where = f"the Kubernetes API at {client.base_url.netloc.decode()}"
+    try:
+        async with (
+            client,
+            client.stream(
+                method, path, params=query, content=body, headers=headers, extensions=extensions
+            ) as reply,
+        ):
+            yield reply
+    except httpx.ReadTimeout:
+        raise KubernetesError(f"{where} was silent for {silence:g} s") from None
+    except (httpx.HTTPError, OSError) as error:
+        raise KubernetesError(
+            f"the connection to {where} failed: {str(error) or type(error).__name__}"
+        ) from None
+
+
+def _client(credentials: Credentials, silence: float) -> httpx.AsyncClient:
+    server = credentials.cluster.server
+    try:
+        return httpx.AsyncClient(
+            base_url=server if "://" in server else f"https://{server}",
+            headers={"Accept": "application/json", "User-Agent": "llmproxy"},
+            verify=credentials.tls,
+            timeout=httpx.Timeout(silence, connect=CONNECT_TIMEOUT),
+            # A pod's HTTPS_PROXY is meant for the internet, and would not reach the cluster's own API.
+            trust_env=False,
+            proxy=credentials.cluster.proxy_url or None,
+        )
+    except (httpx.InvalidURL, ValueError, ImportError):
+        raise KubernetesError("the kubeconfig's server or proxy-url is not an HTTP or HTTPS URL") from None
+
+
+def _append(buffer: bytearray, chunk: bytes) -> None:
+    buffer += chunk
+    if len(buffer) > MAX_OBJECT_BYTES:
+        raise KubernetesError(f"the Kubernetes API sent an object of more than {MAX_OBJECT_BYTES} bytes")
+
+
+async def _body(response: httpx.Response) -> bytearray:
+    body = bytearray()
+    async for chunk in response.aiter_bytes():
+        _append(body, chunk)
+    return body
+
+
+def _decode(data: bytearray) -> Json:
+    try:
+        value = orjson.loads(data)
+    except orjson.JSONDecodeError:
+        value = None
+    if not isinstance(value, dict):
+        raise KubernetesError("the Kubernetes API sent something other than a whole JSON object")
+    return value
+
+
+def _event(line: bytearray, path: str) -> Json:
+    event = _decode(line)
+    if event.get("type") == "ERROR" and isinstance(status := event.get("object"), dict):
+        raise _refusal(f"the watch of {path}", status.get("code"), str(status.get("message")))
+    return event
+
+
+def _reason(body: bytearray) -> str:
+    try:
+        return str(_decode(body).get("message", ""))
+    except KubernetesError:
+        return body[:200].decode(errors="replace")
+
+
+def _refusal(what: str, status: int | None, reason: str) -> KubernetesError:
+    advice = f"; {_ADVICE[status]}" if status in _ADVICE else ""
+    return KubernetesError(
+        f"Kubernetes answered {what} with {status}: {' '.join(reason.split())[:500]}{advice}", status
+    )

@@ -1,0 +1,150 @@
+"""Finds the cluster and the user: in a kubeconfig, or in the pod's service account. All of it blocks."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import yaml
+from pydantic import AfterValidator, Base64Str, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo
+
+from llmproxy.kubernetes.errors import KubernetesError
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+
+def _beside_kubeconfig(path: str, info: ValidationInfo) -> str:
+    return str(info.context / path) if path and isinstance(info.context, Path) else path
+
+
+def _program(command: str, info: ValidationInfo) -> str:
+    return _beside_kubeconfig(command, info) if "/" in command else command
+
+
+_File = Annotated[str, AfterValidator(_beside_kubeconfig)]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=lambda name: name.replace("_", "-"), populate_by_name=True, coerce_numbers_to_str=True
+    )
+
+
+class Cluster(_Part):
+    server: str
+    certificate_authority: _File = ""
+    certificate_authority_data: Base64Str = ""
+    insecure_skip_tls_verify: bool = False
+    tls_server_name: str = ""
+    proxy_url: str = Field("", repr=False)
+
+
+class Variable(_Part):
+    name: str
+    value: str = Field(repr=False)
+
+
+class ExecPlugin(_Part):
+    command: Annotated[str, AfterValidator(_program)]
+    args: list[str] | None = None
+    env: list[Variable] | None = None
+    api_version: str = Field(alias="apiVersion")
+    provide_cluster_info: bool = Field(False, alias="provideClusterInfo")
+
+
+class User(_Part):
+    token: str = Field("", repr=False)
+    token_file: _File = Field("", alias="tokenFile")
+    client_certificate: _File = ""
+    client_certificate_data: Base64Str = ""
+    client_key: _File = ""
+    client_key_data: Base64Str = Field("", repr=False)
+    exec: ExecPlugin | None = None
+
+
+class _Context(_Part):
+    cluster: str
+    user: str = ""
+    namespace: str = ""
+
+
+@dataclass(frozen=True)
+class Settings:
+    cluster: Cluster
+    user: User
+    namespace: str
+
+
+_Document = tuple[Path, dict[str, Any]]
+_P = TypeVar("_P", bound=_Part)
+
+
+def find_settings(kubeconfig: Path | None, context: str | None) -> Settings:
+    """Tries the given file, $KUBECONFIG, the pod's service account and ~/.kube/config, in that order."""
+    listed = [Path(each) for each in os.environ.get("KUBECONFIG", "").split(os.pathsep) if each]
+    if not (kubeconfig or listed or context) and os.environ.get("KUBERNETES_SERVICE_HOST"):
+        return _in_cluster()
+    paths = [kubeconfig] if kubeconfig else listed or [Path(os.path.expanduser("~/.kube/config"))]
+    documents = [(path, _read(path)) for path in paths if path.exists()]
+    if not documents:
+        missing = " or ".join(map(str, paths))
+        raise KubernetesError(f"there is no kubeconfig at {missing}; set `kubeconfig`, or run in a pod")
+    name = context or next(filter(None, (each.get("current-context") for _, each in documents)), None)
+    if not name:
+        raise KubernetesError(f"{documents[0][0]} has no current-context; set `context`")
+    chosen = _named(documents, "context", name, _Context)
+    user = _named(documents, "user", chosen.user, User) if chosen.user else User.model_validate({})
+    return Settings(
+        _named(documents, "cluster", chosen.cluster, Cluster), user, chosen.namespace or "default"
+    )
+
+
+def _in_cluster() -> Settings:
+    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    if not (SERVICE_ACCOUNT / "token").exists():
+        raise KubernetesError(f"{SERVICE_ACCOUNT} has no token; set automountServiceAccountToken on the pod")
+    server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+    return Settings(
+        Cluster.model_validate({"server": server, "certificate-authority": str(SERVICE_ACCOUNT / "ca.crt")}),
+        User.model_validate({"tokenFile": str(SERVICE_ACCOUNT / "token")}),
+        (SERVICE_ACCOUNT / "namespace").read_text().strip(),
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        document = yaml.safe_load(path.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        # The library's own message quotes the line, which may hold a token.
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}," if mark else path
+        raise KubernetesError(f"{where} is not valid YAML; check it with `kubectl config view`") from None
+    if not isinstance(document, dict):
+        raise KubernetesError(f"{path} is not a kubeconfig; check the path")
+    return document
+
+
+def _named(documents: Sequence[_Document], kind: str, name: str, model: type[_P]) -> _P:
+    """As in kubectl, the first file that has the name wins, and paths are relative to that file."""
+    known = []
+    for path, document in documents:
+        entries = document.get(f"{kind}s")
+        for entry in entries if isinstance(entries, list) else ():
+            if isinstance(entry, dict):
+                if str(entry.get("name")) == str(name):
+                    return _validate(entry.get(kind) or {}, model, path, f"{path}: the {kind} {name!r}")
+                known.append(str(entry.get("name")))
+    raise KubernetesError(f"{documents[0][0]} has no {kind} {name!r}; it has: {', '.join(known) or 'none'}")
+
+
+def _validate(body: Any, model: type[_P], path: Path, where: str) -> _P:
+    # Ignoring these would connect as somebody other than the file says.
+    for key in ("auth-provider", "username", "as"):
+        if isinstance(body, dict) and body.get(key):
+            raise KubernetesError(f"{where} has `{key}`; use a token, a client certificate or an exec plugin")
+    try:
+        return model.model_validate(body, context=path.absolute().parent)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise KubernetesError(f"{where}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
