@@ -1,0 +1,1 @@
+"""Benchmarks against simulated servers on loopback. They need Linux and requirements.txt."""
