@@ -81,7 +81,7 @@ def plot(results: dict[str, list[Score]], path: Path) -> None:
             values = [getattr(each, figure_name) for each in scores]
             bars = axes.barh(range(len(scores)), values, color=colors, tick_label=labels)
             axes.bar_label(bars, fmt="%.2f", padding=3)
-            axes.set_title(f"{workload}: {title}", loc="left", fontsize=10)
+            axes.set_title(f"{workload}: {title}" if axes is row[0] else title, loc="left", fontsize=10)
             axes.margins(x=0.15)
             axes.spines[["top", "right"]].set_visible(False)
         row[0].invert_yaxis()
