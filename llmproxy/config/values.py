@@ -81,7 +81,9 @@ def parse_address(value: object) -> Address:
         return value
     host, colon, port = str(value).strip().removeprefix("http://").rstrip("/").rpartition(":")
     if not (port.isascii() and port.isdigit() and int(port) < 65536) or "/" in host:
-        raise ValueError(f"{value!r} is not an address; write HOST:PORT, such as 127.0.0.1:8080 or [::1]:8080")
+        raise ValueError(
+            f"{value!r} is not an address; write HOST:PORT, such as 127.0.0.1:8080 or [::1]:8080"
+        )
     return Address(host.strip("[]") or ("0.0.0.0" if colon else "127.0.0.1"), int(port))
 
 

@@ -1,0 +1,22 @@
+"""What a pre-schedule plugin promises, and the default one."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.scheduling.request import Request
+
+
+class PreSchedule(Protocol):
+    async def candidates(self, request: Request) -> Sequence[Endpoint]:
+        """Gives the endpoints of `request.pool` to choose among. It may wait for some, or start some.
+
+        None at all means 503; `Refused` gives another answer. With `request.dry_run` it does neither
+        wait nor start. The core checks the candidates' state and room again before it schedules.
+        """
+        ...
+
+
+class Ready:
+    async def candidates(self, request: Request) -> Sequence[Endpoint]:
+        return request.pool.serving(request.model)

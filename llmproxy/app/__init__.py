@@ -1,0 +1,1 @@
+"""Builds the parts from the config, and starts, reloads and stops them."""

@@ -1,0 +1,157 @@
+"""The whole proxy: its parts, wired together from a plan."""
+
+import asyncio
+import logging
+import os
+import ssl
+from collections.abc import Iterator
+from contextlib import suppress
+
+from prometheus_client import Metric
+
+from llmproxy.admission.queue import WaitQueue
+from llmproxy.app.plan import Plan
+from llmproxy.app.pool_runner import PoolRunner
+from llmproxy.config.values import Address
+from llmproxy.errors import CommandError
+from llmproxy.fleet.pool import Pool
+from llmproxy.gateway.routing import Routing
+from llmproxy.gateway.server import Gateway
+from llmproxy.state.sessions import Sessions
+from llmproxy.tasks import Tasks
+from llmproxy.telemetry import metrics
+from llmproxy.telemetry.logs import Logs
+from llmproxy.telemetry.recorder import Recorder
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+_LONGEST_FIRST_POLL = 30.0
+_NEED_A_RESTART = ("listen",)
+
+
+class Proxy:
+    address: Address  # with the port that was really bound
+    _listener: asyncio.Server
+
+    def __init__(self, plan: Plan, logs: Logs) -> None:
+        self.plan, self._first_plan, self._logs = plan, plan, logs
+        self.recorder = Recorder(logs)
+        self.sessions, self.queue = Sessions(plan.config.sessions), WaitQueue(plan.config.queue)
+        self.gateway = Gateway(self.sessions, self.recorder)
+        self.runners: dict[str, PoolRunner] = {}
+        self._tasks = Tasks()
+        self.recorder.page.sources.append(self._metrics)
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self._first_plan.tls else 'http'}://{self.address}"
+
+    @property
+    def pools(self) -> list[Pool]:
+        return [runner.pool for runner in self.runners.values()]
+
+    async def start(self) -> None:
+        """Returns once it listens. `gateway.ready` tells when the back ends were first polled."""
+        self._logs.configure(self.plan.config.log)
+        await self._listen()
+        self._switch(self.plan, await self._prepare(self.plan))
+        await self._listener.start_serving()
+        log.info("Listening on %s", self.url)
+        self._tasks.keep_running(self.sessions.sweep_forever)
+        self._tasks.keep_running(self.recorder.measure_lag_forever)
+        self._tasks.start(self._become_ready())
+
+    async def reload(self, plan: Plan) -> None:
+        """New endpoints are polled before the switch, so that no request meets a pool that is not up."""
+        first = self._first_plan
+        fixed = [key for key in _NEED_A_RESTART if getattr(plan.config, key) != getattr(first.config, key)]
+        for key in fixed + ["tls"] * (bool(plan.tls) != bool(first.tls)):
+            log.warning("The change of `%s` takes effect only after a restart", key)
+        runners, earlier = await self._prepare(plan), self.runners
+        await _first_poll(runners)
+        self._switch(plan, runners)
+        for name, runner in earlier.items():
+            await (runner.close_replaced() if name in runners else runner.close())
+
+    async def drain(self, grace: bool = True) -> None:
+        """Fails `/health` at once, but takes requests until load balancers have had time to notice."""
+        timeouts = self.plan.config.timeouts
+        self.gateway.draining = True
+        log.info("Draining for up to %g s; a second signal stops at once", timeouts.drain)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeouts.drain):
+                await asyncio.sleep(timeouts.grace if grace else 0)
+                self.gateway.accepting = False
+                while self.gateway.busy:
+                    await asyncio.sleep(0.05)
+
+    async def close(self) -> None:
+        self.gateway.draining = True
+        self._listener.close()
+        await self._tasks.close()
+        await self.gateway.close()
+        for runner in self.runners.values():
+            await runner.close()
+
+    async def _listen(self) -> None:
+        address, tls = self.plan.config.listen, self.plan.tls
+        if tls:
+            tls.sni_callback = self._use_current_certificate
+        try:
+            self._listener = await asyncio.get_running_loop().create_server(
+                self.gateway.server,
+                address.host,
+                address.port,
+                ssl=tls,
+                backlog=_BACKLOG,
+                start_serving=False,
+            )
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
+            raise CommandError(
+                f"cannot listen on {address}: {cause}; choose another --host or --port"
+            ) from None
+        self.address = Address(address.host, self._listener.sockets[0].getsockname()[1])
+
+    def _use_current_certificate(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+        if self.plan.tls:
+            connection.context = self.plan.tls
+
+    async def _prepare(self, plan: Plan) -> dict[str, PoolRunner]:
+        runners = {
+            name: self.runners.get(name) or PoolRunner(name, pool, self.queue, self.sessions, self.recorder)
+            for name, pool in plan.pools.items()
+        }
+        for name, runner in runners.items():
+            await runner.prepare(plan.pools[name])
+        return runners
+
+    def _switch(self, plan: Plan, runners: dict[str, PoolRunner]) -> None:
+        config, self.plan, self.runners = plan.config, plan, runners
+        self._logs.configure(config.log)
+        self.sessions.configure(config.sessions)
+        self.queue.limits = config.queue
+        ways = {
+            name: runner.switch(config.timeouts_of(config.pools[name])) for name, runner in runners.items()
+        }
+        self.gateway.route_by(Routing(config, ways))
+        if not config.auth.keys and not self.address.is_loopback:
+            log.warning(
+                "Anyone who can reach %s can use the back ends; set --api-key or auth.keys", self.address
+            )
+
+    async def _become_ready(self) -> None:
+        await _first_poll(self.runners)
+        self.gateway.ready.set()
+
+    def _metrics(self) -> Iterator[Metric]:
+        yield from metrics.pool_metrics(self.pools, self.queue.waiting)
+        yield from metrics.request_metrics(self.pools, self.recorder.counts)
+        yield from metrics.process_metrics(self.recorder.counts, len(self.sessions), self._logs.dropped)
+
+
+async def _first_poll(runners: dict[str, PoolRunner]) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LONGEST_FIRST_POLL):
+            await asyncio.gather(*(runner.first_poll() for runner in runners.values()))

@@ -1,0 +1,75 @@
+"""What a config resolves to, for people. It shows no key."""
+
+from collections.abc import Iterator, Sequence
+
+from llmproxy.app.plan import PoolPlan, load_plan
+from llmproxy.config.errors import ConfigError, under
+from llmproxy.config.loading import ConfigSource
+from llmproxy.config.schema import Config, ModelConfig
+from llmproxy.discovery.contract import Discovery
+from llmproxy.discovery.file import FileDiscovery
+from llmproxy.discovery.static import StaticDiscovery
+from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.registry import type_name
+
+
+def summarize(source: ConfigSource) -> str:
+    plan = load_plan(source)
+    config = plan.config
+    lines = [
+        f"listen: {'https' if plan.tls else 'http'}://{config.listen}",
+        f"client keys: {', '.join(key.name for key in config.auth.keys) or 'none, so anyone may call'}",
+    ]
+    try:
+        for name, pool in plan.pools.items():
+            with under("pools", name):
+                lines += [f"pool {name}:", *(f"  {line}" for line in _pool(pool, config))]
+    except ConfigError as error:
+        error.source = str(source.path or "")
+        raise
+    lines += [_model(name, model) for name, model in config.models.items()]
+    return "\n".join([*lines, "The config is valid."])
+
+
+def _pool(plan: PoolPlan, config: Config) -> Iterator[str]:
+    for index, discovery in enumerate(plan.discovery):
+        yield f"discovery: {discovery}"
+        with under("discovery", index):
+            specs = _known_now(discovery)
+        for spec in specs:
+            labels = "".join(f" {name}={value}" for name, value in spec.labels.items())
+            yield f"  {spec.name} at {spec.url}{labels}"
+    filters, scorers = plan.scheduler.value
+    preset = plan.config.scheduler
+    yield f"api_key: {'set' if plan.config.api_key else 'none'}"
+    yield f"max_in_flight: {plan.config.max_in_flight or 'no cap'}"
+    yield f"pre_schedule: {type_name(plan.pre_schedule.value)}"
+    yield f"scheduler: {preset if isinstance(preset, str) else 'custom'}"
+    yield f"  filters: {', '.join(map(type_name, filters)) or 'none'}"
+    weighted = [f"{type_name(scorer)} x {weight:g}" for scorer, weight in scorers]
+    yield f"  scorers: {', '.join(weighted) or 'none'}"
+    yield "timeouts: " + ", ".join(f"{key} {seconds:g}s" for key, seconds in config.timeouts_of(plan.config))
+
+
+def _known_now(discovery: Discovery) -> Sequence[EndpointSpec]:
+    if isinstance(discovery, FileDiscovery):
+        try:
+            return discovery.check()
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+    return discovery.specs if isinstance(discovery, StaticDiscovery) else ()
+
+
+def _model(name: str, model: ModelConfig) -> str:
+    total = sum(target.weight for target in model.targets)
+    targets = [
+        f"{target.name}{f' in {target.pool}' if target.pool else ''} {target.weight / total:.0%}"
+        for target in model.targets
+    ]
+    facts = [
+        model.criticality,
+        f"pool {model.pool}" if model.pool else "",
+        f"also called {', '.join(model.aliases)}" if model.aliases else "",
+        f"sent as {', '.join(targets)}" if targets else "",
+    ]
+    return f"model {name}: {'; '.join(filter(None, facts))}"

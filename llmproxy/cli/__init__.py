@@ -1,0 +1,40 @@
+"""The `llmproxy` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from llmproxy import __version__
+from llmproxy.cli import check, demo, serve
+from llmproxy.config.errors import ConfigError
+from llmproxy.errors import CommandError
+from llmproxy.sim import command as sim
+
+_COMMANDS = (
+    ("serve", serve, "run the gateway"),
+    ("check", check, "validate a config and print what it resolves to"),
+    ("sim", sim, "run one simulated vLLM server"),
+    ("demo", demo, "run a simulated fleet behind the gateway, with some traffic"),
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="llmproxy", description="A cache- and load-aware gateway for vLLM.")
+    parser.add_argument("--version", action="version", version=f"llmproxy {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module, summary in _COMMANDS:
+        # No abbreviations: each would be a promise that a later flag could break.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except ConfigError as error:
+        print("\n".join(f"llmproxy: {line}" for line in str(error).splitlines()), file=sys.stderr)
+        return 2
+    except CommandError as error:
+        print(f"llmproxy: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,50 @@
+"""The flags that `serve` and `check` share, and the `LLMPROXY_*` variable of each."""
+
+import argparse
+import re
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from llmproxy.config.loading import ConfigSource, Overrides
+from llmproxy.scheduling.presets import PRESETS
+
+_LISTS = ("backend", "dns", "api_key")
+# What Kubernetes gives the pods of a namespace that has a Service named llmproxy.
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Each flag has a variable: --api-key is LLMPROXY_API_KEY. Flags win, then variables, then the file."
+    )
+    add = parser.add_argument
+    add("--config", metavar="FILE", help="YAML config, reloaded when it changes")
+    add("--backend", action="extend", nargs="+", metavar="URL", help="a back end; repeatable")
+    add("--backends-file", metavar="FILE", help="a watched list of back ends")
+    add("--dns", action="append", metavar="NAME:PORT", help="every address of this name is a back end")
+    add("--backend-key", metavar="KEY", help="the API key that the back ends require")
+    add("--api-key", action="append", metavar="KEY", help="a key that clients must send; repeatable")
+    add("--host", help="address to listen on (default: 127.0.0.1)")
+    add("--port", help="port to listen on (default: 8080)")
+    add("--scheduler", metavar="PRESET", help=f"{', '.join(PRESETS)} (default: balanced)")
+    add("--log-level", metavar="LEVEL", help="debug, info, warning or error (default: info)")
+    add("--log-format", metavar="FORMAT", help="text or json (default: text)")
+    add("--access-log", action=argparse.BooleanOptionalAction, help="one line per request (default: on)")
+
+
+def config_source(args: argparse.Namespace, environ: Mapping[str, str]) -> ConfigSource:
+    def setting(name: str) -> Any:
+        if (flag := getattr(args, name)) is not None:
+            return flag
+        text = environ.get(f"LLMPROXY_{name.upper()}")
+        if text is None or _SERVICE_LINK.match(text):
+            return None
+        if not text.strip() and not name.endswith("_key"):
+            return None  # an empty key goes on, to be reported: it must not turn into no key at all
+        return re.split(r"[,\s]+", text.strip(", \t\r\n")) if name in _LISTS else text
+
+    given = {field.name: value for field in fields(Overrides) if (value := setting(field.name)) is not None}
+    path = setting("config")
+    return ConfigSource(Path(path) if path else None, Overrides(**given), dict(environ))

@@ -1,0 +1,119 @@
+"""Combines the file, `LLMPROXY_*` variables and flags into one Config. Later ones win."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llmproxy.config.document import parse_document
+from llmproxy.config.errors import ConfigError, Problem, validate
+from llmproxy.config.schema import Config
+from llmproxy.config.values import Address, Context, parse_address
+
+DEFAULT_POOL = "default"
+_MAX_FILE = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """The flags of `serve`, by their own names."""
+
+    backend: Sequence[str] = ()
+    backends_file: str | None = None
+    dns: Sequence[str] = ()
+    backend_key: str | None = field(default=None, repr=False)
+    api_key: Sequence[str] = field(default=(), repr=False)
+    host: str | None = None
+    port: str | None = None
+    scheduler: str | None = None
+    log_level: str | None = None
+    log_format: str | None = None
+    access_log: str | bool | None = None
+
+
+@dataclass(frozen=True)
+class ConfigSource:
+    path: Path | None = None
+    overrides: Overrides = field(default_factory=Overrides)
+    environ: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def folder(self) -> Path:
+        # Not resolved: a ConfigMap's file is a link into a folder that every update replaces.
+        return self.path.absolute().parent if self.path else Path.cwd()
+
+    def read(self) -> bytes:
+        if self.path is None:
+            return b""
+        try:
+            with self.path.open("rb") as file:
+                content = file.read(_MAX_FILE + 1)
+        except OSError as error:
+            raise ConfigError(f"cannot be read: {error.strerror}; check the path") from None
+        if len(content) > _MAX_FILE:
+            raise ConfigError("is larger than 4 MiB; list endpoints in a file of their own")
+        return content
+
+    def load(self) -> Config:
+        document = parse_document(self.read(), self.environ)
+        _override_listener(document, self.overrides)
+        _override_pools(document, self.overrides)
+        _override_keys(document, self.overrides)
+        config = validate(Config, document, Context(self.folder))
+        if not config.pools:
+            raise ConfigError("there are no back ends; pass --backend URL, or add `pools` to a --config file")
+        return config
+
+
+def _section(document: dict[str, Any], name: str) -> dict[str, Any]:
+    section = document.setdefault(name, {})
+    if not isinstance(section, dict):
+        raise ConfigError([Problem((name,), "must be a mapping, such as {key: value}")])
+    return section
+
+
+def _override_keys(document: dict[str, Any], flags: Overrides) -> None:
+    for section, key, value in (
+        ("log", "level", flags.log_level),
+        ("log", "format", flags.log_format),
+        ("log", "access", flags.access_log),
+    ):
+        if value is not None:
+            _section(document, section)[key] = value
+    if flags.api_key:
+        keys = [{"name": f"key-{number}", "key": key} for number, key in enumerate(flags.api_key, 1)]
+        _section(document, "auth")["keys"] = keys
+
+
+def _override_listener(document: dict[str, Any], flags: Overrides) -> None:
+    if flags.host is None and flags.port is None:
+        return
+    try:
+        listen: Address = parse_address(document.get("listen", Config.model_fields["listen"].default))
+    except ValueError:
+        return  # the schema reports it
+    document["listen"] = f"[{(flags.host or listen.host).strip('[]')}]:{flags.port or listen.port}"
+
+
+def _override_pools(document: dict[str, Any], flags: Overrides) -> None:
+    pools = _section(document, "pools")
+    sources: list[dict[str, Any]] = []
+    if flags.backend:
+        sources.append({"type": "static", "endpoints": list(flags.backend)})
+    if flags.backends_file:
+        sources.append({"type": "file", "path": str(Path(flags.backends_file).absolute())})
+    for target in flags.dns:
+        name, colon, port = target.rpartition(":")
+        if not colon and not target.startswith("_"):
+            raise ConfigError(f"--dns {target}: add the port, as in {target}:8000")
+        query = {"name": name, "port": port} if colon else {"name": target, "record": "SRV"}
+        sources.append({"type": "dns", **query})
+    if sources:
+        _section(pools, DEFAULT_POOL)["discovery"] = sources
+    if flags.backend_key is not None and pools:
+        if DEFAULT_POOL not in pools:
+            raise ConfigError("--backend-key is for the pool `default`; give other pools an `api_key`")
+        _section(pools, DEFAULT_POOL)["api_key"] = flags.backend_key
+    if flags.scheduler:
+        for name in [DEFAULT_POOL] if sources else pools:
+            _section(pools, name)["scheduler"] = flags.scheduler

@@ -1,0 +1,221 @@
+"""Every key of the config file. Plugins check their own parameters when the registry builds them."""
+
+import re
+from enum import StrEnum
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from llmproxy.config.values import (
+    Address,
+    ConfigPath,
+    Count,
+    Duration,
+    DurationOrZero,
+    Fraction,
+    Key,
+    Listen,
+    Name,
+    Section,
+    Size,
+)
+
+# `{type: name, parameter: value, ...}`, or the name alone.
+PluginSpec = Annotated[Any, Field(json_schema_extra={"type": ["object", "string"]})]
+
+
+class Criticality(StrEnum):
+    """From the most to the least important."""
+
+    CRITICAL = "critical"
+    STANDARD = "standard"
+    SHEDDABLE = "sheddable"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return next((member for member in cls if member == str(value).lower()), None)
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        raise ValueError(f"{name!r} is not a header name; use letters, digits, - and _")
+    return name
+
+
+class Tls(Section):
+    cert: ConfigPath
+    key: ConfigPath
+
+
+class ClientKey(Section):
+    name: Name
+    key: Key
+    models: frozenset[str] | None = None
+    max_criticality: Criticality = Criticality.CRITICAL
+    max_concurrent: Count | None = None
+
+
+class Auth(Section):
+    keys: tuple[ClientKey, ...] = ()
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        # Two keys may share a name: that is how a key is rotated without losing its sessions.
+        if len({entry.key for entry in self.keys}) < len(self.keys):
+            raise ValueError("two entries have the same key; give each a key of its own")
+        return self
+
+
+class Cors(Section):
+    origins: tuple[str, ...] = ()
+
+
+class Limits(Section):
+    max_body: Size = 64 * 2**20
+    max_buffered: Size = 2**30
+
+
+class Queue(Section):
+    max_requests: Annotated[int, Field(ge=0)] = 4096
+    max_bytes: Size = 512 * 2**20
+    timeout: Duration = 60
+
+
+class PoolTimeouts(Section):
+    connect: Duration = 3
+    first_token: Duration = 600
+    idle: Duration = 120
+    reply: Duration = 3600
+    commit: Duration = 30
+
+
+class Timeouts(PoolTimeouts):
+    request: Duration = 120
+    grace: DurationOrZero = 3
+    drain: DurationOrZero = 300
+
+
+class Retries(Section):
+    attempts: Count = 3
+    budget: Annotated[float, Field(ge=0)] = 0.2
+
+
+class Sessions(Section):
+    header: Annotated[str, AfterValidator(_header_name)] = "Session-ID"
+    ttl: Duration = 3600
+    response_ttl: Duration = 86400
+    max_entries: Count = 1_000_000
+
+
+class Topology(Section):
+    hostname: str = ""
+    rack: str = ""
+    zone: str = ""
+    region: str = ""
+
+
+class Expose(Section):
+    metrics: bool = True
+    endpoint_header: bool = True
+
+
+class Log(Section):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["text", "json"] = "text"
+    access: bool = True
+
+
+class Saturation(Section):
+    waiting: Annotated[int, Field(ge=0)] = 5
+    kv_use: Fraction = 0.8
+
+
+class Monitoring(Section):
+    metrics: Duration = 0.5
+    health: Duration = 1
+    models: Duration = 5
+    timeout: Duration = 5
+
+
+class Ejection(Section):
+    failures: Count = 3
+    stall: Duration = 60
+    backoff: Duration = 1
+    max_backoff: Duration = 60
+    slow_start: DurationOrZero = 10
+
+
+class SchedulerConfig(Section):
+    filters: tuple[PluginSpec, ...] = ()
+    scorers: tuple[PluginSpec, ...] = ()
+
+
+class PoolConfig(Section):
+    discovery: Annotated[tuple[PluginSpec, ...], Field(min_length=1)]
+    api_key: Key | None = None
+    ca: ConfigPath | None = None
+    expose_models: bool = True
+    max_in_flight: Count | None = None
+    # A preset's name, or a SchedulerConfig.
+    scheduler: PluginSpec = "balanced"
+    pre_schedule: PluginSpec = "ready"
+    extractors: tuple[PluginSpec, ...] = ("topology",)
+    timeouts: PoolTimeouts = PoolTimeouts()
+    saturation: Saturation = Saturation()
+    monitor: Monitoring = Monitoring()
+    ejection: Ejection = Ejection()
+
+
+class Target(Section):
+    name: Name
+    weight: Annotated[float, Field(ge=0)] = 1
+    pool: str | None = None
+
+
+class ModelConfig(Section):
+    pool: str | None = None
+    criticality: Criticality = Criticality.STANDARD
+    aliases: tuple[Name, ...] = ()
+    targets: tuple[Target, ...] = ()
+
+    @model_validator(mode="after")
+    def _drawable(self) -> Self:
+        if self.targets and not any(target.weight for target in self.targets):
+            raise ValueError("every target weighs 0; give one a weight above 0")
+        if len({"weight" in target.model_fields_set for target in self.targets}) > 1:
+            raise ValueError("only some targets have a weight; give one to all of them or to none")
+        return self
+
+
+class Config(Section):
+    listen: Listen = Address("127.0.0.1", 8080)
+    tls: Tls | None = None
+    auth: Auth = Auth()
+    cors: Cors = Cors()
+    limits: Limits = Limits()
+    queue: Queue = Queue()
+    timeouts: Timeouts = Timeouts()
+    retries: Retries = Retries()
+    sessions: Sessions = Sessions()
+    topology: Topology = Topology()
+    expose: Expose = Expose()
+    log: Log = Log()
+    pools: dict[Name, PoolConfig] = Field(default_factory=dict)
+    models: dict[Name, ModelConfig] = Field(default_factory=dict)
+
+    def timeouts_of(self, pool: PoolConfig) -> Timeouts:
+        return self.timeouts.model_copy(update=pool.timeouts.model_dump(exclude_unset=True))
+
+    @model_validator(mode="after")
+    def _names_resolve(self) -> Self:
+        taken = set(self.models)
+        for name, model in self.models.items():
+            for pool in (model.pool, *(target.pool for target in model.targets)):
+                if pool is not None and pool not in self.pools:
+                    known = ", ".join(self.pools) or "none"
+                    raise ValueError(f"models.{name}: there is no pool {pool!r}; the pools are: {known}")
+            for alias in model.aliases:
+                if alias in taken:
+                    raise ValueError(f"models.{name}.aliases: {alias!r} already names a model; remove one")
+                taken.add(alias)
+        return self

@@ -1,0 +1,54 @@
+"""Made-up users who hold conversations: a few long system prompts, and a history that grows each turn."""
+
+import asyncio
+import random
+import uuid
+from contextlib import suppress
+
+import aiohttp
+import orjson
+
+_WORDS = "route cache token prompt stream queue server answer reason context model batch latency".split()  # noqa: SIM905
+_ASSISTANTS = 4
+_USERS = 12
+
+
+def _text(rng: random.Random, words: int) -> str:
+    return " ".join(rng.choices(_WORDS, k=words))
+
+
+async def send_traffic(url: str, models: list[str]) -> None:
+    """Runs until cancelled."""
+    rng = random.Random()
+    assistants = [(models[n % len(models)], _text(rng, 1500 * (n + 1))) for n in range(_ASSISTANTS)]
+    async with aiohttp.ClientSession(url) as http, asyncio.TaskGroup() as users:
+        for _ in range(_USERS):
+            users.create_task(_use(http, rng, assistants))
+
+
+async def _use(http: aiohttp.ClientSession, rng: random.Random, assistants: list[tuple[str, str]]) -> None:
+    while True:
+        model, system = rng.choice(assistants)
+        messages = [{"role": "system", "content": system}]
+        # Half carry a session. The rest are kept on their cache by the prefix index alone.
+        headers = {"Session-ID": str(uuid.uuid4())} if rng.random() < 0.5 else {}
+        for _ in range(rng.randint(3, 10)):
+            await asyncio.sleep(rng.expovariate(1 / 2))
+            messages.append({"role": "user", "content": _text(rng, rng.randint(20, 600))})
+            body = {
+                "model": model,
+                "messages": messages,
+                "max_tokens": rng.randint(40, 300),
+                "stream": True,
+                "stream_options": {"include_usage": True},
+            }
+            with suppress(aiohttp.ClientError):  # someone may be trying out a drain
+                async with http.post("/v1/chat/completions", json=body, headers=headers) as reply:
+                    messages.append({"role": "assistant", "content": await _answer(reply)})
+
+
+async def _answer(reply: aiohttp.ClientResponse) -> str:
+    events = [orjson.loads(line[5:]) async for line in reply.content if line.startswith(b"data: {")]
+    return "".join(
+        choice["delta"].get("content") or "" for event in events for choice in event.get("choices", ())
+    )

@@ -1,0 +1,93 @@
+"""Whether an endpoint may be given work, judged from probes and from how its requests end.
+
+starting --probe passes--> ready --failures in a row--> ejected
+ejected --back-off over and a probe passes--> ready on trial, one request at a time
+trial --a token arrives--> ready, with a share that grows to full over `slow_start`
+trial --a failure--> ejected, for twice as long
+"""
+
+from enum import StrEnum
+
+from llmproxy.config.schema import Ejection
+
+_FAILED_PROBES = 2
+_FIRST_SHARE = 0.1
+
+
+class State(StrEnum):
+    STARTING = "starting"
+    READY = "ready"
+    EJECTED = "ejected"
+    DRAINING = "draining"
+    ASLEEP = "asleep"
+
+
+class Health:
+    """Only keeps the books. Whoever calls a method then lets the pool see the new `state`."""
+
+    def __init__(self, rules: Ejection) -> None:
+        self.rules = rules
+        self.state = State.STARTING
+        self.reason = "not probed yet"  # why it is not ready
+        self.on_trial = False
+        self.returning = False  # on trial, or not yet back at its full share
+        self.progress_at = float("-inf")  # when the engine was last seen to compute, for anyone
+        self.stalled_for = 0.0  # seconds in which it had our requests and did not compute
+        self.busy_until = 0.0  # it said that it is busy: others go first until then
+        self._failures = self._failed_probes = 0
+        self._backoff = 0.0
+        self._retry_at = self._returned_at = 0.0
+
+    def probe_passed(self, now: float) -> None:
+        self._failed_probes = 0
+        if self.state is State.STARTING:
+            self.state, self.reason = State.READY, ""
+        elif self.state is State.EJECTED and now >= self._retry_at:
+            self._begin_trial()
+
+    def probe_failed(self, reason: str, now: float) -> None:
+        self._failed_probes += 1
+        if self.state is State.STARTING:
+            self.reason = reason
+        elif self._failed_probes >= _FAILED_PROBES:
+            self.eject(reason, now)
+
+    def progressed(self, now: float) -> None:
+        self.progress_at, self.stalled_for = now, 0.0
+        if self.on_trial:
+            self.on_trial, self._returned_at = False, now
+
+    def succeeded(self, now: float) -> None:
+        if self.state is State.EJECTED and self._failed_probes == 0 and now >= self._retry_at:
+            self._begin_trial()
+        self._failures = 0
+        self.progressed(now)
+        if self._backoff and self.state is State.READY and self.share(now) == 1:
+            self._backoff, self.returning = 0.0, False
+
+    def failed(self, reason: str, now: float) -> None:
+        self._failures += 1
+        if self.on_trial or self._failures >= self.rules.failures:
+            self.eject(reason, now)
+
+    def eject(self, reason: str, now: float) -> None:
+        if self.state is State.READY:
+            self._backoff = min(self._backoff * 2 or self.rules.backoff, self.rules.max_backoff)
+            self.state, self.reason, self._retry_at = State.EJECTED, reason, now + self._backoff
+            self.on_trial = self.returning = False
+
+    def start_over(self, reason: str) -> None:
+        """For an endpoint that was stopped on purpose: one passed probe makes it fully ready."""
+        self.state, self.reason = State.STARTING, reason
+        self.on_trial = self.returning = False
+        self._failures, self._backoff, self.stalled_for = 0, 0.0, 0.0
+
+    def share(self, now: float) -> float:
+        """The chance that a returning endpoint is among a request's candidates."""
+        if not self.returning or not self.rules.slow_start:
+            return 1
+        return min(max((now - self._returned_at) / self.rules.slow_start, _FIRST_SHARE), 1)
+
+    def _begin_trial(self) -> None:
+        self.state, self.reason, self._failures = State.READY, "", 0
+        self.on_trial = self.returning = True

@@ -1,0 +1,170 @@
+"""A pool's endpoints, and which of them can serve a model now."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
+
+from llmproxy.config.schema import PoolConfig
+from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.fleet.estimates import TokenLength
+from llmproxy.fleet.health import State
+from llmproxy.fleet.prefill import Pace
+from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.model_list import ListedModel
+
+_LEFT = "discovery"
+_MAX_CACHED_MODELS = 1024
+
+
+class Extractor(Protocol):
+    def extract(self, spec: EndpointSpec) -> Mapping[str, str]:
+        """Gives an endpoint's attributes, whenever it appears or changes. They replace the earlier ones."""
+        ...
+
+
+class Serving(tuple[Endpoint, ...]):
+    """All of a pool's endpoints for one model. A request that waits with these also sees later ones."""
+
+    __slots__ = ()
+
+
+class Pool:
+    """Public for plugins: name, endpoints, serving."""
+
+    def __init__(self, name: str, config: PoolConfig) -> None:
+        self.name, self.config = name, config
+        self.token_length = TokenLength()
+        self.pace = Pace()
+        self.by_name: dict[str, Endpoint] = {}
+        self.leaving: list[Endpoint] = []  # gone from discovery, with requests still running
+        # What the endpoints list. An emptied pool keeps its last list: those models are down, not unknown.
+        self.models: Mapping[str, ListedModel] = {}
+        self.serves_any_model = False
+        self.shortest_context = math.inf  # of any model on any endpoint
+        self.last_resort = True  # whether ejected endpoints get work when none is ready
+        self.busy_until = 0.0  # the latest of its endpoints'
+        self.returning: tuple[Endpoint, ...] = ()
+        # Called when an endpoint's state has changed, with the state before.
+        self.on_state: list[Callable[[Endpoint, State], None]] = []
+        # Called when a waiting request may be able to go on.
+        self.on_capacity: list[Callable[[], None]] = []
+        self._serving: dict[str, Serving] = {}
+
+    @property
+    def endpoints(self) -> Sequence[Endpoint]:
+        return list(self.by_name.values())
+
+    @property
+    def in_flight(self) -> int:
+        return sum(endpoint.in_flight for endpoint in (*self.by_name.values(), *self.leaving))
+
+    def serving(self, model: str) -> Sequence[Endpoint]:
+        """The ready endpoints that serve `model`, or else the ejected ones that do."""
+        found = self._serving.get(model)
+        if found is None:
+            if len(self._serving) >= _MAX_CACHED_MODELS:
+                self._serving.clear()
+            found = self._serving[model] = Serving(self.usable(self.by_name.values(), model))
+        return found
+
+    def usable(self, endpoints: Iterable[Endpoint], model: str) -> list[Endpoint]:
+        able = [endpoint for endpoint in endpoints if endpoint.serves(model)]
+        ready = [endpoint for endpoint in able if endpoint.state is State.READY]
+        if ready or not self.last_resort:
+            return ready
+        return [endpoint for endpoint in able if endpoint.state is State.EJECTED]
+
+    def configure(self, config: PoolConfig) -> None:
+        self.config = config
+        for endpoint in self.by_name.values():
+            endpoint.config, endpoint.health.rules = config, config.ejection
+        self.changed()
+
+    def set_members(self, specs: Iterable[EndpointSpec], attributes: Extractor) -> None:
+        """An endpoint with the same name and URL as before keeps all that is known of it."""
+        before, self.by_name = self.by_name, {}
+        for spec in specs:
+            endpoint = before.get(spec.name)
+            if endpoint and endpoint.url == spec.url:
+                del before[spec.name]
+            else:
+                endpoint = self._rejoin(spec) or Endpoint(spec, self.config, self.pace)
+            endpoint.spec, endpoint.attributes = spec, attributes.extract(spec)
+            self.by_name[spec.name] = endpoint
+        for endpoint in before.values():
+            endpoint.holds[_LEFT] = State.DRAINING
+            if endpoint.in_flight:
+                self.leaving.append(endpoint)
+            else:
+                endpoint.prefixes.clear()
+        moves = [(endpoint, _settle(endpoint)) for endpoint in (*before.values(), *self.by_name.values())]
+        self.models_changed()
+        for endpoint, earlier in moves:
+            self._announce(endpoint, earlier)
+
+    def _rejoin(self, spec: EndpointSpec) -> Endpoint | None:
+        """One that left and is back before its streams ended must not look idle."""
+        for endpoint in self.leaving:
+            if (endpoint.name, endpoint.url) == (spec.name, spec.url):
+                self.leaving.remove(endpoint)
+                del endpoint.holds[_LEFT]
+                endpoint.config, endpoint.health.rules = self.config, self.config.ejection
+                return endpoint
+        return None
+
+    def hold(self, endpoint: Endpoint, by: str, state: State | None) -> None:
+        """Keeps an endpoint draining or asleep, until the same holder passes None."""
+        if state is None:
+            endpoint.holds.pop(by, None)
+        else:
+            endpoint.holds[by] = state
+        self.refresh(endpoint)
+
+    def refresh(self, endpoint: Endpoint) -> None:
+        """Takes in a change of the endpoint's health or holds, if there was one."""
+        earlier = _settle(endpoint)
+        if earlier is not endpoint.state or endpoint.health.returning != (endpoint in self.returning):
+            self.changed()
+            self._announce(endpoint, earlier)
+
+    def released(self, endpoint: Endpoint) -> None:
+        if self.leaving and not endpoint.in_flight and endpoint in self.leaving:
+            self.leaving.remove(endpoint)
+            endpoint.prefixes.clear()
+        for callback in self.on_capacity:
+            callback()
+
+    def models_changed(self) -> None:
+        listed: dict[str, ListedModel] = {}
+        self.shortest_context = math.inf
+        for endpoint in self.by_name.values():
+            for name, model in (endpoint.models or {}).items():
+                self.shortest_context = min(self.shortest_context, model.max_tokens or math.inf)
+                # Clients read the context length from the list, and the longest one can be served.
+                if name not in listed or (model.max_tokens or 0) > (listed[name].max_tokens or 0):
+                    listed[name] = model
+        self.serves_any_model = any(endpoint.models is None for endpoint in self.by_name.values())
+        if listed or any(endpoint.health.state is State.READY for endpoint in self.by_name.values()):
+            self.models = listed
+        self.changed()
+
+    def changed(self) -> None:
+        self._serving.clear()
+        self.returning = tuple(endpoint for endpoint in self.by_name.values() if endpoint.health.returning)
+        for callback in self.on_capacity:
+            callback()
+
+    def _announce(self, endpoint: Endpoint, earlier: State) -> None:
+        if earlier is not endpoint.state:
+            for callback in self.on_state:
+                callback(endpoint, earlier)
+
+
+def _settle(endpoint: Endpoint) -> State:
+    """Brings `state` up to date, and gives the earlier one."""
+    earlier, holds = endpoint.state, endpoint.holds
+    if holds:
+        endpoint.state = State.DRAINING if State.DRAINING in holds.values() else State.ASLEEP
+    else:
+        endpoint.state = endpoint.health.state
+    return earlier

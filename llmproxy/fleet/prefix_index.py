@@ -1,0 +1,67 @@
+"""Which prompt blocks one endpoint is likely to have in its KV cache."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import count
+
+from llmproxy.protocol.prompt import BLOCK_ENDS, BLOCK_SIZES
+
+# Whatever size an engine reports, its index stays under about 10 MB.
+MAX_BLOCKS = 65_536
+
+
+class PrefixIndex:
+    """Evicts as vLLM does: the least recently used prompt first, from its end to its start.
+
+    So a block is never held without those before it, and a match can be found by bisection.
+    Blocks are given last first, the order in which both touching and searching want them.
+    """
+
+    __slots__ = ("_anonymous", "_sizes", "holds", "size")
+
+    def __init__(self) -> None:
+        self._sizes: OrderedDict[int, int] = OrderedDict()
+        self._anonymous = count(-1, -1)  # hashes are never negative
+        self.holds = self._sizes.__contains__
+        self.size = 0  # in bytes of prompt
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def match(self, blocks: Sequence[int]) -> int:
+        """How many bytes at the prompt's start are held."""
+        if not blocks or not self.holds(blocks[-1]):
+            return 0
+        return BLOCK_ENDS[len(blocks) - bisect_left(blocks, True, key=self.holds)]
+
+    def touch(self, blocks: Sequence[int], capacity: float) -> None:
+        sizes, position = self._sizes, len(blocks)
+        for block in blocks:
+            position -= 1
+            if block in sizes:
+                sizes.move_to_end(block)
+            else:
+                sizes[block] = size = BLOCK_SIZES[position]
+                self.size += size
+        self._evict(capacity)
+
+    def forget(self, blocks: Sequence[int], keep: int) -> None:
+        """Drops the prompt's blocks past its first `keep` bytes."""
+        for block in blocks[: len(blocks) - bisect_left(BLOCK_ENDS, keep)]:
+            self.size -= self._sizes.pop(block, 0)
+
+    def displace(self, size: int, capacity: float) -> None:
+        """Makes room for content that we have no hashes of, such as generated tokens."""
+        self._sizes[next(self._anonymous)] = size
+        self.size += size
+        self._evict(capacity)
+
+    def _evict(self, capacity: float) -> None:
+        sizes = self._sizes
+        while sizes and (self.size > capacity or len(sizes) > MAX_BLOCKS):
+            self.size -= sizes.popitem(last=False)[1]
+
+    def clear(self) -> None:
+        self._sizes.clear()
+        self.size = 0

@@ -1,0 +1,22 @@
+"""Lets pages from the configured origins call the proxy."""
+
+from collections.abc import Mapping
+
+from llmproxy.config.schema import Config
+
+
+def cors_headers(config: Config, headers: Mapping[str, str], preflight: bool) -> bytes:
+    origin = headers.get("Origin", "")
+    if not origin or not any(allowed.rstrip("/") in ("*", origin) for allowed in config.cors.origins):
+        return b"Vary: Origin\r\n"
+    lines = f"Vary: Origin\r\nAccess-Control-Allow-Origin: {origin}\r\n"
+    if preflight:
+        asked = headers.get("Access-Control-Request-Headers", "")
+        lines += (
+            f"Access-Control-Allow-Methods: GET, POST, DELETE\r\nAccess-Control-Allow-Headers: {asked}\r\n"
+        )
+        lines += "Access-Control-Max-Age: 600\r\n"
+    else:
+        exposed = f"{config.sessions.header}, X-Request-Id, X-LLMProxy-Endpoint, Retry-After"
+        lines += f"Access-Control-Expose-Headers: {exposed}\r\n"
+    return lines.encode("utf-8", "surrogateescape")

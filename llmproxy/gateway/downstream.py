@@ -1,0 +1,210 @@
+"""The client's connection. All that reaches past aiohttp's public interface is in this module.
+
+aiohttp parses requests, but replies are written straight to its transport: its own writer costs a
+task switch for every event, and ends even a cut reply with a clean last chunk.
+"""
+
+import asyncio
+import logging
+import socket
+import struct
+from collections.abc import Awaitable, Callable
+from email.utils import formatdate
+from http import HTTPStatus
+from types import MappingProxyType
+from typing import Any, Protocol, cast
+
+from aiohttp import HttpVersion11, web
+from aiohttp.http_exceptions import LineTooLong
+from aiohttp.web_protocol import RequestHandler
+
+from llmproxy.protocol.errors import Refused, error_body
+
+log = logging.getLogger(__name__)
+
+MAX_HEADER_LINE = 16 * 1024
+MAX_HEADERS = 128
+# Longer than load balancers keep an idle connection, so that it is they who close it.
+KEEP_ALIVE = 650
+_STATUS_LINES = MappingProxyType({int(s): f"HTTP/1.1 {int(s)} {s.phrase}\r\n".encode() for s in HTTPStatus})
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+class Source(Protocol):
+    """What feeds a reply. It must stop while the client is not reading."""
+
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+    def client_left(self) -> None: ...
+
+
+class _ClientProtocol(RequestHandler):
+    __slots__ = ("first_request_timer", "source")
+
+    def __init__(self, server: "HttpServer", **options: Any) -> None:
+        super().__init__(server, **options)
+        self.source: Source | None = None
+        timer = self._loop.call_later(server.request_timeout, self.force_close)
+        self.first_request_timer: asyncio.TimerHandle | None = timer
+
+    def heard_request(self) -> None:
+        if self.first_request_timer:
+            self.first_request_timer.cancel()
+            self.first_request_timer = None
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        if self.source:
+            self.source.pause()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self.source:
+            self.source.resume()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self.heard_request()
+        if self.source:
+            self.source.client_left()
+        super().connection_lost(exc)
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        """aiohttp's own would quote the bad line, which may hold a key, to the client and in the log."""
+        if status != HTTPStatus.BAD_REQUEST:
+            log.error("A request failed", exc_info=exc)
+            error = Refused(500, "internal_error", "The proxy failed; see its log.")
+        elif isinstance(exc, LineTooLong) or "Too many headers" in (message or ""):
+            limits = f"at most {MAX_HEADERS} headers, and {MAX_HEADER_LINE} bytes for each and for the URL"
+            error = Refused(431, "headers_too_large", f"A request may have {limits}.")
+        else:
+            error = Refused(400, "invalid_http", "The request is not valid HTTP/1.1.")
+        response = web.Response(status=error.status, body=error_body(error), content_type="application/json")
+        response.force_close()
+        return response
+
+
+class HttpServer(web.Server):
+    def __init__(self, handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
+        super().__init__(handler, handler_cancellation=True)
+        self.request_timeout = float(KEEP_ALIVE)
+
+    def __call__(self) -> RequestHandler:
+        return _ClientProtocol(
+            self,
+            loop=self._loop,
+            access_log=None,
+            auto_decompress=False,
+            keepalive_timeout=KEEP_ALIVE,
+            max_line_size=MAX_HEADER_LINE,
+            max_field_size=MAX_HEADER_LINE,
+            max_headers=MAX_HEADERS,
+        )
+
+    def has_unsent_bytes(self) -> bool:
+        return any(
+            client.transport and client.transport.get_write_buffer_size() for client in self.connections
+        )
+
+
+class Downstream(web.StreamResponse):
+    """One reply. It is a StreamResponse only so that the handler can return it, with nothing left to do."""
+
+    def __init__(self, request: web.BaseRequest, keep_alive: bool) -> None:
+        # The base class is not set up: none of it is used, and its headers take time to build.
+        self._request = request
+        self._client = cast(_ClientProtocol, request.protocol)
+        self._client.heard_request()
+        self._keep_alive = keep_alive and request.keep_alive
+        self._transport = cast(asyncio.Transport, self._client.transport)
+        self._chunked = False
+        self.own_headers = b""  # lines that every reply to this request carries
+        self.sent_status = 0
+
+    def __repr__(self) -> str:
+        return f"<Downstream {self.sent_status}>"
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        """Keeps a client that sends requests ahead and reads no reply from filling our buffer."""
+        if self._client.writing_paused:
+            await request.writer.drain()
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        """The reply has been ended or cut already."""
+
+    @property
+    def connected(self) -> bool:
+        return self._client.transport is not None and not self._transport.is_closing()
+
+    def feed_from(self, source: Source | None) -> None:
+        self._client.source = source
+
+    def invite_body(self) -> None:
+        """Answers `Expect: 100-continue`."""
+        if self.connected and self._request.version >= HttpVersion11:
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def begin(self, status: int, header_lines: bytes, length: int | None, first: bytes) -> None:
+        """Sends the head together with the body's first piece, which may be empty."""
+        modern = self._request.version >= HttpVersion11
+        if status in (204, 304):
+            framing = b""
+        elif length is not None:
+            framing = b"Content-Length: %d\r\n" % length
+        elif modern:
+            framing, self._chunked = b"Transfer-Encoding: chunked\r\n", True
+            first = first and b"%x\r\n%b\r\n" % (len(first), first)
+        else:
+            framing, self._keep_alive = b"", False
+        if not self._keep_alive:
+            framing += b"Connection: close\r\n"
+        elif not modern:
+            framing += b"Connection: keep-alive\r\n"
+        line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+        self.sent_status = status
+        if self.connected:
+            self._transport.write(b"".join((line, header_lines, self.own_headers, framing, b"\r\n", first)))
+
+    def send_piece(self, piece: bytes) -> None:
+        """The piece is not empty, and the source has not been told that the client left."""
+        self._transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if self._chunked else piece)
+
+    def finish(self) -> None:
+        if self._chunked and self.connected:
+            self._transport.write(b"0\r\n\r\n")
+
+    def cut(self, last_words: bytes) -> None:
+        """Ends the connection so that the reply cannot be taken for whole."""
+        self._keep_alive = False
+        if not self.connected:
+            return
+        if last_words:
+            self.send_piece(last_words)
+        if self._request.version < HttpVersion11:
+            # To an HTTP/1.0 client an orderly close is the end of the body. Only a reset is not.
+            raw = self._transport.get_extra_info("socket")
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        if self._client.writing_paused:
+            self._transport.abort()  # an orderly close would wait for a reader that is not reading
+        else:
+            self._transport.close()
+
+    def send(self, status: int, content_type: str, body: bytes, header_lines: bytes = b"") -> None:
+        """A whole reply of our own."""
+        if not self._request.content.is_eof():
+            self._keep_alive = False  # the unread body stands where the next request would
+        lines = f"Content-Type: {content_type}\r\nDate: {formatdate(usegmt=True)}\r\n".encode() + header_lines
+        self.begin(status, lines, len(body), b"" if self._request.method == "HEAD" else body)
+
+    def refuse(self, error: Refused, header_lines: bytes = b"") -> None:
+        if error.retry_after is not None:
+            header_lines += b"Retry-After: %d\r\n" % error.retry_after
+        if error.status == HTTPStatus.UNAUTHORIZED:
+            header_lines += b"WWW-Authenticate: Bearer\r\n"
+        anthropic = self._request.path.startswith("/v1/messages")
+        self.send(error.status, "application/json", error_body(error, anthropic), header_lines)

@@ -1,0 +1,244 @@
+"""Passes one attempt's reply to the client as it arrives.
+
+A reply *commits* when its head goes to the client, which is at its first body byte. Until then the
+client has seen nothing, and the attempt can be given up for another. After that it is whole or cut.
+"""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+from typing import Protocol
+
+from llmproxy.config.schema import Timeouts
+from llmproxy.fleet.lease import Lease
+from llmproxy.gateway.downstream import Downstream
+from llmproxy.gateway.headers import accepts_encoding, end_to_end
+from llmproxy.gateway.outcomes import explain
+from llmproxy.protocol import reply
+from llmproxy.protocol.compression import CODINGS, Decoder
+from llmproxy.protocol.errors import Refused, error_event
+from llmproxy.protocol.reply import WINDOW
+from llmproxy.protocol.routes import Api, Route
+from llmproxy.upstream.exchange import Exchange
+from llmproxy.upstream.failure import Failure
+
+# vLLM sends a role-only event just before the first token, or just before an abort. It is held this
+# long at most to see which.
+_OPENING_HOLD = 0.05
+_LONGEST_CHECK_INTERVAL = 5.0
+_MAX_DECODED_PIECE = 16 * 2**20
+
+
+class Caller(Protocol):
+    """What a relay needs of the request it serves."""
+
+    client: Downstream
+    route: Route
+    stream: bool
+    timeouts: Timeouts
+    accept_encoding: str
+    not_returned: frozenset[bytes]
+
+    def committing(self) -> bytes:
+        """No further attempt will follow. Gives header lines to add."""
+
+    def response_created(self, response_id: str) -> None: ...
+
+
+class Relay(Exchange):
+    # Defaults stand on the class, so that a relay is quick to make.
+    committed = False
+    declined = False  # the reply was turned down for a retry that has been granted
+    first_token_at: float | None = None  # of a stream
+    heard_at = 0.0  # when the last piece came
+    _flowing = False  # nothing is left to look for until the end
+    _events = False
+    _has_token = False
+    _held = b""
+    _head = _tail = b""  # the body's first and last WINDOW bytes
+    _lines = b""
+    _wants_id = False
+    _opaque = False  # it passes in an encoding that we do not read
+    _paused_at = 0.0
+    _decoder: Decoder | None = None
+    _finder: reply.FirstTokenFinder | None = None
+    _timer: asyncio.TimerHandle | None = None
+    _hold_timer: asyncio.TimerHandle | None = None
+
+    def __init__(self, caller: Caller, lease: Lease, grant_retry: Callable[[Failure], bool]) -> None:
+        super().__init__()
+        self._caller, self._client, self._lease, self._grant_retry = caller, caller.client, lease, grant_retry
+
+    def usage(self) -> reply.Usage | None:
+        return reply.read_usage(self._head, self._tail, self._caller.route.api)
+
+    def on_sent(self) -> None:
+        self.heard_at = self.sent_at
+        self._client.feed_from(self)
+        self._check_time(self.sent_at)
+
+    def on_head(self) -> None:
+        if self.status in (502, 503) and self._decline(_status_failure(self.status)):
+            return
+        dropped = self._caller.not_returned
+        for name, value in self.headers:
+            if name == b"content-type":
+                self._events = value[:17].lower() == b"text/event-stream"
+            elif name == b"content-encoding" and (coding := value.decode("latin-1").lower()) != "identity":
+                if coding in CODINGS and not accepts_encoding(self._caller.accept_encoding, coding):
+                    self._decoder, self.length, dropped = Decoder(), None, dropped | {name}
+                else:
+                    self._opaque = True
+        self._lines = end_to_end(self.headers, dropped)
+        if self._events:
+            self._lines += b"X-Accel-Buffering: no\r\n"
+        if self.status == 200 and not self._opaque:
+            self._finder = reply.FirstTokenFinder() if self._events else None
+            self._wants_id = self._caller.route.path == "/v1/responses"
+
+    def on_body(self, piece: bytes) -> None:
+        """Runs for every event of every stream."""
+        if self._flowing:
+            self._client.send_piece(piece)
+            self._tail = (self._tail + piece)[-WINDOW:]
+            self.heard_at = monotonic()
+        elif not self.ended:
+            self._inspect(piece)
+
+    def _inspect(self, piece: bytes) -> None:
+        self.heard_at = monotonic()
+        if self._decoder:
+            try:
+                piece = self._decoder.decode(piece, _MAX_DECODED_PIECE)
+            except ValueError:
+                self.end(Failure.MALFORMED, "the reply cannot be decompressed")
+                return
+        if not piece or not self._look_into(piece):
+            return
+        if self.committed:
+            self._client.send_piece(piece)
+        else:
+            self._held += piece
+            if self._has_token or len(self._held) > WINDOW or self._caller.route.api is Api.RESPONSES:
+                self._commit()
+            elif self._hold_timer is None:
+                self._hold_timer = asyncio.get_running_loop().call_later(_OPENING_HOLD, self._commit)
+        head_known = len(self._head) == WINDOW or not (
+            self._wants_id or self._caller.route.api is Api.MESSAGES
+        )
+        self._flowing = self._has_token and head_known and not self._decoder and not self.ended
+
+    def _look_into(self, piece: bytes) -> bool:
+        """False when the attempt was given up."""
+        self._head += piece[: WINDOW - len(self._head)]
+        self._tail = (self._tail + piece[-WINDOW:])[-WINDOW:]
+        if self._wants_id and (found := reply.response_id(self._head)):
+            self._wants_id = False
+            self._caller.response_created(found)
+        finder = self._finder
+        if self._has_token or (finder and not finder.found_in(piece)):
+            return True
+        self._has_token, self._finder = True, None
+        if finder.aborted if finder else self.status == 200 and reply.was_aborted(piece):
+            return not self._decline(Failure.ABORTED)
+        if self._events and self.status == 200 and self._caller.route.computes:
+            self.first_token_at = self.heard_at
+            self._lease.first_token(self.heard_at)
+        return True
+
+    def _decline(self, failure: Failure) -> bool:
+        if not self.committed and self._grant_retry(failure):
+            self.declined = True
+            self.end(failure, f"status {self.status}")
+        return self.declined
+
+    def _commit(self) -> None:
+        if not self.committed:
+            held, self._held, self.committed = self._held, b"", True
+            self._client.begin(self.status, self._lines + self._caller.committing(), self.length, held)
+
+    def on_end(self) -> None:
+        self._stop()
+        if self.declined or self.failure is Failure.CLIENT_LEFT:
+            return
+        if self.failure is None and self._is_truncated():
+            self.failure, self.detail = Failure.RESET, "the connection was closed before the reply was whole"
+        if self.failure is None:
+            self._commit()
+            self._client.finish()
+            if self.status >= 500:
+                self.failure, self.detail = _status_failure(self.status), f"status {self.status}"
+            elif reply.was_aborted(self._tail):
+                self.failure, self.detail = Failure.ABORTED, "the engine aborted the request"
+        elif self.committed or self._held:
+            self.cut(explain(self.failure, self.detail))
+
+    def _is_truncated(self) -> bool:
+        if self._decoder and not self._decoder.whole:
+            return True
+        if self.until_close and self.status == 200 and not self._opaque:
+            api = self._caller.route.api
+            return not reply.has_last_event(self._tail, api) if self._events else not self._tail
+        return False
+
+    def cut(self, error: Refused) -> None:
+        """In the middle of an event an error event would be misread, so there the cut alone must tell."""
+        self._commit()
+        readable = self._events and not self._opaque and self.length is None
+        speak = readable and reply.at_event_boundary(self._tail)
+        self._client.cut(error_event(error, self._caller.route.api) if speak else b"")
+
+    def _stop(self) -> None:
+        self._flowing = False
+        self._client.feed_from(None)
+        for timer in (self._timer, self._hold_timer):
+            if timer:
+                timer.cancel()
+        if self._paused_at and not self.connection.closed:
+            self.connection.transport.resume_reading()
+
+    def pause(self) -> None:
+        if not self.connection.closed:
+            self._paused_at = monotonic()
+            self.connection.transport.pause_reading()
+
+    def resume(self) -> None:
+        if self._paused_at and not self.connection.closed:
+            self._paused_at, self.heard_at = 0.0, monotonic()
+            self.connection.transport.resume_reading()
+
+    def client_left(self) -> None:
+        self.end(Failure.CLIENT_LEFT)
+
+    def _check_time(self, now: float = 0.0) -> None:
+        """One timer serves every limit, and no event has to reset it."""
+        now, timeouts = now or monotonic(), self._caller.timeouts
+        if self._paused_at:
+            # The silence is the client's doing, so the back end's limits do not apply.
+            due, limit = self._paused_at + timeouts.reply, ""
+        elif self._has_token:
+            due, limit = self.heard_at + timeouts.idle, "idle"
+            self._note_progress()
+        elif self._caller.stream or self._events:
+            due, limit = self.sent_at + timeouts.first_token, "first_token"
+            if self._events and now >= self.sent_at + timeouts.commit and now < due:
+                self._commit()
+        else:
+            due, limit = self.sent_at + timeouts.reply, "reply"
+        if now < due:
+            delay = min(due - now, timeouts.idle, timeouts.commit, _LONGEST_CHECK_INTERVAL)
+            self._timer = asyncio.get_running_loop().call_later(max(delay, 0.005), self._check_time)
+        elif limit:
+            self.end(Failure.TIMEOUT, f"timeouts.{limit} ({getattr(timeouts, limit):g} s) ran out")
+        else:
+            self.end(Failure.CLIENT_LEFT)
+            self._client.cut(b"")
+
+    def _note_progress(self) -> None:
+        health = self._lease.endpoint.health
+        if self.first_token_at and self.heard_at > health.progress_at:
+            health.progressed(self.heard_at)
+
+
+def _status_failure(status: int) -> Failure:
+    return Failure.BUSY if status == 503 else Failure.BAD_GATEWAY if status == 502 else Failure.SERVER_ERROR

@@ -1,0 +1,104 @@
+"""From what a client asked for to the request that a pool schedules."""
+
+from collections.abc import Mapping
+
+from llmproxy.admission.ticket import Ticket
+from llmproxy.config.schema import ClientKey, Criticality
+from llmproxy.fleet.catalog import UNLISTED, Resolution
+from llmproxy.fleet.topology import parse_place
+from llmproxy.gateway.auth import capped, check_model
+from llmproxy.gateway.routing import Routing
+from llmproxy.protocol.body import BodyFacts
+from llmproxy.protocol.errors import Refused, quoted
+from llmproxy.protocol.prompt import blocks_for_model
+from llmproxy.protocol.routes import Route
+from llmproxy.scheduling.request import Request
+from llmproxy.state.sessions import Binding, Sessions, state_key
+from llmproxy.telemetry.records import RequestRecord
+
+_MAX_TOPOLOGY_KEY = 1024
+
+
+class Resolver:
+    def __init__(self, routing: Routing, sessions: Sessions) -> None:
+        self.routing, self._catalog, self._sessions = routing, routing.catalog, sessions
+
+    def resolve(
+        self,
+        record: RequestRecord,
+        route: Route,
+        headers: Mapping[str, str],
+        facts: BodyFacts,
+        key: ClientKey | None,
+        session: str,
+        minted: bool,
+    ) -> Ticket:
+        session_key = state_key(record.key_name, session)
+        response = route.stored_response or facts.previous_response
+        owner = self._owner(response, record, key) if response else None
+        pool, target, criticality, label = self._model(facts.model, owner, session_key, record, key)
+        record.model, record.pool, record.stream = label, pool.name, facts.stream
+        record.target = "" if label is UNLISTED else target
+        record.prompt_tokens = int(facts.prompt.size / pool.token_length.bytes_per_token) + 1
+        place = headers.get("X-Topology-Key")
+        request = Request(
+            pool,
+            target,
+            route.path,
+            headers,
+            capped(criticality, key) if key else criticality,
+            facts.stream,
+            record.prompt_tokens,
+            facts.max_tokens,
+            record.key_name,
+            label=label,
+            blocks=blocks_for_model(facts.prompt, target),
+            place=(place and parse_place(place[:_MAX_TOPOLOGY_KEY])) or self.routing.place,
+            pinned=owner.endpoint if owner and owner.pool == pool.name else "",
+            computes=route.computes,
+        )
+        return Ticket(request, record, session_key, minted)
+
+    def _owner(self, response: str, record: RequestRecord, key: ClientKey | None) -> Binding | None:
+        """Without client keys an unknown id is sent on, for the back end to judge."""
+        owner = self._sessions.response_owner(state_key(record.key_name, response), record.started)
+        if owner:
+            destination = self.routing.destinations.get(owner.pool)
+            if not destination or owner.endpoint not in destination.gate.pool.by_name:
+                raise _no_response(response, "The endpoint that held it has left its pool.")
+        elif key:
+            raise _no_response(response, "It has expired, or was made with another key.")
+        return owner
+
+    def _model(
+        self,
+        name: str,
+        owner: Binding | None,
+        session_key: bytes,
+        record: RequestRecord,
+        key: ClientKey | None,
+    ) -> Resolution:
+        if owner and not name:
+            return Resolution(
+                self.routing.destinations[owner.pool].gate.pool, "", Criticality.STANDARD, owner.model
+            )
+        if key:
+            check_model(key, name)
+        if self._catalog.is_weighted(name):
+            bindings = [owner] if owner else self._sessions.bindings(session_key, record.started)
+            drawn = next((f"{b.pool}/{b.target}" for b in bindings if b.model == name), "")
+            # The draw comes from the session's key, so its concurrent first requests agree, on every replica.
+            found = self._catalog.resolve(
+                name, drawn, int.from_bytes(session_key[-6:]) / 2**48, owner is not None
+            )
+        else:
+            found = self._catalog.resolve(name)
+        if found is None:
+            if not name and record.path.startswith("/v1/responses/"):
+                raise _no_response(record.path.split("/")[3], "No endpoint is known to hold it.")
+            raise self._catalog.not_found(name, key.models if key else None)
+        return found
+
+
+def _no_response(response: str, cause: str) -> Refused:
+    return Refused(404, "response_not_found", f"The response {quoted(response)} was not found. {cause}")

@@ -1,0 +1,62 @@
+"""Parses large bodies in other processes. A thread would not do: JSON parsers hold the GIL."""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from typing import Concatenate, ParamSpec, TypeVar
+
+from llmproxy.protocol.errors import Refused
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Even the costliest JSON of this size holds the loop for only some tens of milliseconds.
+INLINE_BODY = 2 * 2**20
+_WORKERS = 2
+
+
+def _end_with_parent() -> None:
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(0)
+
+    # A signal to the whole process group starts the proxy's drain, during which we are still needed.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=wait, daemon=True).start()
+
+
+class Workers:
+    """They start with the first large body, so a proxy that never sees one has none."""
+
+    def __init__(self) -> None:
+        self._executor: ProcessPoolExecutor | None = None
+
+    async def run(
+        self, work: Callable[Concatenate[bytes, P], T], body: bytes, *args: P.args, **kw: P.kwargs
+    ) -> T:
+        if len(body) <= INLINE_BODY:
+            return work(body, *args, **kw)
+        for _ in range(2):  # the first try may only find that a worker died since the last body
+            try:
+                if self._executor is None:
+                    spawn = multiprocessing.get_context("spawn")
+                    self._executor = ProcessPoolExecutor(_WORKERS, spawn, _end_with_parent)
+                executor = self._executor
+                return await asyncio.wrap_future(executor.submit(work, body, *args, **kw))
+            except BrokenExecutor:
+                if self._executor is executor:
+                    self.close()
+            except OSError:
+                break
+        raise Refused(503, "parser_failed", "The proxy could not parse so large a body now.", retry_after=1)
+
+    def close(self) -> None:
+        if self._executor:
+            self._executor.shutdown(wait=False, cancel_futures=True)
+            self._executor = None

@@ -1,0 +1,60 @@
+"""Keeps one watcher running for each endpoint of a pool."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.fleet.pool import Pool
+from llmproxy.monitor.watcher import Watcher
+from llmproxy.tasks import Tasks
+from llmproxy.upstream.connector import Connector
+
+# Past this many endpoints the polls come further apart, so that their total cost stays the same.
+_FULL_RATE_ENDPOINTS = 64
+_FIRST_SCRAPE_WAIT = 1.0
+
+
+class Monitor:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self.connector = Connector()  # its own, so that a poll never holds a connection a request wants
+        self.on_scrape: Sequence[Callable[[Endpoint], None]] = ()
+        self.watchers: dict[Endpoint, Watcher] = {}
+        self._tasks: dict[Endpoint, Tasks] = {}
+
+    def follow_members(self) -> None:
+        members = set(self._pool.endpoints)
+        for endpoint in self.watchers.keys() - members:
+            self.watchers.pop(endpoint).stop()
+            self._tasks.pop(endpoint).cancel()
+        for endpoint in members - self.watchers.keys():
+            watcher = Watcher(self._pool, endpoint, self.connector, self._stretch, self._scraped)
+            self.watchers[endpoint], self._tasks[endpoint] = watcher, Tasks()
+            self._tasks[endpoint].keep_running(watcher.probe_forever)
+            self._tasks[endpoint].keep_running(watcher.scrape_forever)
+
+    async def first_poll(self) -> None:
+        """Returns once every present endpoint was tried."""
+        watchers, monitor = list(self.watchers.values()), self._pool.config.monitor
+        # One that leaves meanwhile never reports, hence the limits.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(2 * monitor.timeout):
+                for watcher in watchers:
+                    await watcher.probed.wait()
+            async with asyncio.timeout(_FIRST_SCRAPE_WAIT):
+                for watcher in watchers:
+                    await watcher.scraped.wait()
+
+    def _stretch(self) -> float:
+        return max(len(self.watchers) / _FULL_RATE_ENDPOINTS, 1)
+
+    def _scraped(self, endpoint: Endpoint) -> None:
+        for hook in self.on_scrape:
+            hook(endpoint)
+
+    async def close(self) -> None:
+        for endpoint, watcher in self.watchers.items():
+            watcher.stop()
+            await self._tasks[endpoint].close()
+        self.connector.close()

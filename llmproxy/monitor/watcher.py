@@ -1,0 +1,170 @@
+"""Follows one endpoint. Probes and scrapes run apart, so a hung metrics page cannot look like ill health."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable
+from time import monotonic
+
+from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.fleet.health import State
+from llmproxy.fleet.pool import Pool
+from llmproxy.protocol.engine_metrics import EngineMetrics, parse_engine_metrics
+from llmproxy.protocol.model_list import parse_model_list
+from llmproxy.upstream.connector import Connector
+from llmproxy.upstream.failure import Failure
+from llmproxy.upstream.fetch import Page, fetch
+
+log = logging.getLogger(__name__)
+
+_DENIED = (401, 403)
+_NO_SUCH_PAGE = (404, 405, 501)
+_ENGINE = "engine"
+_MISSING_PAGE_INTERVAL = 5.0
+# llama.cpp notices an abandoned request only after a second in which nobody asked it anything.
+_LLAMACPP_INTERVAL = 1.5
+_FRESH_INTERVALS = 4
+# A prefill may take this many times its usual time, and this long a token, before it is a stall.
+_PREFILL_SLACK, _SLOWEST_PREFILL = 10, 0.002
+_LONG_ENOUGH_TO_STALL = 1.0
+
+
+class Watcher:
+    def __init__(
+        self,
+        pool: Pool,
+        endpoint: Endpoint,
+        connector: Connector,
+        stretch: Callable[[], float],
+        on_scrape: Callable[[Endpoint], None],
+    ) -> None:
+        self._pool, self._endpoint, self._connector = pool, endpoint, connector
+        self._stretch, self._on_scrape = stretch, on_scrape
+        self.probed, self.scraped = asyncio.Event(), asyncio.Event()  # set once each was first tried
+        self._models_due = self._scraped_at = 0.0
+        self._expiry: asyncio.TimerHandle | None = None
+        self._warnings: dict[str, str] = {}
+
+    async def probe_forever(self) -> None:
+        while True:
+            await self.probe()
+            self.probed.set()
+            await self._pause(self._pool.config.monitor.health)
+
+    async def scrape_forever(self) -> None:
+        while True:
+            interval = await self.scrape()
+            self.scraped.set()
+            await self._pause(interval)
+
+    async def _pause(self, interval: float) -> None:
+        # The jitter keeps a fleet's polls from arriving together.
+        await asyncio.sleep(interval * self._stretch() * random.uniform(0.9, 1.1))
+
+    async def _get(self, target: str) -> Page:
+        page = await fetch(self._connector, self._endpoint.spec, target, self._pool.config.monitor.timeout)
+        if page.status in _DENIED:
+            fix = (
+                "check the pool's api_key"
+                if self._connector.authorization
+                else "set api_key or --backend-key"
+            )
+            self._warn(f"auth {target}", f"authentication failed on {target} ({page}); {fix}")
+        elif page.status:
+            self._warn(f"auth {target}", "")
+        return page
+
+    def _warn(self, topic: str, message: str) -> None:
+        """Logs a trouble when it begins or changes, not at every poll. An empty message ends it."""
+        if message and self._warnings.get(topic) != message:
+            log.warning("Endpoint %s of pool %s: %s", self._endpoint.name, self._pool.name, message)
+        self._warnings[topic] = message
+
+    async def probe(self) -> None:
+        endpoint, health = self._endpoint, self._endpoint.health
+        page = await self._get("/health")
+        if page.failure is Failure.EXHAUSTED:
+            return
+        if 200 <= page.status < 300 or page.status in _DENIED + _NO_SUCH_PAGE:
+            # One that comes back may have come back with other models.
+            if monotonic() >= self._models_due or health.state is State.STARTING:
+                await self._list_models()
+            health.probe_passed(monotonic())
+            self._warn("health", "")
+        else:
+            self._models_due = 0.0
+            health.probe_failed(f"/health: {page}", monotonic())
+            if page.failure is Failure.REFUSED:
+                endpoint.prefixes.clear()  # the process is gone, and its cache with it
+            if health.state is State.STARTING and not endpoint.holds:
+                self._warn("health", f"not ready yet (/health: {page})")
+        self._pool.refresh(endpoint)
+
+    async def _list_models(self) -> None:
+        endpoint = self._endpoint
+        page = await self._get("/v1/models")
+        models = parse_model_list(page.body) if page.status == 200 else None
+        self._models_due = monotonic() + self._pool.config.monitor.models * self._stretch()
+        if models is None and endpoint.models:
+            self._warn("models", f"cannot read /v1/models ({page}); keeping its last list")
+            return
+        unreadable = f"cannot read /v1/models ({page}); taking it to serve any model"
+        self._warn("models", unreadable if models is None else "")
+        if models != endpoint.models:
+            endpoint.models = models
+            self._pool.models_changed()
+
+    async def scrape(self) -> float:
+        """Gives the time until the next one."""
+        endpoint, interval = self._endpoint, self._pool.config.monitor.metrics
+        page = await self._get("/metrics")
+        metrics = parse_engine_metrics(page.body) if page.status == 200 else None
+        if metrics is None:
+            if endpoint.state is State.READY:
+                endpoint.scrape_errors += 1
+                cause = "no request gauges" if page.status == 200 else page
+                self._warn("metrics", f"cannot read /metrics ({cause}); routing by our own counts")
+            absent = page.status == 200 or page.status in _DENIED + _NO_SUCH_PAGE
+            return max(interval, _MISSING_PAGE_INTERVAL) if absent else interval
+        if metrics.engine == "llamacpp":
+            interval = max(interval, _LLAMACPP_INTERVAL)
+        no_kv_gauge = metrics.kv_use is None and metrics.engine != "llamacpp"
+        self._warn("metrics", "/metrics has no gauge of KV cache use" if no_kv_gauge else "")
+        self._record(metrics, interval)
+        return interval
+
+    def _record(self, metrics: EngineMetrics, interval: float) -> None:
+        endpoint, now = self._endpoint, monotonic()
+        if metrics.work is not None and endpoint.metrics:
+            self._count_stall(now)
+        self._scraped_at = now
+        endpoint.record_scrape(metrics, now)
+        if self._is_stalled():
+            endpoint.health.eject(f"no progress for {endpoint.health.stalled_for:.0f} s", now)
+        self._pool.hold(endpoint, _ENGINE, State.ASLEEP if metrics.asleep else None)
+        self.stop()
+        fresh_for = max(interval, 0.5) * self._stretch() * _FRESH_INTERVALS
+        self._expiry = asyncio.get_running_loop().call_later(fresh_for, self._expire)
+        self._on_scrape(endpoint)
+
+    def _count_stall(self, now: float) -> None:
+        """Adds up over requests, so that clients who give up early do not hide a frozen engine."""
+        oldest = next(iter(self._endpoint.leases), None)
+        if oldest and now - oldest.queued_at > _LONG_ENOUGH_TO_STALL:
+            self._endpoint.health.stalled_for += now - self._scraped_at
+
+    def _is_stalled(self) -> bool:
+        endpoint = self._endpoint
+        if not endpoint.leases or endpoint.health.stalled_for <= endpoint.health.rules.stall:
+            return False
+        per_token = max(endpoint.prefill.pace.seconds_per_token * _PREFILL_SLACK, _SLOWEST_PREFILL)
+        longest_prefill = max(endpoint.leases.values()) * per_token
+        return endpoint.health.stalled_for > endpoint.health.rules.stall + longest_prefill
+
+    def _expire(self) -> None:
+        self._endpoint.forget_metrics()
+        self._pool.hold(self._endpoint, _ENGINE, None)
+
+    def stop(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()

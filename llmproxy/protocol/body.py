@@ -1,0 +1,84 @@
+"""Reads from a request body the few facts that routing needs."""
+
+import json
+from typing import Any, NamedTuple
+
+import orjson
+
+from llmproxy.protocol.errors import Refused
+from llmproxy.protocol.multipart import boundary_of, find_field
+from llmproxy.protocol.prompt import MEDIA_SIZE, Prompt, read_prompt
+from llmproxy.protocol.routes import Api, Route
+
+MAX_NESTING = 1024  # orjson's own limit
+MAX_NAME = 1024
+_MAX_OUTPUT_TOKENS = 2**31
+
+
+class BodyFacts(NamedTuple):
+    model: str = ""
+    stream: bool = False
+    prompt: Prompt = Prompt()
+    max_tokens: int = 0  # 0 when the request sets no limit
+    previous_response: str = ""
+
+
+def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
+    if not body and (route.stored_response or route.api is Api.AUDIO):
+        return BodyFacts()
+    if boundary := boundary_of(content_type):
+        return _read_form(body, boundary)
+    fields = _load_object(body)
+    limit = fields.get("max_completion_tokens") or fields.get("max_tokens") or fields.get("max_output_tokens")
+    return BodyFacts(
+        _name(fields.get("model"), "model"),
+        bool(fields.get("stream")),
+        read_prompt(fields, route.api, len(body)) if route.computes else Prompt(),
+        limit if type(limit) is int and 0 < limit < _MAX_OUTPUT_TOKENS else 0,
+        _name(fields.get("previous_response_id"), "previous_response_id")
+        if route.api is Api.RESPONSES
+        else "",
+    )
+
+
+def _name(value: object, field: str) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str) or len(value) > MAX_NAME:
+        raise Refused(400, "invalid_body", f"`{field}` must be a string of at most {MAX_NAME} characters.")
+    return value
+
+
+def _read_form(body: bytes, boundary: bytes) -> BodyFacts:
+    model, stream = find_field(body, boundary, b"model"), find_field(body, boundary, b"stream")
+    return BodyFacts(
+        _name(body[model].decode("utf-8", "replace"), "model") if model else "",
+        stream is not None and body[stream].lower() in (b"true", b"1"),
+        Prompt(size=MEDIA_SIZE),
+    )
+
+
+def _load_object(body: bytes) -> dict[str, Any]:
+    try:
+        value = orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        if "depth" in error.msg:
+            raise _too_deep() from None
+        value = _load_leniently(body)
+    if not isinstance(value, dict):
+        raise Refused(400, "invalid_body", "The request body must be a JSON object.")
+    return value
+
+
+def _load_leniently(body: bytes) -> object:
+    """vLLM reads with Python's `json`, which also takes NaN, lone surrogates, a BOM and UTF-16."""
+    try:
+        return json.loads(body)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise Refused(400, "invalid_json", f"The request body is not valid JSON: {error}.") from None
+
+
+def _too_deep() -> Refused:
+    return Refused(400, "invalid_json", f"The request body is nested too deeply; the limit is {MAX_NESTING}.")

@@ -1,0 +1,35 @@
+"""Reads a back end's `/v1/models`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+
+@dataclass(frozen=True, slots=True)
+class ListedModel:
+    parent: str | None  # an adapter's base model
+    max_tokens: int | None  # the longest context
+    # Not compared: vLLM makes up new times and permission ids for every listing.
+    entry: Mapping[str, Any] = field(compare=False)
+
+
+def parse_model_list(page: bytes) -> dict[str, ListedModel] | None:
+    """None when the page is not a list of models."""
+    try:
+        entries = {entry["id"]: entry for entry in orjson.loads(page)["data"] if isinstance(entry["id"], str)}
+    except (orjson.JSONDecodeError, KeyError, TypeError):
+        return None
+    models = {}
+    for name, entry in entries.items():
+        parent = entry.get("parent") if isinstance(entry.get("parent"), str) else None
+        length = _context_length(entry) or _context_length(entries.get(parent or "", {}))
+        models[name] = ListedModel(parent, length, entry)
+    return models
+
+
+def _context_length(entry: Mapping[str, Any]) -> int | None:
+    meta = entry.get("meta")  # llama.cpp's
+    length = entry.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
+    return length if isinstance(length, int) and length > 0 else None

@@ -1,0 +1,143 @@
+"""Every built-in plugin by kind and type, and how a plugin is built from its config.
+
+A plugin's constructor is its schema: each keyword parameter is a config key, read as its annotation says.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from pkgutil import resolve_name
+from types import MappingProxyType
+from typing import Any, get_type_hints
+
+from pydantic import ConfigDict, create_model
+
+from llmproxy.config.errors import ConfigError, Problem, suggest, validate
+from llmproxy.config.values import Context, Section
+
+ENTRY_POINT_GROUP = "llmproxy.plugins"
+
+# By name, so that only the plugins in use are imported.
+BUILT_IN: Mapping[str, Mapping[str, str]] = MappingProxyType(
+    {
+        "discovery": {
+            "static": "llmproxy.discovery.static:StaticDiscovery",
+            "file": "llmproxy.discovery.file:FileDiscovery",
+            "dns": "llmproxy.discovery.dns:DnsDiscovery",
+            "kubernetes": "llmproxy.discovery.kubernetes:KubernetesDiscovery",
+        },
+        "extractor": {
+            "topology": "llmproxy.fleet.topology:TopologyExtractor",
+        },
+        "pre_schedule": {
+            "ready": "llmproxy.admission.contracts:Ready",
+        },
+        "filter": {
+            "low-queue": "llmproxy.scheduling.filters.load:LowQueue",
+            "has-capacity": "llmproxy.scheduling.filters.load:HasCapacity",
+            "least-queue": "llmproxy.scheduling.filters.load:LeastQueue",
+            "least-kv-cache": "llmproxy.scheduling.filters.load:LeastKvCache",
+            "lora-affinity": "llmproxy.scheduling.filters.lora:LoraAffinity",
+            "context-length": "llmproxy.scheduling.filters.context_length:ContextLength",
+            "topology-affinity": "llmproxy.scheduling.filters.topology:TopologyAffinity",
+            "shed-when-saturated": "llmproxy.scheduling.filters.shed:ShedWhenSaturated",
+            "shed": "llmproxy.scheduling.filters.shed:Shed",
+            "branch": "llmproxy.scheduling.filters.tree:Branch",
+            "criticality": "llmproxy.scheduling.filters.tree:CriticalityAmong",
+        },
+        "scorer": {
+            "prefill-cost": "llmproxy.scheduling.scorers.prefill_cost:PrefillCost",
+            "session-affinity": "llmproxy.scheduling.scorers.session_affinity:SessionAffinity",
+            "topology-locality": "llmproxy.scheduling.scorers.topology_locality:TopologyLocality",
+            "load-variation-risk": "llmproxy.scheduling.scorers.load_variation_risk:LoadVariationRisk",
+            "prefix-cache": "llmproxy.scheduling.scorers.simple:PrefixCache",
+            "queue-depth": "llmproxy.scheduling.scorers.simple:QueueDepth",
+            "kv-cache": "llmproxy.scheduling.scorers.simple:KvCache",
+            "least-requests": "llmproxy.scheduling.scorers.simple:LeastRequests",
+            "round-robin": "llmproxy.scheduling.scorers.round_robin:RoundRobin",
+        },
+    }
+)
+_METHODS = MappingProxyType(
+    {
+        "discovery": "watch",
+        "extractor": "extract",
+        "pre_schedule": "candidates",
+        "filter": "filter",
+        "scorer": "score",
+    }
+)
+
+
+class _Parameters(Section):
+    model_config = ConfigDict(arbitrary_types_allowed=True, protected_namespaces=())
+
+
+def type_name(plugin: object) -> str:
+    """A `type` that builds this plugin."""
+    path = f"{type(plugin).__module__}:{type(plugin).__qualname__}"
+    return next((name for table in BUILT_IN.values() for name, own in table.items() if own == path), path)
+
+
+@cache
+def parameters_of(factory: Callable[..., object]) -> type[Section]:
+    constructor = getattr(factory, "__init__", factory) if isinstance(factory, type) else factory
+    hints = get_type_hints(constructor, include_extras=True)
+    fields: dict[str, Any] = {}
+    for name, parameter in inspect.signature(factory).parameters.items():
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            default = ... if parameter.default is parameter.empty else parameter.default
+            inferred = type(default) if isinstance(default, bool | int | float) else Any
+            fields[name] = (hints.get(name, inferred), default)
+    return create_model(factory.__name__, __base__=_Parameters, **fields)
+
+
+class Builder:
+    """Remembers what it built, plugins inside plugins included, so that their hooks can be called."""
+
+    def __init__(self, folder: Path) -> None:
+        self.context = Context(folder, self)
+        self.built: list[object] = []
+
+    def __call__(self, kind: str, spec: object) -> Any:
+        given = {"type": spec} if isinstance(spec, str) else dict(spec) if isinstance(spec, dict) else {}
+        name = given.pop("type", None)
+        if not isinstance(name, str):
+            raise ConfigError(f"needs a `type`; use one of: {', '.join(BUILT_IN[kind])}")
+        factory = _find(kind, name)
+        try:
+            parameters = validate(parameters_of(factory), given, self.context)
+            plugin = factory(
+                **{key: value for key, value in parameters if key in parameters.model_fields_set}
+            )
+        except ConfigError:
+            raise
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        except Exception as error:
+            raise ConfigError(f"the plugin {name} could not be built: {error!r}") from None
+        if not callable(getattr(plugin, _METHODS[kind], None)):
+            raise ConfigError(
+                [Problem(("type",), f"{name} is no {kind}: it has no method `{_METHODS[kind]}`")]
+            )
+        self.built.append(plugin)
+        return plugin
+
+
+def _find(kind: str, name: str) -> Callable[..., object]:
+    path = BUILT_IN[kind].get(name) or (name if ":" in name else None)
+    if path is None:
+        installed = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
+        if (path := installed.get(name)) is None:
+            other = next((other for other, table in BUILT_IN.items() if name in table), None)
+            fix = f"that is a {other}" if other else suggest(name, [*BUILT_IN[kind], *installed])
+            raise ConfigError([Problem(("type",), f"there is no {kind} {name!r}; {fix}")])
+    try:
+        factory: Callable[..., object] = resolve_name(path)
+    except Exception as error:  # importing runs the plugin's own code
+        raise ConfigError(
+            [Problem(("type",), f"cannot import {path}: {error!r}; is it installed?")]
+        ) from None
+    return factory

@@ -1,0 +1,76 @@
+"""Which endpoint a session is bound to, and which one holds a stored response."""
+
+import asyncio
+from hashlib import blake2b
+from time import monotonic
+from typing import NamedTuple
+
+import orjson
+
+from llmproxy.config import schema
+from llmproxy.state.expiring import ExpiringMap
+
+# A session that uses several models, say for chat and for embeddings, has a binding for each.
+_MAX_BINDINGS = 4
+_SWEEP_INTERVAL = 0.5
+
+
+class Binding(NamedTuple):
+    model: str  # as the client names it
+    pool: str
+    target: str
+    endpoint: str
+
+
+def state_key(key_name: str, client_id: str) -> bytes:
+    """The same id under another client key is another session or response."""
+    return blake2b(f"{key_name}\0{client_id}".encode("utf-8", "surrogatepass"), digest_size=16).digest()
+
+
+class Sessions:
+    def __init__(self, config: schema.Sessions) -> None:
+        self._in_use = ExpiringMap(config.max_entries, config.ttl)
+        # Most minted ids never come back. They are kept apart, so that they can only push out each other.
+        self._minted = ExpiringMap(_minted_capacity(config), config.ttl)
+        self._responses = ExpiringMap(config.max_entries, config.response_ttl)
+
+    def __len__(self) -> int:
+        return len(self._in_use) + len(self._minted)
+
+    def configure(self, config: schema.Sessions) -> None:
+        self._in_use.ttl = self._minted.ttl = config.ttl
+        self._responses.ttl = config.response_ttl
+        self._in_use.resize(config.max_entries)
+        self._minted.resize(_minted_capacity(config))
+        self._responses.resize(config.max_entries)
+
+    def bindings(self, key: bytes, now: float) -> list[Binding]:
+        """The latest first."""
+        stored = self._in_use.get(key, now) or self._minted.get(key, now)
+        return [Binding(*fields) for fields in orjson.loads(stored)] if stored else []
+
+    def bind(self, key: bytes, binding: Binding, earlier: list[Binding], minted: bool, now: float) -> None:
+        others = [tuple(other) for other in earlier if other.model != binding.model]
+        value = orjson.dumps([tuple(binding), *others[: _MAX_BINDINGS - 1]])
+        if minted:
+            self._minted.put(key, value, now)
+        else:
+            self._minted.discard(key)
+            self._in_use.put(key, value, now)
+
+    def response_owner(self, key: bytes, now: float) -> Binding | None:
+        stored = self._responses.get(key, now)
+        return Binding(*orjson.loads(stored)) if stored else None
+
+    def set_response_owner(self, key: bytes, owner: Binding, now: float) -> None:
+        self._responses.put(key, orjson.dumps(tuple(owner)), now)
+
+    async def sweep_forever(self) -> None:
+        while True:
+            for entries in (self._in_use, self._minted, self._responses):
+                await asyncio.sleep(_SWEEP_INTERVAL / 3)
+                entries.sweep(monotonic())
+
+
+def _minted_capacity(config: schema.Sessions) -> int:
+    return max(config.max_entries // 4, 1)

@@ -1,0 +1,83 @@
+"""The numbers behind the metrics.
+
+They are plain integers and lists, turned into Prometheus' types only when scraped: the client
+library's own counters take a lock and build a label key for every increment.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
+
+from llmproxy.telemetry.records import RequestRecord
+
+LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+QUICK_BUCKETS = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.1, 0.25, 1)
+# Back ends can list new adapters for ever. Past this many, further names share one label.
+_MAX_MODELS = 256
+_OTHER_MODELS = "(other)"
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "sum")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+
+class ModelCounts:
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.first_token = Histogram(LATENCY_BUCKETS)
+        self.duration = Histogram(LATENCY_BUCKETS)
+        self.queued = Histogram(LATENCY_BUCKETS)
+        self.scheduling = Histogram(QUICK_BUCKETS)
+        self.unrouted: Counter[int] = Counter()  # by status; the routed ones are counted on their endpoint
+        self.errors: Counter[str] = Counter()
+        self.retries: Counter[str] = Counter()
+        self.sessions: Counter[str] = Counter()
+        self.prompt_tokens: Counter[str] = Counter()  # by key name
+        self.output_tokens: Counter[str] = Counter()
+        # Only of replies that report their cached tokens, so that the two compare.
+        self.predicted_cached = self.reported_cached = 0
+
+
+class Counts:
+    def __init__(self) -> None:
+        self.models: dict[tuple[str, str], ModelCounts] = {}  # by pool and model
+        self.discovery_errors: Counter[str] = Counter()  # by pool
+        self.plugin_errors: Counter[str] = Counter()  # by type
+        self.reloads: Counter[str] = Counter()  # by result
+        self.loop_lag = Histogram(QUICK_BUCKETS)
+
+    def add(self, record: RequestRecord) -> None:
+        counts = self.models.get((record.pool, record.model)) or self._first_of(record.pool, record.model)
+        if record.error:
+            counts.errors[record.error] += 1
+        for attempt in record.attempts[:-1]:
+            counts.retries[attempt.failure] += 1
+        counts.queued.observe(record.queued)
+        if record.endpoint is None:
+            counts.unrouted[record.status] += 1
+            return
+        record.endpoint.requests[counts.label, record.status] += 1
+        counts.sessions[record.session] += 1
+        counts.scheduling.observe(record.scheduling)
+        counts.duration.observe(record.duration or 0)
+        if record.first_token is not None:
+            counts.first_token.observe(record.first_token)
+        if usage := record.usage:
+            counts.prompt_tokens[record.key_name] += usage.prompt
+            counts.output_tokens[record.key_name] += usage.output
+            if usage.cached is not None:
+                counts.predicted_cached += record.predicted_cached
+                counts.reported_cached += usage.cached
+
+    def _first_of(self, pool: str, model: str) -> ModelCounts:
+        label = model if len(self.models) < _MAX_MODELS else _OTHER_MODELS
+        if (pool, label) not in self.models:
+            self.models[pool, label] = ModelCounts(label)
+        return self.models[pool, label]

@@ -1,0 +1,132 @@
+"""Log lines for people or as JSON, written by a thread so that a slow reader never holds the loop."""
+
+import logging
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from functools import lru_cache
+from typing import TextIO
+
+import orjson
+
+from llmproxy.config.schema import Log
+from llmproxy.telemetry.records import RequestRecord
+
+_MAX_PENDING_LINES = 50_000
+_FLUSH_INTERVAL = 0.05
+
+
+@lru_cache(maxsize=1)
+def _second(whole: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(whole))
+
+
+def _timestamp() -> str:
+    now = time.time()
+    return f"{_second(int(now))}.{int(now % 1 * 1000):03}Z"
+
+
+def _printable(text: str) -> str:
+    """Names from clients and back ends can neither start a line nor drive a terminal."""
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+class Logs(logging.Handler):
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__()
+        self.dropped = 0
+        self._stream, self._config = stream, Log()
+        self._pending: deque[str] = deque()
+        self._stopping = threading.Event()
+        self._writer = threading.Thread(target=self._write_forever, name="log", daemon=True)
+
+    def start(self) -> None:
+        logging.getLogger().addHandler(self)
+        self._writer.start()
+
+    def stop(self) -> None:
+        logging.getLogger().removeHandler(self)
+        self._stopping.set()
+        self._writer.join(timeout=2)
+
+    def configure(self, config: Log) -> None:
+        self._config = config
+        # Libraries stay at warnings: their debug lines can hold URLs and headers, and so secrets.
+        logging.getLogger("llmproxy").setLevel(config.level.upper())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message, level = _printable(record.getMessage()), record.levelname.lower()
+        trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
+        if self._config.format == "json":
+            fields = {"time": _timestamp(), "level": level, "message": message}
+            if trace:
+                fields["exception"] = trace.encode("utf-8", "backslashreplace").decode()
+            self._add(orjson.dumps(fields).decode())
+        else:
+            indented = "".join(f"\n    {_printable(line)}" for line in trace.splitlines())
+            self._add(f"{_timestamp()} {level:<7} {message}{indented}")
+
+    def access(self, record: RequestRecord) -> None:
+        """Goes around `logging`, which would cost more than scheduling the request did."""
+        if self._config.access:
+            self._add(_access_json(record) if self._config.format == "json" else _access_text(record))
+
+    def _add(self, line: str) -> None:
+        if len(self._pending) < _MAX_PENDING_LINES:
+            self._pending.append(line)
+        else:
+            self.dropped += 1
+
+    def _write_forever(self) -> None:
+        stopping = False
+        while not stopping:
+            stopping = self._stopping.wait(_FLUSH_INTERVAL)
+            if lines := [self._pending.popleft() for _ in range(len(self._pending))]:
+                with suppress(OSError, ValueError):  # a closed pipe or a full disk must not stop the proxy
+                    self._stream.write("\n".join(lines) + "\n")
+                    self._stream.flush()
+
+
+def _access_text(record: RequestRecord) -> str:
+    line = f"{_timestamp()} access  {record.status} {record.method} {record.path} id={record.id}"
+    if record.key_name:
+        line += f" key={record.key_name}"
+    if record.model:
+        line += f" model={record.model}"
+    if record.endpoint:
+        line += f" endpoint={record.endpoint.name}"
+    if record.queued >= 0.001:
+        line += f" queued={record.queued * 1000:.0f}ms"
+    if record.first_token is not None:
+        line += f" ttft={record.first_token * 1000:.0f}ms"
+    line += f" total={int((record.duration or 0) * 1000)}ms"
+    if len(record.attempts) > 1:
+        line += f" attempts={len(record.attempts)}"
+    if record.error:
+        line += f" error={record.error}"
+    return _printable(line)
+
+
+def _access_json(record: RequestRecord) -> str:
+    usage = record.usage
+    fields = {
+        "time": _timestamp(),
+        "level": "access",
+        "id": record.id,
+        "method": record.method,
+        "path": _printable(record.path),
+        "status": record.status,
+        "error": record.error or None,
+        "key": record.key_name or None,
+        "model": record.model or None,
+        "pool": record.pool or None,
+        "endpoint": record.endpoint and record.endpoint.name,
+        "attempts": len(record.attempts),
+        "queued_s": round(record.queued, 4),
+        "ttft_s": record.first_token and round(record.first_token, 4),
+        "duration_s": round(record.duration or 0, 4),
+        "prompt_tokens": usage and usage.prompt,
+        "output_tokens": usage and usage.output,
+    }
+    return orjson.dumps(fields).decode()

@@ -1,0 +1,85 @@
+"""Opens and keeps the connections to one pool's endpoints. Their number has no cap."""
+
+import asyncio
+import errno
+import ssl
+from collections import deque
+from time import monotonic
+
+from llmproxy.fleet.spec import EndpointSpec, authority
+from llmproxy.upstream.connection import Connection
+from llmproxy.upstream.failure import ConnectError, Failure
+
+# vLLM and llama.cpp close an idle connection after 5 s. Using one near that moment is a race.
+MAX_IDLE = 4.0
+_OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Connector:
+    def __init__(self) -> None:
+        self.connect_timeout = 3.0
+        self.authorization = b""  # the header line with the pool's key, if it has one
+        self._tls: ssl.SSLContext | None = None
+        self._idle: dict[str, deque[Connection]] = {}
+        self._reaper: asyncio.TimerHandle | None = None
+
+    def configure(self, api_key: str | None, tls: ssl.SSLContext | None, connect_timeout: float) -> None:
+        self.authorization = f"Authorization: Bearer {api_key}\r\n".encode() if api_key else b""
+        self._tls, self.connect_timeout = tls, connect_timeout
+
+    def head(self, spec: EndpointSpec, method: str, target: str, header_lines: bytes) -> bytes:
+        host = authority(spec.server_name or spec.host, spec.port)
+        start = f"{method} {spec.path}{target} HTTP/1.1\r\nHost: {host}\r\n"
+        return b"%b%b%b\r\n" % (start.encode("utf-8", "surrogateescape"), self.authorization, header_lines)
+
+    def reuse(self, url: str) -> Connection | None:
+        idle = self._idle.get(url)
+        while idle:
+            connection = idle.pop()
+            if not connection.closed and monotonic() - connection.idle_since < MAX_IDLE:
+                return connection
+            connection.close()
+        return None
+
+    async def open(self, spec: EndpointSpec) -> Connection:
+        try:
+            if spec.tls and self._tls is None:
+                self._tls = await asyncio.to_thread(ssl.create_default_context)  # reads the CA store
+            tls, name = (self._tls, spec.server_name or spec.host) if spec.tls else (None, None)
+            async with asyncio.timeout(self.connect_timeout):
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    Connection, spec.host, spec.port, ssl=tls, server_hostname=name
+                )
+        except TimeoutError:
+            raise ConnectError(Failure.UNREACHABLE, f"no connection in {self.connect_timeout:g} s") from None
+        except ConnectionRefusedError:
+            raise ConnectError(Failure.REFUSED, "connection refused") from None
+        except OSError as error:
+            failure = Failure.EXHAUSTED if error.errno in _OUR_LIMITS else Failure.UNREACHABLE
+            raise ConnectError(failure, error.strerror or str(error) or type(error).__name__) from None
+        return connection
+
+    def keep(self, url: str, connection: Connection) -> None:
+        connection.idle_since = monotonic()
+        if (idle := self._idle.get(url)) is None:
+            idle = self._idle[url] = deque()
+        idle.append(connection)
+        if self._reaper is None:
+            self._reaper = asyncio.get_running_loop().call_later(1, self._reap)
+
+    def drop_idle(self, url: str) -> None:
+        for connection in self._idle.pop(url, ()):
+            connection.close()
+
+    def close(self) -> None:
+        for url in list(self._idle):
+            self.drop_idle(url)
+
+    def _reap(self) -> None:
+        expired = monotonic() - MAX_IDLE
+        for url, idle in list(self._idle.items()):
+            while idle and idle[0].idle_since < expired:
+                idle.popleft().close()
+            if not idle:
+                del self._idle[url]
+        self._reaper = asyncio.get_running_loop().call_later(1, self._reap) if self._idle else None

@@ -1,0 +1,24 @@
+from enum import StrEnum
+
+
+class Failure(StrEnum):
+    """How an attempt on an endpoint went wrong. The values are metric labels."""
+
+    REFUSED = "refused"  # nothing listens there
+    UNREACHABLE = "unreachable"  # no connection for another reason: a time-out, a name, a certificate
+    EXHAUSTED = "out_of_descriptors"  # our own fault, not the endpoint's
+    STALE = "stale"  # a kept connection was closed just as we used it
+    RESET = "reset"
+    MALFORMED = "malformed"
+    TIMEOUT = "timeout"
+    BUSY = "busy"  # 503
+    BAD_GATEWAY = "bad_gateway"  # 502
+    SERVER_ERROR = "server_error"  # any other 5xx
+    ABORTED = "aborted"  # the engine ended the request with finish_reason "abort"
+    CLIENT_LEFT = "client_left"
+
+
+class ConnectError(Exception):
+    def __init__(self, failure: Failure, detail: str) -> None:
+        super().__init__(detail)
+        self.failure = failure
