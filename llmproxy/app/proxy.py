@@ -4,14 +4,16 @@ import asyncio
 import logging
 import os
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import Protocol
 
 from prometheus_client import Metric
 
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.app.plan import Plan
 from llmproxy.app.pool_runner import PoolRunner
+from llmproxy.config.schema import Config
 from llmproxy.config.values import Address
 from llmproxy.errors import CommandError
 from llmproxy.fleet.pool import Pool
@@ -27,7 +29,18 @@ log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _LONGEST_FIRST_POLL = 30.0
-_NEED_A_RESTART = ("listen",)
+_NEED_A_RESTART = ("listen", "reuse_port", "state", "tracing")
+
+
+class Service(Protocol):
+    """A part that runs only if the config asks for it."""
+
+    async def start(self) -> None: ...
+
+    def configure(self, config: Config, pools: Mapping[str, Pool]) -> None:
+        """Called before `start`, and after every reload."""
+
+    async def close(self) -> None: ...
 
 
 class Proxy:
@@ -42,6 +55,22 @@ class Proxy:
         self.runners: dict[str, PoolRunner] = {}
         self._tasks = Tasks()
         self.recorder.page.sources.append(self._metrics)
+        self.services = list(self._optional_services(plan.config))
+
+    def _optional_services(self, config: Config) -> Iterator[Service]:
+        """Imported only when used: two of them need extras, and all would lengthen the start."""
+        if config.state.url:
+            from llmproxy.state.replica import Replica
+
+            yield Replica(config.state, self.sessions, self.recorder)
+        if config.tracing:
+            from llmproxy.telemetry.tracing import Tracer
+
+            yield Tracer(config.tracing, self.recorder)
+        if config.admin.listen:
+            from llmproxy.admin.server import AdminServer
+
+            yield AdminServer(config.admin, self.gateway, self.recorder, self.queue)
 
     @property
     def url(self) -> str:
@@ -56,6 +85,8 @@ class Proxy:
         self._logs.configure(self.plan.config.log)
         await self._listen()
         self._switch(self.plan, await self._prepare(self.plan))
+        for service in self.services:
+            await service.start()
         await self._listener.start_serving()
         log.info("Listening on %s", self.url)
         self._tasks.keep_running(self.sessions.sweep_forever)
@@ -93,6 +124,8 @@ class Proxy:
         await self.gateway.close()
         for runner in self.runners.values():
             await runner.close()
+        for service in self.services:
+            await service.close()
 
     async def _listen(self) -> None:
         address, tls = self.plan.config.listen, self.plan.tls
@@ -105,6 +138,7 @@ class Proxy:
                 address.port,
                 ssl=tls,
                 backlog=_BACKLOG,
+                reuse_port=self.plan.config.reuse_port,
                 start_serving=False,
             )
         except OSError as error:
@@ -136,6 +170,8 @@ class Proxy:
             name: runner.switch(config.timeouts_of(config.pools[name])) for name, runner in runners.items()
         }
         self.gateway.route_by(Routing(config, ways))
+        for service in self.services:
+            service.configure(config, {name: runner.pool for name, runner in runners.items()})
         if not config.auth.keys and not self.address.is_loopback:
             log.warning(
                 "Anyone who can reach %s can use the back ends; set --api-key or auth.keys", self.address

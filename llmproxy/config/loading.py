@@ -25,6 +25,10 @@ class Overrides:
     api_key: Sequence[str] = field(default=(), repr=False)
     host: str | None = None
     port: str | None = None
+    reuse_port: str | bool | None = None
+    admin: str | None = None
+    admin_key: str | None = field(default=None, repr=False)
+    state: str | None = field(default=None, repr=False)
     scheduler: str | None = None
     log_level: str | None = None
     log_format: str | None = None
@@ -74,6 +78,9 @@ def _section(document: dict[str, Any], name: str) -> dict[str, Any]:
 
 def _override_keys(document: dict[str, Any], flags: Overrides) -> None:
     for section, key, value in (
+        ("admin", "listen", flags.admin),
+        ("admin", "key", flags.admin_key),
+        ("state", "url", flags.state),
         ("log", "level", flags.log_level),
         ("log", "format", flags.log_format),
         ("log", "access", flags.access_log),
@@ -86,6 +93,8 @@ def _override_keys(document: dict[str, Any], flags: Overrides) -> None:
 
 
 def _override_listener(document: dict[str, Any], flags: Overrides) -> None:
+    if flags.reuse_port is not None:
+        document["reuse_port"] = flags.reuse_port
     if flags.host is None and flags.port is None:
         return
     try:

@@ -4,8 +4,9 @@ import re
 from enum import StrEnum
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, SecretStr, model_validator
 
+from llmproxy.config.store_url import check_store_url
 from llmproxy.config.values import (
     Address,
     ConfigPath,
@@ -45,6 +46,30 @@ def _header_name(name: str) -> str:
 class Tls(Section):
     cert: ConfigPath
     key: ConfigPath
+
+
+class Admin(Section):
+    listen: Listen | None = None
+    key: Key | None = None
+
+    @model_validator(mode="after")
+    def _guarded(self) -> Self:
+        if self.listen and not self.listen.is_loopback and not self.key:
+            raise ValueError(
+                f"{self.listen} is not loopback, so it needs a key; set admin.key or --admin-key"
+            )
+        return self
+
+
+class State(Section):
+    url: Annotated[SecretStr, AfterValidator(check_store_url)] | None = None
+    prefix: Name = "llmproxy"
+    timeout: Duration = 0.1
+
+
+class Tracing(Section):
+    endpoint: Name
+    sample: Fraction = 1
 
 
 class ClientKey(Section):
@@ -189,7 +214,9 @@ class ModelConfig(Section):
 
 class Config(Section):
     listen: Listen = Address("127.0.0.1", 8080)
+    reuse_port: bool = False
     tls: Tls | None = None
+    admin: Admin = Admin()
     auth: Auth = Auth()
     cors: Cors = Cors()
     limits: Limits = Limits()
@@ -197,9 +224,11 @@ class Config(Section):
     timeouts: Timeouts = Timeouts()
     retries: Retries = Retries()
     sessions: Sessions = Sessions()
+    state: State = State()
     topology: Topology = Topology()
     expose: Expose = Expose()
     log: Log = Log()
+    tracing: Tracing | None = None
     pools: dict[Name, PoolConfig] = Field(default_factory=dict)
     models: dict[Name, ModelConfig] = Field(default_factory=dict)
 

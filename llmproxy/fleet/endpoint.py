@@ -33,8 +33,9 @@ class Endpoint:
         self.prefill = PrefillQueue(peers)
         self.in_flight = 0
         self.leases: dict[Prefill, int] = {}  # oldest first, each with its whole prompt's tokens
-        self.outside = 0  # requests that the engine reports and we did not send
-        self.peak_in_flight = 0  # since the last scrape
+        self.peer_in_flight = self.peer_prefill = 0  # other replicas' requests and uncached tokens
+        self.outside = 0  # requests that the engine reports and no replica sent
+        self.peak_in_flight = 0  # of all replicas, since the last scrape
         self.kv_tokens = self.cache_tokens = _ASSUMED_KV_TOKENS
         # Counters live here so that their series go when the endpoint does.
         self.requests: Counter[tuple[str, int]] = Counter()  # by model and status
@@ -52,7 +53,7 @@ class Endpoint:
     @property
     def load(self) -> int:
         """Requests on the engine, ours and others'."""
-        return self.in_flight + self.outside
+        return self.in_flight + self.peer_in_flight + self.outside
 
     @property
     def full(self) -> bool:
@@ -69,6 +70,13 @@ class Endpoint:
     def serves(self, model: str) -> bool:
         return self.models is None or model in self.models or not model
 
+    def set_peer_load(self, requests: int, prefill_tokens: int) -> None:
+        self.peer_in_flight, self.peer_prefill = requests, prefill_tokens
+        self.note_peak()
+
+    def note_peak(self) -> None:
+        self.peak_in_flight = max(self.peak_in_flight, self.in_flight + self.peer_in_flight)
+
     def record_scrape(self, metrics: EngineMetrics, now: float) -> None:
         last, self._last_metrics, self.metrics = self._last_metrics, metrics, metrics
         if metrics.asleep or (last and _restarted(last, metrics)):
@@ -80,7 +88,7 @@ class Endpoint:
         # The gauges lag, so they may still count requests of ours that have just ended.
         ours = max(self.peak_in_flight, self._earlier_peak)
         self.outside = max(metrics.running + metrics.waiting - ours, 0)
-        self._earlier_peak, self.peak_in_flight = self.peak_in_flight, self.in_flight
+        self._earlier_peak, self.peak_in_flight = self.peak_in_flight, self.in_flight + self.peer_in_flight
         self.prefill.pace.observe(0, 0, now)
 
     def forget_metrics(self) -> None:

@@ -29,13 +29,11 @@ class Lease:
         self._prefill = endpoint.prefill.add(tokens - self.cached_tokens, streamed, now)
         endpoint.leases[self._prefill] = tokens
         endpoint.in_flight += 1
-        if endpoint.in_flight > endpoint.peak_in_flight:
-            endpoint.peak_in_flight = endpoint.in_flight
+        endpoint.note_peak()
         # At once, so that a burst with one new prefix sees where the first of it went.
-        endpoint.prefixes.touch(blocks, self._capacity())
-
-    def _capacity(self) -> float:
-        return self.endpoint.cache_tokens * self.pool.token_length.bytes_per_token
+        endpoint.prefixes.touch(blocks, pool.cache_size(endpoint))
+        for callback in pool.on_prompt:
+            callback(endpoint, blocks)
 
     def first_token(self, now: float) -> None:
         """Only a stream shows this moment."""
@@ -44,7 +42,7 @@ class Lease:
 
     def completed(self, output_tokens: int) -> None:
         """The engine frees a request's blocks at its end, so that is when they start to age."""
-        prefixes, capacity = self.endpoint.prefixes, self._capacity()
+        prefixes, capacity = self.endpoint.prefixes, self.pool.cache_size(self.endpoint)
         if output_tokens:
             prefixes.displace(int(output_tokens * self.pool.token_length.bytes_per_token), capacity)
         prefixes.touch(self._blocks, capacity)

@@ -48,6 +48,8 @@ class Pool:
         self.on_state: list[Callable[[Endpoint, State], None]] = []
         # Called when a waiting request may be able to go on.
         self.on_capacity: list[Callable[[], None]] = []
+        # Called with a prompt's blocks when it is sent to an endpoint.
+        self.on_prompt: list[Callable[[Endpoint, Sequence[int]], None]] = []
         self._serving: dict[str, Serving] = {}
 
     @property
@@ -73,6 +75,10 @@ class Pool:
         if ready or not self.last_resort:
             return ready
         return [endpoint for endpoint in able if endpoint.state is State.EJECTED]
+
+    def cache_size(self, endpoint: Endpoint) -> float:
+        """How many bytes of prompt the endpoint's prefix cache holds."""
+        return endpoint.cache_tokens * self.token_length.bytes_per_token
 
     def configure(self, config: PoolConfig) -> None:
         self.config = config

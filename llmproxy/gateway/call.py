@@ -91,6 +91,9 @@ class Call:
         name, facts, body, given = self._config.sessions.header, self._facts, self._body, self._http.headers
         sent = headers.session_id(given, name)
         session = sent or headers.new_uuid()
+        if self._shared.sessions.is_shared:
+            response = self.route.stored_response or facts.previous_response
+            await self._shared.sessions.recall(self._record.key_name, sent, response)
         ticket = self._resolver.resolve(self._record, self.route, given, facts, self._key, session, not sent)
         self.client.own_headers += f"{name}: {session}\r\n".encode("utf-8", "surrogateescape")
         request = ticket.request

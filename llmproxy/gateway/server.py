@@ -70,6 +70,8 @@ class Gateway:
             return client
         record = RequestRecord(request_id(http.headers), http.method, path[:_LOGGED_PATH])
         client.own_headers = f"X-Request-Id: {record.id}\r\n".encode()
+        if config.tracing:
+            record.traceparent = http.headers.get("traceparent", "")[:_LOGGED_PATH]
         if config.cors.origins:
             client.own_headers += cors_headers(config, http.headers, preflight=http.method == "OPTIONS")
         await self._serve(http, client, path, record)

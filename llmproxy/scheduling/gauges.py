@@ -16,10 +16,11 @@ def kv_uses(candidates: Sequence[Endpoint]) -> list[float]:
     return [worst if use is None else use for use in uses]
 
 
-def outside_loads(candidates: Sequence[Endpoint]) -> Sequence[float]:
-    """Requests that others sent. An endpoint with no metrics is taken to have the mean."""
+def loads(candidates: Sequence[Endpoint]) -> Sequence[float]:
+    """Requests on each engine. One with no metrics is taken to have the mean of what outsiders sent."""
     known = [endpoint.outside for endpoint in candidates if endpoint.metrics]
-    if len(known) == len(candidates):
-        return known
     mean = sum(known) / len(known) if known else 0.0
-    return [endpoint.outside if endpoint.metrics else mean for endpoint in candidates]
+    return [
+        endpoint.in_flight + endpoint.peer_in_flight + (endpoint.outside if endpoint.metrics else mean)
+        for endpoint in candidates
+    ]

@@ -28,6 +28,8 @@ def state_key(key_name: str, client_id: str) -> bytes:
 
 
 class Sessions:
+    is_shared = False
+
     def __init__(self, config: schema.Sessions) -> None:
         self._in_use = ExpiringMap(config.max_entries, config.ttl)
         # Most minted ids never come back. They are kept apart, so that they can only push out each other.
@@ -43,6 +45,9 @@ class Sessions:
         self._in_use.resize(config.max_entries)
         self._minted.resize(_minted_capacity(config))
         self._responses.resize(config.max_entries)
+
+    async def recall(self, key_name: str, session: str, response: str) -> None:
+        """Fetches from the shared store what this replica does not know of these ids. Either may be empty."""
 
     def bindings(self, key: bytes, now: float) -> list[Binding]:
         """The latest first."""

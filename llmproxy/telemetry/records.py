@@ -22,6 +22,7 @@ class Attempt:
 class RequestRecord:
     """Times are in seconds. The class holds the defaults, so that a new record costs next to nothing."""
 
+    traceparent = ""  # the client's header
     key_name = ""
     model = ""  # as the client named it, if that name is known to us
     target = ""

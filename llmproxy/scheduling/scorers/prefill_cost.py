@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.scheduling.contracts import scores_from_costs
-from llmproxy.scheduling.gauges import outside_loads
+from llmproxy.scheduling.gauges import loads
 from llmproxy.scheduling.request import Request
 
 
@@ -12,10 +12,8 @@ class PrefillCost:
         least, now = min(own), request.now
         return scores_from_costs(
             [
-                (endpoint.prefill.backlog(now) + 4 * uncached - 3 * least)
-                * (endpoint.in_flight + outside + 1)
-                for endpoint, uncached, outside in zip(
-                    candidates, own, outside_loads(candidates), strict=True
-                )
+                (endpoint.prefill.backlog(now) + endpoint.peer_prefill + 4 * uncached - 3 * least)
+                * (outside + 1)
+                for endpoint, uncached, outside in zip(candidates, own, loads(candidates), strict=True)
             ]
         )

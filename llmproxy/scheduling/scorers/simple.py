@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.scheduling.contracts import scores_from_costs
-from llmproxy.scheduling.gauges import kv_uses, outside_loads, queue_depths
+from llmproxy.scheduling.gauges import kv_uses, loads, queue_depths
 from llmproxy.scheduling.request import Request
 
 
 class LeastRequests:
     def score(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[float]:
-        loads = zip(candidates, outside_loads(candidates), strict=True)
-        return scores_from_costs([endpoint.in_flight + outside + 1 for endpoint, outside in loads])
+        return scores_from_costs([load + 1 for load in loads(candidates)])
 
 
 class PrefixCache:
