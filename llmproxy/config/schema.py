@@ -191,6 +191,14 @@ class PoolConfig(Section):
     ejection: Ejection = Ejection()
 
 
+class Group(Section):
+    """Pools that share GPUs. Each names the group in its `scale-from-zero` plugin."""
+
+    capacity: Count = 1  # how many of them may be awake at once
+    min_awake: DurationOrZero = 30  # a pool that has woken keeps its place for this long
+    max_wait: DurationOrZero = 60  # after this long, a waiting pool also displaces a busy one
+
+
 class Target(Section):
     name: Name
     weight: Annotated[float, Field(ge=0)] = 1
@@ -230,6 +238,7 @@ class Config(Section):
     log: Log = Log()
     tracing: Tracing | None = None
     pools: dict[Name, PoolConfig] = Field(default_factory=dict)
+    groups: dict[Name, Group] = Field(default_factory=dict)
     models: dict[Name, ModelConfig] = Field(default_factory=dict)
 
     def timeouts_of(self, pool: PoolConfig) -> Timeouts:

@@ -42,6 +42,8 @@ class Pool:
         self.serves_any_model = False
         self.shortest_context = math.inf  # of any model on any endpoint
         self.last_resort = True  # whether ejected endpoints get work when none is ready
+        # With scale-from-zero: starting, asleep, queued, waking, awake, draining or stopping.
+        self.phase = ""
         self.busy_until = 0.0  # the latest of its endpoints'
         self.returning: tuple[Endpoint, ...] = ()
         # Called when an endpoint's state has changed, with the state before.
