@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from llmproxy import __version__
-from llmproxy.cli import check, demo, serve
+from llmproxy.cli import check, demo, drain, explain, restore, serve, status
 from llmproxy.config.errors import ConfigError
 from llmproxy.errors import CommandError
 from llmproxy.sim import command as sim
@@ -13,6 +13,10 @@ from llmproxy.sim import command as sim
 _COMMANDS = (
     ("serve", serve, "run the gateway"),
     ("check", check, "validate a config and print what it resolves to"),
+    ("status", status, "show a running gateway's pools and endpoints"),
+    ("explain", explain, "show why a recent request went where it did"),
+    ("drain", drain, "give an endpoint no new requests, and let its running ones finish"),
+    ("restore", restore, "give a drained endpoint requests again"),
     ("sim", sim, "run one simulated vLLM server"),
     ("demo", demo, "run a simulated fleet behind the gateway, with some traffic"),
 )

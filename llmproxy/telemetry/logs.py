@@ -11,6 +11,7 @@ from typing import TextIO
 import orjson
 
 from llmproxy.config.schema import Log
+from llmproxy.telemetry.printable import printable
 from llmproxy.telemetry.records import RequestRecord
 
 _MAX_PENDING_LINES = 50_000
@@ -25,11 +26,6 @@ def _second(whole: int) -> str:
 def _timestamp() -> str:
     now = time.time()
     return f"{_second(int(now))}.{int(now % 1 * 1000):03}Z"
-
-
-def _printable(text: str) -> str:
-    """Names from clients and back ends can neither start a line nor drive a terminal."""
-    return text if text.isprintable() else repr(text)[1:-1]
 
 
 class Logs(logging.Handler):
@@ -56,7 +52,7 @@ class Logs(logging.Handler):
         logging.getLogger("llmproxy").setLevel(config.level.upper())
 
     def emit(self, record: logging.LogRecord) -> None:
-        message, level = _printable(record.getMessage()), record.levelname.lower()
+        message, level = printable(record.getMessage()), record.levelname.lower()
         trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
         if self._config.format == "json":
             fields = {"time": _timestamp(), "level": level, "message": message}
@@ -64,7 +60,7 @@ class Logs(logging.Handler):
                 fields["exception"] = trace.encode("utf-8", "backslashreplace").decode()
             self._add(orjson.dumps(fields).decode())
         else:
-            indented = "".join(f"\n    {_printable(line)}" for line in trace.splitlines())
+            indented = "".join(f"\n    {printable(line)}" for line in trace.splitlines())
             self._add(f"{_timestamp()} {level:<7} {message}{indented}")
 
     def access(self, record: RequestRecord) -> None:
@@ -105,7 +101,7 @@ def _access_text(record: RequestRecord) -> str:
         line += f" attempts={len(record.attempts)}"
     if record.error:
         line += f" error={record.error}"
-    return _printable(line)
+    return printable(line)
 
 
 def _access_json(record: RequestRecord) -> str:
@@ -115,7 +111,7 @@ def _access_json(record: RequestRecord) -> str:
         "level": "access",
         "id": record.id,
         "method": record.method,
-        "path": _printable(record.path),
+        "path": printable(record.path),
         "status": record.status,
         "error": record.error or None,
         "key": record.key_name or None,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.protocol.reply import Usage
 from llmproxy.scheduling.scheduler import Decision
+from llmproxy.upstream.failure import Failure
 
 RECENT_REQUESTS = 1000
 
@@ -44,6 +45,11 @@ class RequestRecord:
         self.id, self.method, self.path = request_id, method, path
         self.started = time.monotonic()
         self.attempts: list[Attempt] = []
+
+    @property
+    def failed(self) -> bool:
+        """A client that leaves is no failure."""
+        return (self.status >= 400 and self.status != 499) or self.error not in ("", Failure.CLIENT_LEFT)
 
     @property
     def session(self) -> str:

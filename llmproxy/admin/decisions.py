@@ -1,0 +1,106 @@
+"""Turns a request's record into JSON, when someone asks. Times are in seconds."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from llmproxy.registry import type_name
+from llmproxy.scheduling.scheduler import Decision
+from llmproxy.telemetry.records import RequestRecord
+
+
+def summarize(record: RequestRecord) -> dict[str, Any]:
+    usage = record.usage
+    return {
+        "id": record.id,
+        "time": round(time.time() - (time.monotonic() - record.started), 3),
+        "path": record.path,
+        "key": record.key_name or None,
+        "model": record.model or None,
+        "target": record.target or None,
+        "pool": record.pool or None,
+        "endpoint": record.endpoint and record.endpoint.name,
+        "session": record.session if record.endpoint else None,
+        "session_endpoint": record.session_endpoint or None,
+        "estimated_prompt_tokens": record.prompt_tokens,
+        "predicted_cached_tokens": record.predicted_cached,
+        "usage": usage._asdict() if usage else None,
+        "queued_s": record.queued,
+        "scheduling_s": record.scheduling,
+        "ttft_s": record.first_token,
+        "duration_s": record.duration,
+        "retries": max(len(record.attempts) - 1, 0),
+        "status": record.status or None,
+        "error": record.error or None,
+    }
+
+
+def explain(record: RequestRecord, cached: dict[str, int] | None = None) -> dict[str, Any]:
+    """`cached` is the last attempt's prediction by endpoint. A real request keeps only the chosen one's."""
+    if cached is None:
+        cached = {record.endpoint.name: record.predicted_cached} if record.endpoint else {}
+    picks = [attempt for attempt in record.attempts if attempt.decision.chosen]
+    attempts = [
+        {
+            **_decision(attempt.decision, cached if attempt in picks[-1:] else {}),
+            "failure": attempt.failure or None,
+        }
+        for attempt in record.attempts
+    ]
+    return {**summarize(record), "attempts": attempts}
+
+
+def _decision(decision: Decision, cached: dict[str, int]) -> dict[str, Any]:
+    filters = list(_filters(decision))
+    removed_by = {name: step["type"] for step in filters for name in step["removed"]}
+    scored = decision.trail[-1][1] if decision.trail else decision.candidates
+    scores: dict[str, list[float | None]] = {endpoint.name: [] for endpoint in scored}
+    for _, given in decision.scores:
+        for index, endpoint in enumerate(scored):
+            score = None if isinstance(given, str) else 0.0 if given is None else float(given[index])
+            scores[endpoint.name].append(score)
+    weights = [weighted.weight for weighted, _ in decision.scores]
+    candidates = []
+    for endpoint in decision.candidates:
+        own = scores.get(endpoint.name) if decision.chosen else None
+        total = None if own is None else sum((s or 0) * w for s, w in zip(own, weights, strict=True))
+        candidates.append(
+            {
+                "endpoint": endpoint.name,
+                "url": endpoint.url,
+                "chosen": endpoint is decision.chosen,
+                "removed_by": removed_by.get(endpoint.name),
+                "predicted_cached_tokens": cached.get(endpoint.name),
+                "scores": own,
+                "total": total,
+            }
+        )
+    candidates.sort(key=_rank)
+    scorers = [
+        {"type": type_name(scorer), "weight": weight, "error": given if isinstance(given, str) else None}
+        for (scorer, weight), given in decision.scores
+    ]
+    chosen = decision.chosen and decision.chosen.name
+    return {"endpoint": chosen, "filters": filters, "scorers": scorers, "candidates": candidates}
+
+
+def _rank(candidate: dict[str, Any]) -> tuple[bool, bool, float]:
+    return not candidate["chosen"], candidate["total"] is None, -(candidate["total"] or 0)
+
+
+def _filters(decision: Decision) -> Iterator[dict[str, Any]]:
+    before = decision.candidates
+    for step, kept in decision.trail:
+        staying = set(kept)
+        removed = [endpoint.name for endpoint in before if endpoint not in staying]
+        # A branch comes after its own steps, which have told the story.
+        if removed or type_name(step) != "branch":
+            yield {"type": type_name(step), "rule": _rule(step), "removed": removed, "refused": False}
+        before = kept
+    if refusing := decision.refused_by:
+        yield {"type": type_name(refusing), "rule": _rule(refusing), "removed": [], "refused": True}
+
+
+def _rule(step: object) -> str:
+    """Never the `repr`, which may show a plugin's parameters, and so a secret."""
+    return "" if type(step).__str__ is object.__str__ else str(step)

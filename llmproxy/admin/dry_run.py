@@ -1,0 +1,46 @@
+"""Takes a body through resolving and scheduling, short of the lease: nothing is sent, counted or woken."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from llmproxy.admin.decisions import explain
+from llmproxy.config.schema import ClientKey, Config
+from llmproxy.gateway.headers import new_uuid, session_id
+from llmproxy.gateway.resolve import Resolver
+from llmproxy.protocol.body import BodyFacts
+from llmproxy.protocol.errors import Refused, quoted
+from llmproxy.protocol.routes import Route
+from llmproxy.telemetry.records import RequestRecord
+
+
+async def dry_run(
+    resolver: Resolver, route: Route, headers: Mapping[str, str], facts: BodyFacts, key_name: str
+) -> dict[str, Any]:
+    """A request that reaches no pool is `Refused`. One that its pool would turn away is explained."""
+    config, record = resolver.routing.config, RequestRecord("dry-run", "POST", route.path)
+    record.key_name = key_name
+    key, session = _client_key(config, key_name), session_id(headers, config.sessions.header)
+    ticket = resolver.resolve(record, route, headers, facts, key, session or new_uuid(), not session)
+    request, message = ticket.request, None
+    request.dry_run = True
+    gate = resolver.routing.destinations[request.pool.name].gate
+    try:
+        await gate.pre_schedule(ticket)
+        gate.rehearse(ticket)
+    except Refused as refusal:
+        record.status, record.error, message = refusal.status, refusal.code, refusal.message
+    cached = {}
+    for attempt in record.attempts:
+        cached = {each.name: int(request.cached_tokens(each)) for each in attempt.decision.candidates}
+        if chosen := attempt.decision.chosen:
+            record.endpoint, record.predicted_cached = chosen, cached[chosen.name]
+    record.queued = 0.0
+    would_queue = record.endpoint is not None and record.endpoint.full
+    return {**explain(record, cached), "dry_run": True, "would_queue": would_queue, "message": message}
+
+
+def _client_key(config: Config, name: str) -> ClientKey | None:
+    key = next((key for key in config.auth.keys if key.name == name), None)
+    if name and key is None:
+        raise Refused(400, "unknown_key_name", f"No client key is named {quoted(name)}.")
+    return key

@@ -1,0 +1,82 @@
+"""Pools and endpoints as the operator sees them, and the operator's hold on an endpoint."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from llmproxy.admin.history import History
+from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.fleet.health import State
+from llmproxy.fleet.pool import Pool
+from llmproxy.protocol.errors import Refused, quoted
+
+log = logging.getLogger(__name__)
+
+_OPERATOR = "operator"
+_MODELS_SHOWN = 20
+
+
+def describe_pool(pool: Pool, queued: int) -> dict[str, Any]:
+    scheduler = pool.config.scheduler
+    return {
+        "name": pool.name,
+        "phase": str(pool.phase) or None,
+        "scheduler": scheduler if isinstance(scheduler, str) else "custom",
+        "models": list(pool.models)[:_MODELS_SHOWN],
+        "model_count": len(pool.models),
+        "ready": sum(endpoint.state is State.READY for endpoint in pool.endpoints),
+        "in_flight": pool.in_flight,
+        "queued": queued,
+    }
+
+
+def describe_endpoint(pool: Pool, endpoint: Endpoint, history: History) -> dict[str, Any]:
+    metrics = endpoint.metrics
+    return {
+        "pool": pool.name,
+        "name": endpoint.name,
+        "url": endpoint.url,
+        "state": endpoint.state,
+        "reason": _reason(endpoint) or None,
+        "drained": _OPERATOR in endpoint.holds,
+        "saturated": endpoint.saturated,
+        "in_flight": endpoint.in_flight,
+        "load": endpoint.load,
+        "running": metrics and metrics.running,
+        "waiting": metrics and metrics.waiting,
+        "kv_use": metrics and metrics.kv_use,
+        "cache_hit_rate": history.cache_hit_rate(endpoint),
+        "requests": endpoint.requests.total(),
+        "attributes": {str(name): str(value) for name, value in endpoint.attributes.items()},
+    }
+
+
+def _reason(endpoint: Endpoint) -> str:
+    if endpoint.holds:
+        return f"held by {' and '.join(endpoint.holds)}"
+    return "on trial" if endpoint.health.on_trial else endpoint.health.reason
+
+
+def find_endpoint(pools: Mapping[str, Pool], name: str, pool_name: str) -> tuple[Pool, Endpoint]:
+    """By name, or else by URL."""
+    among = [pool for pool in pools.values() if pool_name in ("", pool.name)]
+    found = [(pool, pool.by_name[name]) for pool in among if name in pool.by_name] or [
+        (pool, endpoint) for pool in among for endpoint in pool.endpoints if endpoint.url == name.rstrip("/")
+    ]
+    if not found:
+        where = f" in the pool {quoted(pool_name)}" if pool_name else ""
+        raise Refused(404, "endpoint_not_found", f"There is no endpoint {quoted(name)}{where}.")
+    if len(found) > 1:
+        matches = ", ".join(f"{endpoint.name} in the pool {pool.name}" for pool, endpoint in found)
+        raise Refused(409, "ambiguous_endpoint", f"{quoted(name)} could be: {matches}. Name the pool too.")
+    return found[0]
+
+
+def set_drained(pool: Pool, endpoint: Endpoint, drained: bool) -> None:
+    log.info("The operator %s %s of pool %s", "drains" if drained else "restores", endpoint.name, pool.name)
+    pool.hold(endpoint, _OPERATOR, State.DRAINING if drained else None)
+
+
+def members(pools: Iterable[Pool]) -> list[tuple[Pool, Endpoint]]:
+    """Those that have left discovery are among them until their last request ends."""
+    return [(pool, endpoint) for pool in pools for endpoint in (*pool.endpoints, *pool.leaving)]

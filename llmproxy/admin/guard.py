@@ -1,0 +1,54 @@
+"""Who may use the admin listener.
+
+The key travels in a header that browsers never add by themselves, so no other site can borrow it.
+Without a key the listener is on loopback, where the operator's own browser is the way in: a page can
+send requests to it, or have its own name resolve to it (DNS rebinding).
+"""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from urllib.parse import urlsplit
+
+from llmproxy.config.values import Address
+from llmproxy.gateway.auth import key_digest, presented_keys
+from llmproxy.protocol.errors import Refused
+
+SECURITY_HEADERS = MappingProxyType(
+    {
+        "Content-Security-Policy": (
+            "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+            "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+        ),
+        "Cross-Origin-Resource-Policy": "same-origin",
+        "X-Content-Type-Options": "nosniff",
+        "X-Frame-Options": "DENY",
+        "Referrer-Policy": "same-origin",
+        "Cache-Control": "no-store",
+    }
+)
+
+
+def check_host(headers: Mapping[str, str]) -> None:
+    """Any port will do, so that a tunnel works."""
+    try:
+        host = urlsplit("//" + headers.get("Host", "localhost")).hostname or ""
+    except ValueError:
+        host = ""
+    if not Address(host, 0).is_loopback:
+        message = "Without an admin key, only localhost and loopback addresses are accepted as Host."
+        raise Refused(403, "foreign_host", message)
+
+
+def check_site(headers: Mapping[str, str]) -> None:
+    """Clients other than browsers send neither header. Old browsers, and any over plain HTTP, only Origin."""
+    if site := headers.get("Sec-Fetch-Site"):
+        own = site in ("same-origin", "none")
+    else:
+        origin = headers.get("Origin")
+        own = origin is None or origin.partition("://")[2] == headers.get("Host")
+    if not own:
+        raise Refused(403, "cross_site", "Requests from another site's page are not accepted.")
+
+
+def has_key(headers: Mapping[str, str], digest: bytes) -> bool:
+    return any(key_digest(key) == digest for key in presented_keys(headers))

@@ -1,0 +1,118 @@
+"""The admin listener: its socket, its guard and the dashboard's files."""
+
+import logging
+import os
+from collections.abc import Mapping
+from importlib.resources import files
+from types import MappingProxyType
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from llmproxy.admin import guard
+from llmproxy.admin.api import Api
+from llmproxy.admission.queue import WaitQueue
+from llmproxy.config.schema import Admin, Config
+from llmproxy.config.values import Address
+from llmproxy.errors import CommandError
+from llmproxy.fleet.pool import Pool
+from llmproxy.gateway.auth import key_digest
+from llmproxy.gateway.server import Gateway
+from llmproxy.protocol.errors import Refused, error_body, quoted
+from llmproxy.tasks import Tasks
+from llmproxy.telemetry.recorder import Recorder
+
+log = logging.getLogger(__name__)
+
+_CONTENT_TYPES = MappingProxyType(
+    {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+)
+
+
+class AdminServer:
+    url: str  # with the port that was really bound
+
+    def __init__(self, config: Admin, gateway: Gateway, recorder: Recorder, queue: WaitQueue) -> None:
+        assert config.listen
+        self._address, self._recorder = config.listen, recorder
+        self._digest = key_digest(config.key.get_secret_value()) if config.key else None
+        self._api, self._tasks = Api(gateway, recorder, queue), Tasks()
+        self._files = {
+            "/" if file.name == "index.html" else f"/static/{file.name}": (file.read_bytes(), kind)
+            for file in (files(__package__) / "static").iterdir()
+            if (kind := _CONTENT_TYPES.get(file.name.rpartition(".")[2]))
+        }
+        app = web.Application(middlewares=[self._guarded])
+        app.add_routes([*self._api.routes(), *(web.get(path, self._file) for path in self._files)])
+        self._runner = web.AppRunner(
+            app, access_log=None, handler_cancellation=True, auto_decompress=False, shutdown_timeout=0.5
+        )
+
+    def configure(self, config: Config, pools: Mapping[str, Pool]) -> None:
+        self._api.pools, admin = pools, config.admin
+        if admin.listen != self._address:
+            log.warning("The change of `admin.listen` takes effect only after a restart")
+        if admin.key:
+            self._digest = key_digest(admin.key.get_secret_value())
+        elif admin.listen == self._address:
+            # Otherwise the key went with the address, and the socket that is still open still needs it.
+            self._digest = None
+
+    async def start(self) -> None:
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, *self._address).start()
+        except OSError as error:
+            await self._runner.cleanup()
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
+            raise CommandError(f"cannot listen on {self._address}: {cause}; choose another --admin") from None
+        self.url = f"http://{Address(self._address.host, self._runner.addresses[0][1])}"
+        self._recorder.on_end.append(self._api.history.add)
+        self._tasks.keep_running(self._api.history.sample_forever)
+        log.info("Dashboard and admin API at %s", self.url)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        if self._runner.server:
+            await self._runner.cleanup()
+        self._api.workers.close()
+
+    @web.middleware
+    async def _guarded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            self._admit(request)
+            response = await handler(request)
+        except Refused as refusal:
+            response = _refusal(refusal)
+        except web.HTTPMethodNotAllowed as error:
+            allowed = sorted(error.allowed_methods)
+            response = _refusal(Refused(405, "method_not_allowed", f"Use {' or '.join(allowed)} here."))
+            response.headers["Allow"] = ", ".join(allowed)
+        except web.HTTPNotFound:
+            message = f"The admin listener has no route {quoted(request.path)}."
+            response = _refusal(Refused(404, "unknown_route", message))
+        response.headers.update(guard.SECURITY_HEADERS)
+        if response.status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+
+    def _admit(self, request: web.Request) -> None:
+        if self._digest is None:
+            guard.check_host(request.headers)
+        if request.path in self._files:
+            return  # they hold no data: any site may link to the page, which then asks for the key
+        guard.check_site(request.headers)
+        if not self._authorized(request):
+            raise Refused(401, "invalid_admin_key", "Send the admin key as `Authorization: Bearer`.")
+
+    def _authorized(self, request: web.Request) -> bool:
+        return self._digest is None or guard.has_key(request.headers, self._digest)
+
+    async def _file(self, request: web.Request) -> web.Response:
+        body, kind = self._files[request.path]
+        status = 401 if request.path == "/" and not self._authorized(request) else 200
+        return web.Response(status=status, body=body, content_type=kind, charset="utf-8")
+
+
+def _refusal(refusal: Refused) -> web.Response:
+    return web.Response(status=refusal.status, body=error_body(refusal), content_type="application/json")

@@ -1,0 +1,60 @@
+"""How a command reaches the admin listener of a running gateway."""
+
+import argparse
+import os
+from typing import Any
+
+from llmproxy.errors import CommandError
+
+_DEFAULT = "127.0.0.1:8081"
+_TIMEOUT = 10
+
+
+def add_admin_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--admin", metavar="HOST:PORT", help=f"the admin listener (default: LLMPROXY_ADMIN, or {_DEFAULT})")
+    add("--admin-key", metavar="KEY", help="its key (default: LLMPROXY_ADMIN_KEY)")
+
+
+def ask(args: argparse.Namespace, method: str, path: str, **query: str) -> Any:
+    import httpx
+
+    url = _base_url(args.admin or os.environ.get("LLMPROXY_ADMIN") or _DEFAULT)
+    key = (args.admin_key or os.environ.get("LLMPROXY_ADMIN_KEY", "")).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise CommandError("the admin key has characters that no HTTP header can carry")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    try:
+        # Not through HTTP_PROXY, which would get the key, and has a loopback of its own.
+        reply = httpx.request(
+            method, url + path, params=query, headers=headers, timeout=_TIMEOUT, trust_env=False
+        )
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        raise CommandError(f"cannot reach {url}: {error}; is the gateway running with --admin?") from None
+    stranger = CommandError(f"{url} is not an admin listener; pass the address given to `serve --admin`")
+    try:
+        body = reply.json()
+        error_code = None if reply.is_success else body["error"]["code"]
+    except (ValueError, LookupError, TypeError):
+        raise stranger from None
+    if error_code == "invalid_admin_key":
+        problem = "did not accept the admin key" if key else "needs the admin key"
+        raise CommandError(f"{url} {problem}; pass --admin-key or set LLMPROXY_ADMIN_KEY")
+    if error_code == "unknown_route" or "Content-Security-Policy" not in reply.headers:
+        raise stranger
+    if error_code:
+        raise CommandError(body["error"]["message"])
+    return body
+
+
+def _base_url(given: str) -> str:
+    from llmproxy.config.values import Address, parse_address
+
+    if given.startswith("https://"):
+        return given.rstrip("/")
+    try:
+        host, port = parse_address(given)
+    except ValueError as error:
+        raise CommandError(f"--admin: {error}") from None
+    # The gateway's own LLMPROXY_ADMIN may name every interface, which is no address to call.
+    return f"http://{Address({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(host, host), port)}"

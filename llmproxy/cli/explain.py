@@ -1,0 +1,65 @@
+"""`llmproxy explain`."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+from llmproxy.cli.admin_client import add_admin_arguments, ask
+from llmproxy.cli.tables import duration, table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("request_id", metavar="REQUEST_ID", help="the X-Request-Id of its reply")
+    add_admin_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    decision = ask(args, "GET", "/api/decisions/", id=args.request_id)
+    print(table(_facts(decision)))
+    attempts = decision["attempts"]
+    for number, attempt in enumerate(attempts, 1):
+        if len(attempts) > 1:
+            print(f"\nAttempt {number}" + (f" failed: {attempt['failure']}" if attempt["failure"] else ""))
+        if attempt["filters"]:
+            print("\n" + table([("FILTER", "REMOVED", "RULE"), *map(_filter_row, attempt["filters"])]))
+        print("\n" + table(_candidate_rows(attempt)))
+    return 0
+
+
+def _facts(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    model, target, usage = decision["model"], decision["target"], decision["usage"]
+    yield "Request", f"{decision['id']} to {decision['path']}"
+    yield "Model", f"{model}, sent as {target}" if target and target != model else model
+    yield "Pool", decision["pool"]
+    yield "Endpoint", decision["endpoint"]
+    moved = decision["session"] == "moved"
+    yield "Session", f"moved from {decision['session_endpoint']}" if moved else decision["session"]
+    yield "Outcome", f"{decision['status'] or 'running'} {decision['error'] or ''}"
+    prompt, cached = decision["estimated_prompt_tokens"], decision["predicted_cached_tokens"]
+    yield "Predicted", f"{cached:,} of about {prompt:,} prompt tokens cached"
+    if usage and usage["cached"] is not None:
+        yield "Reported", f"{usage['cached']:,} of {usage['prompt']:,} prompt tokens cached"
+    yield "Queued", duration(decision["queued_s"])
+    yield "TTFT", duration(decision["ttft_s"])
+    yield "Duration", duration(decision["duration_s"])
+    yield "Retries", decision["retries"]
+
+
+def _filter_row(step: dict[str, Any]) -> tuple[object, ...]:
+    removed = "refused the request" if step["refused"] else ", ".join(step["removed"])
+    return step["type"], removed or None, step["rule"] or None
+
+
+def _candidate_rows(attempt: dict[str, Any]) -> Iterator[tuple[object, ...]]:
+    scorers = attempt["scorers"]
+    yield "CANDIDATE", *(f"{scorer['type']} x{scorer['weight']:g}" for scorer in scorers), "TOTAL", ""
+    for candidate in attempt["candidates"]:
+        name, remover = candidate["endpoint"], candidate["removed_by"]
+        if candidate["scores"] is None:
+            yield name, *(None for _ in scorers), None, f"removed by {remover}" if remover else ""
+            continue
+        scores = (
+            f"failed: {scorer['error']}" if score is None else f"{score:.3f}"
+            for scorer, score in zip(scorers, candidate["scores"], strict=True)
+        )
+        yield name, *scores, f"{candidate['total']:.3f}", "chosen" if candidate["chosen"] else ""
