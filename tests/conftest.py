@@ -1,3 +1,6 @@
+import os
+
+import pytest
 import uvloop
 from hypothesis import settings
 
@@ -10,3 +13,21 @@ settings.load_profile("seeded")
 def pytest_asyncio_loop_factories(config, item):
     """The relay writes straight to transports, so it is tested on the loop that it runs on."""
     return {"uvloop": uvloop.new_event_loop}
+
+
+def _fail_a_skip_in_ci(report):
+    """CI has every outside program, so a skip there would hide a test that never runs."""
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"No test may be skipped when CI is set. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_a_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_a_skip_in_ci((yield))

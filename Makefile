@@ -1,0 +1,59 @@
+# Each target works alone in a fresh clone. It needs Python 3.11 or newer: `make PYTHON=/path/to/python`.
+PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12 python3.11 python3.14, \
+	$(shell $(name) -c '$(NEW_ENOUGH)' >/dev/null 2>&1 && echo $(name))) python3)
+# More workers than cores: the tests mostly wait on sockets.
+WORKERS ?= 4
+ARGS ?=
+
+NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
+BIN := .venv/bin
+
+.PHONY: help demo test lint format install clean
+.NOTPARALLEL:
+
+help:
+	@echo "make demo     run a simulated fleet behind the gateway (ARGS='--port 9000')"
+	@echo "make test     run the tests (ARGS='tests/gateway -k retry', WORKERS=0)"
+	@echo "make lint     check format, style, types and the direction of imports"
+	@echo "make format   fix what ruff can"
+	@echo "make install  only set up .venv with the development tools"
+	@echo "make clean    remove .venv and the tools' caches"
+
+demo: .venv/runtime-installed
+	$(BIN)/llmproxy demo $(ARGS)
+
+test: install
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+install: .venv/dev-installed
+
+clean:
+	rm -rf .venv .*_cache .hypothesis dist
+
+# pip is the target because a venv that failed half-way has python but no pip.
+$(BIN)/pip:
+	@$(PYTHON) -c '$(NEW_ENOUGH)' 2>/dev/null || { \
+		echo "llmproxy needs Python 3.11 or newer, but $(PYTHON) gives: $$($(PYTHON) --version 2>&1)"; \
+		echo "Install one, or name it: make $(MAKECMDGOALS) PYTHON=/path/to/python3.11"; exit 1; } >&2
+	@$(PYTHON) -c 'import ensurepip, venv' 2>/dev/null || { \
+		echo "$(PYTHON) cannot make a virtual environment: it lacks the module venv or ensurepip."; \
+		echo "On Debian and Ubuntu: sudo apt install python3-venv"; exit 1; } >&2
+	$(PYTHON) -m venv .venv
+
+.venv/runtime-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+.venv/dev-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[all,dev]'
+	@touch $@ .venv/runtime-installed
