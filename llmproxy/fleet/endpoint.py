@@ -89,7 +89,7 @@ class Endpoint:
         ours = max(self.peak_in_flight, self._earlier_peak)
         self.outside = max(metrics.running + metrics.waiting - ours, 0)
         self._earlier_peak, self.peak_in_flight = self.peak_in_flight, self.in_flight + self.peer_in_flight
-        self.prefill.pace.observe(0, 0, now)
+        self.prefill.pace.age(now)
 
     def forget_metrics(self) -> None:
         self.metrics, self.outside = None, 0

@@ -1,31 +1,28 @@
 """One request's load on one endpoint: counted at the pick, and released exactly once."""
 
 from collections.abc import Sequence
+from time import monotonic
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.protocol.prompt import BLOCK_END
+
+# A cache holds minutes of prompts. After a request this short, its blocks are as good as new.
+_BRIEF = 1.0
 
 
 class Lease:
-    __slots__ = (
-        "_blocks",
-        "_matched",
-        "_prefill",
-        "cached_tokens",
-        "endpoint",
-        "pool",
-        "started",
-        "was_ready",
-    )
+    __slots__ = ("_blocks", "_deepest", "_prefill", "cached_tokens", "endpoint", "pool", "was_ready")
 
     def __init__(
         self, pool: Pool, endpoint: Endpoint, blocks: Sequence[int], tokens: int, streamed: bool, now: float
     ) -> None:
-        self.pool, self.endpoint, self.started, self._blocks = pool, endpoint, now, blocks
+        self.pool, self.endpoint, self._blocks = pool, endpoint, blocks
         self.was_ready = endpoint.state is State.READY
-        self._matched = endpoint.prefixes.match(blocks)
-        self.cached_tokens = min(int(self._matched / pool.token_length.bytes_per_token), tokens - 1)
+        deepest = self._deepest = endpoint.prefixes.deepest(blocks)
+        pool.prefix_users[deepest] = pool.prefix_users.get(deepest, 0) + 1
+        self.cached_tokens = min(int((deepest & BLOCK_END) / pool.token_length.bytes_per_token), tokens - 1)
         self._prefill = endpoint.prefill.add(tokens - self.cached_tokens, streamed, now)
         endpoint.leases[self._prefill] = tokens
         endpoint.in_flight += 1
@@ -41,19 +38,27 @@ class Lease:
         self.endpoint.health.progressed(now)
 
     def completed(self, output_tokens: int) -> None:
-        """The engine frees a request's blocks at its end, so that is when they start to age."""
-        prefixes, capacity = self.endpoint.prefixes, self.pool.cache_size(self.endpoint)
+        endpoint, prefill, now = self.endpoint, self._prefill, monotonic()
+        seconds = now - prefill.queued_at
+        if prefill.due and output_tokens:
+            uncached = endpoint.leases[prefill] - self.cached_tokens
+            endpoint.prefill.pace.observe_whole_reply(seconds, uncached, output_tokens, now)
+        capacity = self.pool.cache_size(endpoint)
         if output_tokens:
-            prefixes.displace(int(output_tokens * self.pool.token_length.bytes_per_token), capacity)
-        prefixes.touch(self._blocks, capacity)
+            endpoint.prefixes.displace(int(output_tokens * self.pool.token_length.bytes_per_token), capacity)
+        # The engine frees a request's blocks at its end, so that is when they start to age.
+        if seconds > _BRIEF:
+            endpoint.prefixes.touch(self._blocks, capacity)
 
     def turned_down(self) -> None:
         """The engine never computed the prompt, so it must not draw the next one like it."""
-        self.endpoint.prefixes.forget(self._blocks, keep=self._matched)
+        self.endpoint.prefixes.forget(self._blocks, keep=self._deepest & BLOCK_END)
 
     def release(self) -> None:
-        endpoint = self.endpoint
+        endpoint, users = self.endpoint, self.pool.prefix_users
         if endpoint.leases.pop(self._prefill, None) is not None:
+            if others := users.pop(self._deepest) - 1:
+                users[self._deepest] = others
             endpoint.prefill.drop(self._prefill)
             endpoint.in_flight -= 1
             self.pool.released(endpoint)

@@ -35,6 +35,8 @@ class Pool:
         self.name, self.config = name, config
         self.token_length = TokenLength()
         self.pace = Pace()
+        # How many requests in flight found their cached prefix to end at this block.
+        self.prefix_users: dict[int, int] = {}
         self.by_name: dict[str, Endpoint] = {}
         self.leaving: list[Endpoint] = []  # gone from discovery, with requests still running
         # What the endpoints list. An emptied pool keeps its last list: those models are down, not unknown.

@@ -1,12 +1,18 @@
-"""The prompt tokens that an endpoint still has to compute, and how fast it computes them."""
+"""The prompt tokens that an endpoint still has to compute, and how fast it computes."""
 
 from collections import deque
 
 # Until there are measurements: about an 8B model on a data-centre GPU.
 _SECONDS_PER_TOKEN = 50e-6
-# A guess weighs as much as this many measured tokens.
-_GUESS_WEIGHT = 20_000
+# The pool's pace weighs as much as this many of an endpoint's own tokens or seconds, whichever is more.
+_PEER_TOKENS, _PEER_SECONDS = 20_000, 1.0
 _HALF_LIFE = 60.0
+# Smaller differences are noise, and must not decide between endpoints that are otherwise equal.
+_SAME_SPEED = 1.15
+# A decode step in a batch takes about as long as prefilling this many tokens.
+_TOKENS_PER_STEP = 400
+# A whole reply's time says less about speed than a stream's first token does.
+_WHOLE_REPLY_WEIGHT = 0.05
 
 
 class Pace:
@@ -15,31 +21,43 @@ class Pace:
     With few or old samples it leans on `peers`, so an endpoint once found slow is tried again.
     """
 
-    __slots__ = ("_at", "_peers", "_seconds", "_tokens", "seconds_per_token")
+    __slots__ = ("_at", "_peers", "_seconds", "_tokens", "seconds_per_token", "slowness")
 
     def __init__(self, peers: "Pace | None" = None) -> None:
         self._peers = peers
         self._seconds = self._tokens = self._at = 0.0
         self.seconds_per_token: float = peers.seconds_per_token if peers else _SECONDS_PER_TOKEN
+        self.slowness = 1.0  # against its peers
 
     def observe(self, seconds: float, tokens: float, now: float) -> None:
-        kept = 0.5 ** ((now - self._at) / _HALF_LIFE)
-        self._seconds, self._tokens, self._at = (
-            self._seconds * kept + seconds,
-            self._tokens * kept + tokens,
-            now,
-        )
         if self._peers:
-            if tokens:
-                self._peers.observe(seconds, tokens, now)
-            guess = self._peers.seconds_per_token * _GUESS_WEIGHT
-            self.seconds_per_token = (self._seconds + guess) / (self._tokens + _GUESS_WEIGHT)
-        elif self._seconds:
-            self.seconds_per_token = self._seconds / self._tokens
+            self._peers.observe(seconds, tokens, now)
+        self._seconds += seconds
+        self._tokens += tokens
+        self.age(now)
+
+    def observe_whole_reply(self, seconds: float, prompt_tokens: int, output_tokens: int, now: float) -> None:
+        tokens = prompt_tokens + output_tokens * _TOKENS_PER_STEP
+        self.observe(seconds * _WHOLE_REPLY_WEIGHT, tokens * _WHOLE_REPLY_WEIGHT, now)
+
+    def age(self, now: float) -> None:
+        kept = 0.5 ** ((now - self._at) / _HALF_LIFE) if self._at else 1.0
+        seconds = self._seconds = self._seconds * kept
+        tokens = self._tokens = self._tokens * kept
+        self._at = now
+        if not self._peers:
+            if seconds > 0 and tokens > 0:
+                self.seconds_per_token = seconds / tokens
+            return
+        usual = self._peers.seconds_per_token
+        borrowed = max(_PEER_TOKENS, _PEER_SECONDS / usual)
+        self.seconds_per_token = (seconds + usual * borrowed) / (tokens + borrowed)
+        ratio = self.seconds_per_token / usual
+        self.slowness = max(ratio / _SAME_SPEED, 1.0) if ratio > 1 else min(ratio * _SAME_SPEED, 1.0)
 
 
 class Prefill:
-    """One request's uncached tokens."""
+    """One request's uncached tokens, until they are computed."""
 
     __slots__ = ("due", "queued_at", "tokens")
 
@@ -48,12 +66,14 @@ class Prefill:
 
 
 class PrefillQueue:
+    """Tokens leave at a stream's first token. A whole reply hides that moment, so there it is estimated."""
+
     __slots__ = ("_last_done", "_unseen", "pace", "tokens")
 
     def __init__(self, peers: Pace) -> None:
         self.pace = Pace(peers)
         self.tokens = 0
-        self._unseen: deque[Prefill] = deque()  # of replies that are not streamed
+        self._unseen: deque[Prefill] = deque()
         self._last_done = 0.0
 
     def add(self, tokens: int, streamed: bool, now: float) -> Prefill:
@@ -64,16 +84,18 @@ class PrefillQueue:
         self.tokens += tokens
         return prefill
 
-    def backlog(self, now: float) -> float:
+    def backlog(self, now: float) -> int:
         unseen = self._unseen
         while unseen and (unseen[0].due <= now or not unseen[0].tokens):
             self.drop(unseen.popleft())
         return self.tokens
 
     def done(self, prefill: Prefill, now: float) -> None:
-        self.pace.observe(now - max(prefill.queued_at, self._last_done), prefill.tokens, now)
-        self._last_done = now
-        self.drop(prefill)
+        """Prompts are computed in order, so this one had the engine since the one before it was done."""
+        if prefill.tokens:
+            self.pace.observe(now - max(prefill.queued_at, self._last_done), prefill.tokens, now)
+            self._last_done = now
+            self.drop(prefill)
 
     def drop(self, prefill: Prefill) -> None:
         self.tokens -= prefill.tokens

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import count
 
-from llmproxy.protocol.prompt import BLOCK_ENDS, BLOCK_SIZES
+from llmproxy.protocol.prompt import BLOCK_END
 
 # Whatever size an engine reports, its index stays under about 10 MB.
 MAX_BLOCKS = 65_536
@@ -18,38 +18,42 @@ class PrefixIndex:
     Blocks are given last first, the order in which both touching and searching want them.
     """
 
-    __slots__ = ("_anonymous", "_sizes", "holds", "size")
+    __slots__ = ("_anonymous", "_sizes", "_holds", "size")
 
     def __init__(self) -> None:
         self._sizes: OrderedDict[int, int] = OrderedDict()
         self._anonymous = count(-1, -1)  # hashes are never negative
-        self.holds = self._sizes.__contains__
+        self._holds = self._sizes.__contains__
         self.size = 0  # in bytes of prompt
 
     def __len__(self) -> int:
         return len(self._sizes)
 
+    def deepest(self, blocks: Sequence[int]) -> int:
+        """The last of the prompt's blocks that is held, or 0."""
+        if not blocks or not self._holds(blocks[-1]):
+            return 0
+        return blocks[bisect_left(blocks, True, key=self._holds)]
+
     def match(self, blocks: Sequence[int]) -> int:
         """How many bytes at the prompt's start are held."""
-        if not blocks or not self.holds(blocks[-1]):
-            return 0
-        return BLOCK_ENDS[len(blocks) - bisect_left(blocks, True, key=self.holds)]
+        return self.deepest(blocks) & BLOCK_END
 
     def touch(self, blocks: Sequence[int], capacity: float) -> None:
-        sizes, position = self._sizes, len(blocks)
-        for block in blocks:
-            position -= 1
+        sizes = self._sizes
+        for block, before in zip(blocks, (*blocks[1:], 0), strict=False):
             if block in sizes:
                 sizes.move_to_end(block)
             else:
-                sizes[block] = size = BLOCK_SIZES[position]
+                sizes[block] = size = (block & BLOCK_END) - (before & BLOCK_END)
                 self.size += size
         self._evict(capacity)
 
     def forget(self, blocks: Sequence[int], keep: int) -> None:
         """Drops the prompt's blocks past its first `keep` bytes."""
-        for block in blocks[: len(blocks) - bisect_left(BLOCK_ENDS, keep)]:
-            self.size -= self._sizes.pop(block, 0)
+        for block in blocks:
+            if block & BLOCK_END > keep:
+                self.size -= self._sizes.pop(block, 0)
 
     def displace(self, size: int, capacity: float) -> None:
         """Makes room for content that we have no hashes of, such as generated tokens."""

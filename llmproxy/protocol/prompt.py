@@ -6,9 +6,7 @@ JSON spelling, key order and sampling settings have no part in it.
 """
 
 from array import array
-from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import orjson
@@ -16,11 +14,11 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from llmproxy.protocol.routes import Api
 
-# Blocks grow with their position: short prompts are matched finely, and long ones stay cheap.
-# Content past the last block, at about a million tokens, counts as never cached.
-BLOCK_SIZES = (128,) * 16 + (512,) * 12 + (1024,) * 4088
-BLOCK_ENDS = (0, *accumulate(BLOCK_SIZES))  # BLOCK_ENDS[n] is the size of the first n blocks
-_BLOCK_SLICES = tuple(slice(start, end) for start, end in pairwise(BLOCK_ENDS))
+# A block is one 64-bit number: a hash, above the offset in the content at which the block ends.
+BLOCK_END = 2**23 - 1
+_BLOCK_HASH = 2**64 - 1 - BLOCK_END
+# Content past these, about a million tokens, counts as never cached.
+_MAX_BLOCKS, _MAX_HASHED = 4096, 2**22
 
 # An image or a clip costs the engine about a thousand tokens, whatever the length of its base64.
 MEDIA_SIZE = 4096
@@ -40,11 +38,16 @@ class Prompt(NamedTuple):
 
 
 class _Content:
-    __slots__ = ("pieces", "plain")
+    __slots__ = ("messages", "pieces", "plain")
 
     def __init__(self) -> None:
-        self.pieces: list[str] = []
+        self.messages: list[str] = []
+        self.pieces: list[str] = []  # of the message that is being read
         self.plain = True
+
+    def end_message(self) -> None:
+        self.messages.append("".join(self.pieces))
+        self.pieces.clear()
 
     def add_structure(self, value: Any) -> None:
         self.pieces.append(orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode())
@@ -54,17 +57,15 @@ class _Content:
             self.add_structure(fields)
 
     def add_messages(self, messages: list[dict[str, Any]]) -> None:
-        pieces = self.pieces
         for message in messages:
-            content = message.get("content")
-            pieces.append(f"\0{message.get('role')}\0")
-            if type(content) is str:
-                pieces.append(content)
-                if len(message) == 2:
-                    continue
+            role, content = message.get("role"), message.get("content")
+            if type(content) is str and len(message) == 2:  # the usual message, read the quick way
+                self.messages.append(f"\0{role}\0{content}")
             else:
+                self.pieces.append(f"\0{role}\0")
                 self.add_parts(content)
-            self.add_fields(message)
+                self.add_fields(message)
+                self.end_message()
 
     def add_parts(self, parts: Any) -> None:
         for part in [parts] if isinstance(parts, str | dict) else parts or ():
@@ -86,10 +87,11 @@ def _content_fields(item: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in item.items() if value and key not in _NOT_CONTENT}
 
 
-def _conversation(body: dict[str, Any], api: Api) -> tuple[bytes, bool]:
+def _conversation(body: dict[str, Any], api: Api) -> tuple[list[bytes], bool]:
     content = _Content()
     for tool in body.get("tools") or ():
         content.add_fields(tool)
+        content.end_message()
     if system := body.get("instructions" if api is Api.RESPONSES else "system"):
         content.add_messages([{"role": "system", "content": system}])
     messages = body["input" if api is Api.RESPONSES else "messages"]
@@ -99,25 +101,41 @@ def _conversation(body: dict[str, Any], api: Api) -> tuple[bytes, bool]:
         # A tool's output can hold images, so it is read as content.
         messages = [{"content": item["output"]} if "output" in item else item for item in messages]
     content.add_messages(messages)
-    return _encode("".join(content.pieces)), content.plain and not body.get("previous_response_id")
+    return list(map(_encode, content.messages)), content.plain and not body.get("previous_response_id")
 
 
 def _encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
-def _completion(prompt: Any) -> tuple[bytes, bool]:
+def _completion(prompt: Any) -> tuple[list[bytes], bool]:
     if isinstance(prompt, str):
-        return _encode(prompt), True
+        return [_encode(prompt)], True
     if isinstance(prompt[0], int):
-        return array(_TOKEN_ID, prompt).tobytes(), False
-    return b"".join(_completion(one)[0] for one in prompt), False
+        return [array(_TOKEN_ID, prompt).tobytes()], False
+    return [part for one in prompt for part in _completion(one)[0]], False
 
 
-def hash_blocks(content: bytes, salt: int = 0) -> list[int]:
-    view, link = memoryview(content), salt
-    whole = _BLOCK_SLICES[: bisect_right(BLOCK_ENDS, len(content)) - 1]
-    return [link := xxh3_64_intdigest(view[block], link) for block in whole]
+def hash_blocks(messages: Sequence[bytes], salt: int = 0) -> list[int]:
+    """Each message ends a block, so a turn of any length tells two conversations apart.
+
+    Blocks grow with their position: short prompts are matched finely, and long ones stay cheap.
+    """
+    blocks: list[int] = []
+    link, offset = salt, 0
+    for message in messages:
+        start, size = 0, len(message)
+        while start < size:
+            stop = start + (256 if offset < 4096 else 1024 if offset < 32_768 else 2048)
+            block = message[start:stop]
+            start, offset = stop, offset + len(block)
+            link = xxh3_64_intdigest(block, link)
+            blocks.append(link & _BLOCK_HASH | offset)
+            if offset >= _MAX_HASHED:
+                return blocks[:_MAX_BLOCKS]
+        if len(blocks) >= _MAX_BLOCKS:
+            break
+    return blocks[:_MAX_BLOCKS]
 
 
 def read_prompt(body: dict[str, Any], api: Api, body_size: int) -> Prompt:
@@ -130,7 +148,7 @@ def read_prompt(body: dict[str, Any], api: Api, body_size: int) -> Prompt:
                 _completion(body["prompt"]) if api is Api.COMPLETIONS else _conversation(body, api)
             )
             salt = body.get("cache_salt")
-            return Prompt(hash_blocks(content, _seed(salt) if salt else 0), len(content), plain)
+            return Prompt(hash_blocks(content, _seed(salt) if salt else 0), sum(map(len, content)), plain)
         except (AttributeError, LookupError, OverflowError, RecursionError, TypeError):
             pass
     return Prompt(size=min(body_size, _UNREAD_SIZE_LIMIT))
@@ -142,5 +160,5 @@ def _seed(name: str) -> int:
 
 def blocks_for_model(prompt: Prompt, model: str) -> list[int]:
     """Last first, as the prefix index takes them. Every model and adapter has a cache of its own."""
-    seed = _seed(model)
+    seed = _seed(model) & _BLOCK_HASH
     return [block ^ seed for block in reversed(prompt.blocks)]
