@@ -1,0 +1,16 @@
+FROM python:3.13-slim AS build
+RUN python -m venv /opt/llmproxy
+WORKDIR /src
+COPY pyproject.toml README.md ./
+COPY llmproxy llmproxy
+RUN /opt/llmproxy/bin/pip install --no-cache-dir ".[all]"
+
+FROM python:3.13-slim
+COPY --from=build /opt/llmproxy /opt/llmproxy
+# pip has compiled the modules and the proxy writes no files, so the root can be read-only.
+ENV PATH=/opt/llmproxy/bin:$PATH PYTHONDONTWRITEBYTECODE=1 PYTHONUNBUFFERED=1
+# A number, so that Kubernetes can verify runAsNonRoot.
+USER 65532:65532
+EXPOSE 8080
+ENTRYPOINT ["llmproxy"]
+CMD ["serve", "--host", "0.0.0.0"]

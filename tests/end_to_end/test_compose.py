@@ -1,0 +1,132 @@
+"""docker-compose.yml: as Compose reads it, and with its services run as local processes."""
+
+import contextlib
+import socket
+from itertools import count
+from pathlib import Path
+
+import aiohttp
+import pytest
+
+from tests.end_to_end.local_compose import LocalStack, resolved_services
+from tests.support.dns import mock_dns
+from tests.support.programs import unavailable
+from tests.support.proxy import Client
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.timeout(300)
+
+PROFILES = {
+    "ha": {"ha-proxy", "valkey", "balancer"},
+    "monitoring": {"prometheus", "grafana"},
+    "vllm": {"vllm"},
+}
+
+
+@pytest.mark.parametrize(("profile", "added"), [("none", set()), *PROFILES.items()])
+def test_each_profile_is_valid_and_adds_its_services(profile, added):
+    assert resolved_services(profile).keys() == {"proxy", "replica"} | added
+
+
+def test_ports_are_published_on_loopback_only_and_never_by_a_scaled_service():
+    services = resolved_services("*").values()
+    ports = [port for service in services for port in service.get("ports", ())]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    assert len({port["published"] for port in ports}) == len(ports)
+    assert not any("ports" in service for service in services if "deploy" in service)
+
+
+def test_every_mounted_path_exists():
+    volumes = [volume for service in resolved_services("*").values() for volume in service.get("volumes", ())]
+    sources = {volume["source"] for volume in volumes if volume["type"] == "bind"}
+    assert sources == {source for source in sources if Path(source).exists()} != set()
+
+
+@pytest.fixture
+async def stack(tmp_path):
+    try:
+        socket.create_server(("127.0.8.1", 0)).close()
+    except OSError:
+        unavailable("this system has no loopback address besides 127.0.0.1")
+    async with mock_dns() as dns:
+        running = LocalStack(resolved_services("ha", LLMPROXY_ADMIN_KEY="chosen-key"), dns, tmp_path)
+        yield running
+        running.down()
+
+
+@pytest.fixture
+async def connect():
+    async with contextlib.AsyncExitStack() as sessions:
+
+        def client_of(address):
+            client = Client(f"http://{address}")
+            sessions.push_async_callback(client.http.close)
+            return client
+
+        yield client_of
+
+
+async def until(stack, check, what):
+    async def holds():
+        stack.assert_running()
+        with contextlib.suppress(aiohttp.ClientConnectionError):
+            return await check()
+
+    await eventually(holds, timeout=120, what=what)
+
+
+async def until_ready(stack, proxy, endpoints):
+    async def ready():
+        return await proxy.metric("llmproxy_ready_endpoints") == endpoints
+
+    await until(stack, ready, f"{endpoints} ready endpoints")
+
+
+async def test_the_proxy_follows_the_replicas_as_they_scale(stack, connect):
+    stack.up("proxy")
+    proxy, numbers = connect(*stack.addresses("proxy")), count()
+
+    async def until_all_replicas_serve(replicas):
+        assert len(stack.addresses("replica")) == replicas
+        await until_ready(stack, proxy, replicas)
+        seen = set()
+
+        async def all_seen():
+            seen.add(await proxy.served_by(f"{next(numbers)}", model="demo", max_tokens=1))
+            return seen == set(stack.addresses("replica"))
+
+        await until(stack, all_seen, "a reply from every replica")
+
+    await until_all_replicas_serve(3)
+    assert stack.passes_healthcheck("proxy")
+    assert stack.passes_healthcheck("replica")
+    admin = connect(*stack.addresses("proxy", 8081)).http
+    assert (await admin.get("/api/endpoints")).status == 401
+    listed = await admin.get("/api/endpoints", headers={"Authorization": "Bearer chosen-key"})
+    assert stack.addresses("replica")[0] in await listed.text()
+
+    for replicas in (5, 2):
+        stack.scale("replica", replicas)
+        await until_all_replicas_serve(replicas)
+
+
+async def test_sessions_keep_their_replica_through_either_proxy_behind_one_port(stack, connect):
+    stack.up("balancer")
+    front, proxies = connect(*stack.addresses("balancer")), list(map(connect, stack.addresses("ha-proxy")))
+    assert len(proxies) == 2
+    for proxy in proxies:
+        await until_ready(stack, proxy, 3)
+    numbers, homes = count(), {}
+
+    async def home_of(session, client):
+        # Every prompt differs, so that only the session can explain where it goes.
+        return await client.served_by(f"{next(numbers)}", model="demo", max_tokens=1, session=session)
+
+    async def both_proxies_used():
+        session = f"user-{len(homes)}"
+        homes[session] = await home_of(session, front)
+        return len(homes) >= 8 and all([await proxy.metric("llmproxy_requests_total") for proxy in proxies])
+
+    await until(stack, both_proxies_used, "requests through both proxies")
+    for client in (*proxies, front):
+        assert {session: await home_of(session, client) for session in homes} == homes
