@@ -18,7 +18,7 @@ class PrefixIndex:
     Blocks are given last first, the order in which both touching and searching want them.
     """
 
-    __slots__ = ("_anonymous", "_sizes", "_holds", "size")
+    __slots__ = ("_anonymous", "_holds", "_sizes", "size")
 
     def __init__(self) -> None:
         self._sizes: OrderedDict[int, int] = OrderedDict()

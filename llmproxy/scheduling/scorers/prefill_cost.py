@@ -1,6 +1,6 @@
 """The default scorer: weighs a warm cache against load.
 
-    cost = (tokens queued there + own uncached tokens + 3 x avoidable tokens) x (requests there + 1) x slowness
+    cost = (queued tokens + own uncached tokens + 3 x avoidable tokens) x (requests + 1) x slowness
 
 Without the third term this is LMetric's product (arXiv 2603.15202). Avoidable tokens are those that
 the warmest candidate has cached and this one has not: computing them again also takes time and
