@@ -1,1 +1,1 @@
-"""What outlives a request: sessions and the owners of stored responses."""
+"""What outlives a request: sessions, the owners of stored responses, and what replicas tell each other."""

@@ -5,6 +5,7 @@ collector has nothing to follow in, split into shards that are each quick to res
 """
 
 import struct
+from collections.abc import Iterator
 from itertools import islice, takewhile
 
 _STAMP = struct.Struct("d")
@@ -24,6 +25,7 @@ class ExpiringMap:
         return sum(map(len, self._shards))
 
     def resize(self, capacity: int) -> None:
+        self.capacity = capacity
         self._shard_capacity = max(capacity // len(self._shards), 1)
 
     def _shard(self, key: bytes) -> dict[bytes, bytes]:
@@ -34,6 +36,16 @@ class ExpiringMap:
         if entry is None or _STAMP.unpack_from(entry)[0] + self.ttl <= now:
             return None
         return entry[_STAMP.size :]
+
+    def written(self, key: bytes) -> float:
+        """When the entry was last put; minus infinity if there is none."""
+        entry = self._shard(key).get(key)
+        return _STAMP.unpack_from(entry)[0] if entry else float("-inf")
+
+    def walk(self) -> Iterator[bytes]:
+        """The keys, ended ones too. The map may change meanwhile."""
+        for shard in self._shards:
+            yield from list(shard)
 
     def put(self, key: bytes, value: bytes, now: float) -> None:
         shard = self._shard(key)

@@ -3,7 +3,7 @@
 import asyncio
 from hashlib import blake2b
 from time import monotonic
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import orjson
 
@@ -22,6 +22,24 @@ class Binding(NamedTuple):
     endpoint: str
 
 
+Kind = Literal["session", "minted", "response"]
+
+
+class Entry(NamedTuple):
+    kind: Kind
+    key: bytes
+    value: bytes  # JSON: a response's binding, or a list of a session's
+    written: float  # on this process's monotonic clock
+
+
+class Mirror(Protocol):
+    """The copy that replicas have in common."""
+
+    def changed(self, entry: Entry) -> None: ...
+
+    async def recall(self, session: bytes | None, response: bytes | None) -> None: ...
+
+
 def state_key(key_name: str, client_id: str) -> bytes:
     """The same id under another client key is another session or response."""
     return blake2b(f"{key_name}\0{client_id}".encode("utf-8", "surrogatepass"), digest_size=16).digest()
@@ -29,12 +47,18 @@ def state_key(key_name: str, client_id: str) -> bytes:
 
 class Sessions:
     is_shared = False
+    _mirror: Mirror | None = None
 
     def __init__(self, config: schema.Sessions) -> None:
         self._in_use = ExpiringMap(config.max_entries, config.ttl)
         # Most minted ids never come back. They are kept apart, so that they can only push out each other.
         self._minted = ExpiringMap(_minted_capacity(config), config.ttl)
         self._responses = ExpiringMap(config.max_entries, config.response_ttl)
+        self.maps: dict[Kind, ExpiringMap] = {
+            "response": self._responses,
+            "session": self._in_use,
+            "minted": self._minted,
+        }
 
     def __len__(self) -> int:
         return len(self._in_use) + len(self._minted)
@@ -46,8 +70,27 @@ class Sessions:
         self._minted.resize(_minted_capacity(config))
         self._responses.resize(config.max_entries)
 
+    def share(self, mirror: Mirror) -> None:
+        self.is_shared, self._mirror = True, mirror
+
     async def recall(self, key_name: str, session: str, response: str) -> None:
         """Fetches from the shared store what this replica does not know of these ids. Either may be empty."""
+        if self._mirror and (session or response):
+            await self._mirror.recall(
+                state_key(key_name, session) if session else None,
+                state_key(key_name, response) if response else None,
+            )
+
+    def merge(self, entry: Entry) -> None:
+        """Takes in another replica's entry, unless ours is later."""
+        kind, key, value, written = entry
+        if written <= self.maps[kind].written(key):
+            return
+        if kind == "session":
+            self._minted.discard(key)
+        elif kind == "minted" and self._in_use.get(key, written):
+            return
+        self.maps[kind].put(key, value, written)
 
     def bindings(self, key: bytes, now: float) -> list[Binding]:
         """The latest first."""
@@ -62,13 +105,18 @@ class Sessions:
         else:
             self._minted.discard(key)
             self._in_use.put(key, value, now)
+        if self._mirror:
+            self._mirror.changed(Entry("minted" if minted else "session", key, value, now))
 
     def response_owner(self, key: bytes, now: float) -> Binding | None:
         stored = self._responses.get(key, now)
         return Binding(*orjson.loads(stored)) if stored else None
 
     def set_response_owner(self, key: bytes, owner: Binding, now: float) -> None:
-        self._responses.put(key, orjson.dumps(tuple(owner)), now)
+        value = orjson.dumps(tuple(owner))
+        self._responses.put(key, value, now)
+        if self._mirror:
+            self._mirror.changed(Entry("response", key, value, now))
 
     async def sweep_forever(self) -> None:
         while True:

@@ -1,0 +1,101 @@
+"""The one module that knows the `redis` package."""
+
+import ssl
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from redis.asyncio import ConnectionPool, Redis, SSLConnection
+from redis.asyncio.sentinel import Sentinel, SentinelManagedSSLConnection
+from redis.exceptions import RedisError
+
+from llmproxy.config.store_url import StoreUrl
+from llmproxy.errors import CommandError
+
+# Short, so that a frozen sentinel leaves time to ask the next.
+_SENTINEL_TIMEOUT = 0.5
+_CONNECT_TIMEOUT = 2.0
+
+
+class _Tls(SSLConnection):
+    """Takes a ready context. The package would build one for each connection, which holds the loop."""
+
+    def __init__(self, context: ssl.SSLContext, **options: Any) -> None:
+        super().__init__(**options)
+        self.ssl_context.context = context
+
+
+class _TlsBehindSentinel(SentinelManagedSSLConnection, _Tls):
+    pass
+
+
+class Client:
+    """Raises OSError for whatever goes wrong. Timing a command out is left to the caller."""
+
+    def __init__(self, url: StoreUrl) -> None:
+        common: dict[str, Any] = {"protocol": 2}
+        if url.tls:
+            common |= {"connection_class": _Tls, "context": _tls_context(url.options)}
+        server: dict[str, Any] = common | {
+            "db": url.db,
+            "username": url.username,
+            "password": url.password,
+            "socket_timeout": None,
+            "socket_connect_timeout": _CONNECT_TIMEOUT,
+        }
+        self._sentinels = [_sentinel(url, *address, common) for address in url.hosts if url.service]
+        if url.service:
+            finder = Sentinel([])
+            finder.sentinels = self._sentinels
+            if url.tls:
+                server["connection_class"] = _TlsBehindSentinel
+            self._redis: Redis = finder.master_for(url.service, **server)
+        else:
+            [(host, port)] = url.hosts
+            self._redis = Redis.from_pool(ConnectionPool(host=host, port=port, **server))
+
+    async def run(self, commands: Sequence[Sequence[Any]]) -> list[Any]:
+        pipeline = self._redis.pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(*command)
+        try:
+            replies: list[Any] = await pipeline.execute(raise_on_error=False)
+        except (RedisError, ValueError) as error:  # ValueError: a reply in another protocol
+            raise OSError(str(error) or type(error).__name__) from None
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise OSError(str(reply))
+        return replies
+
+    async def drop_idle_connections(self) -> None:
+        with suppress(RedisError, OSError):
+            await self._redis.connection_pool.disconnect(inuse_connections=False)
+
+    async def close(self) -> None:
+        for client in (self._redis, *self._sentinels):
+            with suppress(RedisError, OSError):
+                await client.connection_pool.disconnect()
+
+
+def _sentinel(url: StoreUrl, host: str, port: int, common: dict[str, Any]) -> Redis:
+    pool = ConnectionPool(
+        host=host,
+        port=port,
+        username=url.options.get("sentinel_username"),
+        password=url.options.get("sentinel_password"),
+        socket_timeout=_SENTINEL_TIMEOUT,
+        socket_connect_timeout=_SENTINEL_TIMEOUT,
+        **common,
+    )
+    return Redis.from_pool(pool)
+
+
+def _tls_context(options: dict[str, str]) -> ssl.SSLContext:
+    reading = "ssl_ca_certs"
+    try:
+        context = ssl.create_default_context(cafile=options.get(reading))
+        if certificate := options.get(reading := "ssl_certfile"):
+            context.load_cert_chain(certificate, options.get("ssl_keyfile"), password="")
+    except (OSError, ValueError) as error:
+        raise CommandError(f"state.url: cannot load {reading}: {error}") from None
+    return context

@@ -1,0 +1,111 @@
+"""Format 1 of messages and stored values, as docs/replicas.md gives it.
+
+Fields may be added to objects, since readers pass over those they do not know. Any other change is a new
+format. Readers raise ValueError for all that they cannot use, before any of it is applied.
+"""
+
+import struct
+from base64 import b64decode, b64encode
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
+
+import orjson
+from pydantic import BaseModel, Field, TypeAdapter
+
+from llmproxy.protocol.prompt import BLOCK_SIZES
+from llmproxy.state.sessions import Entry, Kind
+from llmproxy.state.store import FORMAT
+
+_HASH_SIZE = 8
+_Stamp = Annotated[int, Field(ge=0, lt=2**62)]
+_Amount = Annotated[int, Field(ge=0, lt=2**40)]
+_Key = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+_Binding = tuple[str, str, str, str]
+_OWNER = TypeAdapter(_Binding)
+_BINDINGS = TypeAdapter[list[_Binding]](Annotated[list[_Binding], Field(min_length=1, max_length=16)])
+
+LoadRow = tuple[str, str, _Amount, _Amount]  # pool, endpoint, requests, uncached prompt tokens
+
+
+class Clock(Protocol):
+    def stamp(self, moment: float) -> int: ...
+
+    def moment(self, stamp: int) -> float: ...
+
+
+class SentPrompt(NamedTuple):
+    pool: str
+    endpoint: str
+    packed: bytes
+
+    @classmethod
+    def of(cls, pool: str, endpoint: str, blocks: Sequence[int]) -> "SentPrompt":
+        return cls(pool, endpoint, struct.pack(f"<{len(blocks)}Q", *blocks))
+
+    @property
+    def blocks(self) -> Sequence[int]:
+        return struct.unpack(f"<{len(self.packed) // _HASH_SIZE}Q", self.packed)
+
+
+class Load(BaseModel):
+    v: Literal[1]
+    at: _Stamp
+    load: list[LoadRow]
+    leaving: bool = False
+
+
+class _Events(BaseModel):
+    v: Literal[1]
+    entries: list[tuple[Kind, _Key, _Stamp, Any]] = []
+    prompts: list[tuple[str, str, str]] = []
+
+
+class _Value(BaseModel):
+    at: _Stamp
+    value: Any
+
+
+def write_load(rows: Sequence[LoadRow], at: int, leaving: bool) -> bytes:
+    return orjson.dumps({"v": FORMAT, "at": at, "load": rows, "leaving": leaving})
+
+
+def read_load(data: bytes) -> Load:
+    return Load.model_validate_json(data)
+
+
+def write_events(entries: Iterable[Entry], prompts: Iterable[SentPrompt], clock: Clock) -> bytes:
+    message = {
+        "v": FORMAT,
+        "entries": [(e.kind, e.key.hex(), clock.stamp(e.written), orjson.Fragment(e.value)) for e in entries],
+        "prompts": [(p.pool, p.endpoint, b64encode(p.packed).decode()) for p in prompts],
+    }
+    return orjson.dumps(message)
+
+
+def read_events(data: bytes, clock: Clock) -> tuple[list[Entry], list[SentPrompt]]:
+    events = _Events.model_validate_json(data)
+    entries = [
+        _entry(kind, bytes.fromhex(key), value, clock.moment(at)) for kind, key, at, value in events.entries
+    ]
+    return entries, [_prompt(*fields) for fields in events.prompts]
+
+
+def write_value(entry: Entry, at: int) -> bytes:
+    return b'{"at":%d,"value":%b}' % (at, entry.value)
+
+
+def read_value(kind: Kind, key: bytes, data: bytes, clock: Clock) -> Entry:
+    stored = _Value.model_validate_json(data)
+    return _entry(kind, key, stored.value, clock.moment(stored.at))
+
+
+def _entry(kind: Kind, key: bytes, value: object, written: float) -> Entry:
+    checked = (_OWNER if kind == "response" else _BINDINGS).validate_python(value)
+    return Entry(kind, key, orjson.dumps(checked), written)
+
+
+def _prompt(pool: str, endpoint: str, text: str) -> SentPrompt:
+    packed = b64decode(text, validate=True)
+    if len(packed) % _HASH_SIZE or len(packed) > _HASH_SIZE * len(BLOCK_SIZES):
+        raise ValueError("not a prompt's blocks")
+    return SentPrompt(pool, endpoint, packed)
