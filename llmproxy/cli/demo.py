@@ -5,10 +5,11 @@ import argparse
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, help="port of the gateway (default: 8080, or a free one)")
+    parser.add_argument("--admin", metavar="HOST:PORT", help="the dashboard (default: 8081, or a free port)")
 
 
 def run(args: argparse.Namespace) -> int:
     from llmproxy.demo.run import run_demo
 
-    run_demo(args.port)
+    run_demo(args.port, args.admin)
     return 0

@@ -5,19 +5,21 @@ import signal
 import socket
 import sys
 from contextlib import AsyncExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
+import orjson
 import uvloop
 
-from llmproxy.app.plan import load_plan
+from llmproxy.admin.server import AdminServer
+from llmproxy.app.plan import Plan, load_plan
 from llmproxy.app.proxy import Proxy
 from llmproxy.config.loading import ConfigSource, Overrides
+from llmproxy.demo.fleet import MODEL, SERVERS, start_fleet
 from llmproxy.demo.traffic import send_traffic
-from llmproxy.sim.server import SimServer, SimSettings
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry.logs import Logs
-
-_MODEL, _ADAPTER = "demo", "demo-lora"
-_SPEEDS = (1.0, 1.0, 1.0, 0.5)
 
 _WELCOME = """
 llmproxy is serving the model "{model}" at {url}/v1, from {count} simulated vLLM servers.
@@ -36,15 +38,23 @@ messages = [{{"role": "user", "content": "Hello"}}]
 for chunk in client.chat.completions.create(model="{model}", messages=messages, stream=True):
     print(chunk.choices[0].delta.content or "", end="", flush=True)
 
-Metrics: {url}/metrics
+Ask why a request went where it did, by the X-Request-Id of its reply:
+
+llmproxy explain REQUEST_ID --admin {admin_address}
+
+Metrics:   {url}/metrics
+Dashboard: {admin_url}/
 """
 
 
-def run_demo(port: int | None) -> None:
+def run_demo(port: int | None, admin: str | None) -> None:
+    port = _free_or_any(8080) if port is None else port
+    admin = admin or f"127.0.0.1:{0 if port == 8081 else _free_or_any(8081)}"
+    flags = Overrides(port=str(port), admin=admin, log_level="warning", access_log=False)
     logs = Logs(sys.stderr)
     logs.start()
     try:
-        uvloop.run(_run(_free_or_any(8080) if port is None else port, logs))
+        uvloop.run(_run(flags, logs))
     finally:
         logs.stop()
 
@@ -57,23 +67,26 @@ def _free_or_any(port: int) -> int:
     return port
 
 
-async def _run(port: int, logs: Logs) -> None:
+def _plan(pools: dict[str, Any], flags: Overrides) -> Plan:
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "demo.json")
+        path.write_bytes(orjson.dumps({"pools": pools, "topology": {"zone": SERVERS[0].zone}}))
+        return load_plan(ConfigSource(path, flags))
+
+
+async def _run(flags: Overrides, logs: Logs) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with AsyncExitStack() as stack:
-        urls = []
-        for speed in _SPEEDS:
-            server = SimServer(SimSettings(model=_MODEL, loras=(_ADAPTER,), speed=speed))
-            urls.append(await server.start())
-            stack.push_async_callback(server.close)
-        flags = Overrides(backend=urls, port=str(port), log_level="warning", access_log=False)
-        proxy = Proxy(load_plan(ConfigSource(overrides=flags)), logs)
+        proxy = Proxy(_plan(await start_fleet(stack), flags), logs)
         await proxy.start()
         stack.push_async_callback(proxy.close)
         await proxy.gateway.ready.wait()
         traffic = Tasks()
         stack.push_async_callback(traffic.close)
-        traffic.start(send_traffic(proxy.url, [_MODEL, _MODEL, _MODEL, _ADAPTER]))
-        print(_WELCOME.format(url=proxy.url, model=_MODEL, count=len(urls)), flush=True)
+        traffic.start(send_traffic(proxy.url))
+        admin = next(service.url for service in proxy.services if isinstance(service, AdminServer))
+        links = {"url": proxy.url, "admin_url": admin, "admin_address": admin.removeprefix("http://")}
+        print(_WELCOME.format(model=MODEL, count=len(SERVERS), **links), flush=True)
         await stop.wait()

@@ -8,20 +8,24 @@ from contextlib import suppress
 import aiohttp
 import orjson
 
+from llmproxy.demo.fleet import ADAPTER, EMBEDDER, MODEL
+
 _WORDS = "route cache token prompt stream queue server answer reason context model batch latency".split()  # noqa: SIM905
-_ASSISTANTS = 4
-_USERS = 12
+# The model of each, and the words in its system prompt.
+_ASSISTANTS = ((MODEL, 600), (MODEL, 1500), (MODEL, 3000), (MODEL, 4500), (ADAPTER, 2000))
+_USERS = 36
 
 
 def _text(rng: random.Random, words: int) -> str:
     return " ".join(rng.choices(_WORDS, k=words))
 
 
-async def send_traffic(url: str, models: list[str]) -> None:
+async def send_traffic(url: str) -> None:
     """Runs until cancelled."""
     rng = random.Random()
-    assistants = [(models[n % len(models)], _text(rng, 1500 * (n + 1))) for n in range(_ASSISTANTS)]
+    assistants = [(model, _text(rng, words)) for model, words in _ASSISTANTS]
     async with aiohttp.ClientSession(url) as http, asyncio.TaskGroup() as users:
+        users.create_task(_search(http, rng))
         for _ in range(_USERS):
             users.create_task(_use(http, rng, assistants))
 
@@ -38,13 +42,23 @@ async def _use(http: aiohttp.ClientSession, rng: random.Random, assistants: list
             body = {
                 "model": model,
                 "messages": messages,
-                "max_tokens": rng.randint(40, 300),
+                "max_tokens": rng.randint(60, 500),
                 "stream": True,
                 "stream_options": {"include_usage": True},
             }
             with suppress(aiohttp.ClientError):  # someone may be trying out a drain
                 async with http.post("/v1/chat/completions", json=body, headers=headers) as reply:
                     messages.append({"role": "assistant", "content": await _answer(reply)})
+
+
+async def _search(http: aiohttp.ClientSession, rng: random.Random) -> None:
+    instruction = _text(rng, 200)
+    while True:
+        await asyncio.sleep(rng.expovariate(1))
+        body = {"model": EMBEDDER, "input": f"{instruction} {_text(rng, rng.randint(100, 600))}"}
+        with suppress(aiohttp.ClientError):
+            async with http.post("/v1/embeddings", json=body) as reply:
+                await reply.read()
 
 
 async def _answer(reply: aiohttp.ClientResponse) -> str:

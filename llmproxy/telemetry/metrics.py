@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from itertools import accumulate
 from typing import Literal
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
@@ -14,6 +15,7 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.telemetry.counts import Counts, Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SAMPLES_AT_ONCE = 200
 
 Row = tuple[Sequence[object], float]
 
@@ -108,20 +110,26 @@ def process_metrics(counts: Counts, sessions: int, dropped_log_lines: int) -> It
 # fmt: on
 
 
-class _Snapshot(Collector):
-    def __init__(self, metrics: list[Metric]) -> None:
-        self._metrics = metrics
+class _Slice(Collector):
+    def __init__(self, metric: Metric, start: int) -> None:
+        self._part = copy(metric)
+        self._part.samples = metric.samples[start : start + _SAMPLES_AT_ONCE]
 
     def collect(self) -> Iterable[Metric]:
-        return self._metrics
+        return [self._part]
 
 
 class MetricsPage:
     def __init__(self) -> None:
+        # Other work runs between two metrics, so a source is never inside a live collection when it yields.
         self.sources: list[Callable[[], Iterable[Metric]]] = []
 
     async def render(self) -> bytes:
-        registry = CollectorRegistry()
-        registry.register(_Snapshot([metric for source in self.sources for metric in source()]))
-        # The numbers are read on the loop, where they change. Only the slow formatting leaves it.
-        return await asyncio.to_thread(generate_latest, registry)
+        """In slices, with requests served between them. A thread would hold the GIL for longer."""
+        pieces = []
+        for metric in (metric for source in self.sources for metric in source()):
+            for start in range(0, len(metric.samples) or 1, _SAMPLES_AT_ONCE):
+                text = generate_latest(_Slice(metric, start))
+                pieces.append(text.split(b"\n", 2)[2] if start else text)  # HELP and TYPE come only once
+                await asyncio.sleep(0)
+        return b"".join(pieces)
