@@ -7,16 +7,17 @@ format. Readers raise ValueError for all that they cannot use, before any of it 
 import struct
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 import orjson
 from pydantic import BaseModel, Field, TypeAdapter
 
-from llmproxy.protocol.prompt import BLOCK_SIZES
+from llmproxy.protocol.prompt import BLOCK_END
 from llmproxy.state.sessions import Entry, Kind
 from llmproxy.state.store import FORMAT
 
-_HASH_SIZE = 8
+_BLOCK_SIZE, _MAX_BLOCKS = 8, 4096
 _Stamp = Annotated[int, Field(ge=0, lt=2**62)]
 _Amount = Annotated[int, Field(ge=0, lt=2**40)]
 _Key = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
@@ -44,7 +45,7 @@ class SentPrompt(NamedTuple):
 
     @property
     def blocks(self) -> Sequence[int]:
-        return struct.unpack(f"<{len(self.packed) // _HASH_SIZE}Q", self.packed)
+        return struct.unpack(f"<{len(self.packed) // _BLOCK_SIZE}Q", self.packed)
 
 
 class Load(BaseModel):
@@ -105,7 +106,10 @@ def _entry(kind: Kind, key: bytes, value: object, written: float) -> Entry:
 
 
 def _prompt(pool: str, endpoint: str, text: str) -> SentPrompt:
-    packed = b64decode(text, validate=True)
-    if len(packed) % _HASH_SIZE or len(packed) > _HASH_SIZE * len(BLOCK_SIZES):
+    prompt = SentPrompt(pool, endpoint, b64decode(text, validate=True))
+    if len(prompt.packed) % _BLOCK_SIZE or len(prompt.packed) > _BLOCK_SIZE * _MAX_BLOCKS:
         raise ValueError("not a prompt's blocks")
-    return SentPrompt(pool, endpoint, packed)
+    # Blocks out of order would enter the prefix index with negative sizes.
+    if any(later <= earlier for later, earlier in pairwise(block & BLOCK_END for block in prompt.blocks)):
+        raise ValueError("the blocks are not last first")
+    return prompt
