@@ -38,6 +38,7 @@ services:
   vllm:
     profiles: [vllm]
     image: vllm/vllm-openai:${VLLM_VERSION:-latest}
+    entrypoint: [vllm, serve]
     command: ["${VLLM_MODEL:-Qwen/Qwen2.5-0.5B-Instruct}", --host, 0.0.0.0, --port, "8080"]
     environment: [HF_TOKEN]
     # Under this name the proxy and Prometheus find it too. Requests go by the model that they name.

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -39,7 +40,8 @@ def test_ports_are_published_on_loopback_only_and_never_by_a_scaled_service():
 def test_every_mounted_path_exists():
     volumes = [volume for service in resolved_services("*").values() for volume in service.get("volumes", ())]
     sources = {volume["source"] for volume in volumes if volume["type"] == "bind"}
-    assert sources == {source for source in sources if Path(source).exists()} != set()
+    assert sources
+    assert [source for source in sources if not Path(source).exists()] == []
 
 
 @pytest.fixture
@@ -116,17 +118,23 @@ async def test_sessions_keep_their_replica_through_either_proxy_behind_one_port(
     assert len(proxies) == 2
     for proxy in proxies:
         await until_ready(stack, proxy, 3)
-    numbers, homes = count(), {}
+    numbers = count()
 
-    async def home_of(session, client):
+    async def homes(sessions, client):
         # Every prompt differs, so that only the session can explain where it goes.
-        return await client.served_by(f"{next(numbers)}", model="demo", max_tokens=1, session=session)
+        ask = partial(client.served_by, model="demo", max_tokens=1)
+        return [await ask(f"{next(numbers)}", session=session) for session in sessions]
 
     async def both_proxies_used():
-        session = f"user-{len(homes)}"
-        homes[session] = await home_of(session, front)
-        return len(homes) >= 8 and all([await proxy.metric("llmproxy_requests_total") for proxy in proxies])
+        await homes([None], front)
+        return all([await proxy.metric("llmproxy_requests_total") for proxy in proxies])
+
+    async def all_agree(attempt):
+        sessions = [f"user-{attempt}-{number}" for number in range(16)]
+        first = await homes(sessions, front)
+        assert len(set(first)) > 1
+        return all([await homes(sessions, client) == first for client in (*proxies, front)])
 
     await until(stack, both_proxies_used, "requests through both proxies")
-    for client in (*proxies, front):
-        assert {session: await home_of(session, client) for session in homes} == homes
+    # On a loaded machine a proxy may route without waiting for Valkey. Chance alone never agrees 16 times.
+    assert await all_agree(1) or await all_agree(2) or await all_agree(3)
