@@ -33,6 +33,13 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = MappingProxyType(
         },
         "pre_schedule": {
             "ready": "llmproxy.admission.contracts:Ready",
+            "scale-from-zero": "llmproxy.admission.scale_from_zero:ScaleFromZero",
+        },
+        "activator": {
+            "command": "llmproxy.admission.activators.command:CommandActivator",
+            "webhook": "llmproxy.admission.activators.webhook:WebhookActivator",
+            "vllm-sleep": "llmproxy.admission.activators.vllm_sleep:VllmSleepActivator",
+            "kubernetes": "llmproxy.admission.activators.kubernetes:KubernetesActivator",
         },
         "filter": {
             "low-queue": "llmproxy.scheduling.filters.load:LowQueue",
@@ -65,6 +72,7 @@ _METHODS = MappingProxyType(
         "discovery": "watch",
         "extractor": "extract",
         "pre_schedule": "candidates",
+        "activator": "up",
         "filter": "filter",
         "scorer": "score",
     }

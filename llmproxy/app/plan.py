@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from llmproxy.admission.contracts import PreSchedule
+from llmproxy.admission.scale_from_zero import ScaleFromZero
 from llmproxy.config.errors import ConfigError, suggest, under, validate
 from llmproxy.config.loading import ConfigSource
 from llmproxy.config.schema import Config, PoolConfig, SchedulerConfig, Tls
@@ -47,6 +48,10 @@ class PoolPlan:
     scheduler: Part[Stages]
     tls: ssl.SSLContext | None
 
+    @property
+    def scaling(self) -> ScaleFromZero | None:
+        return next((each for each in self.pre_schedule.plugins if isinstance(each, ScaleFromZero)), None)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -65,6 +70,7 @@ def load_plan(source: ConfigSource) -> Plan:
         for name, pool in config.pools.items():
             with under("pools", name):
                 pools[name] = _plan_pool(pool, source.folder)
+                _check_group(pools[name], config)
         with under("tls"):
             return Plan(config, pools, _listener_tls(config.tls) if config.tls else None)
     except ConfigError as error:
@@ -88,6 +94,14 @@ def _plan_pool(config: PoolConfig, folder: Path) -> PoolPlan:
         part("scheduler", build_stages),
         tls,
     )
+
+
+def _check_group(plan: PoolPlan, config: Config) -> None:
+    group = plan.scaling.policy.group if plan.scaling else None
+    if group and group not in config.groups:
+        fix = suggest(group, config.groups) if config.groups else "add it under the top-level key `groups`"
+        with under("pre_schedule", "group"):
+            raise ConfigError(f"there is no group {group!r}; {fix}")
 
 
 def _each(build: Builder, kind: str, specs: Sequence[object]) -> list[Any]:

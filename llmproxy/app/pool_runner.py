@@ -5,8 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from llmproxy.admission.gate import Gate
+from llmproxy.admission.activators.vllm_sleep import VllmSleepActivator
+from llmproxy.admission.controller import Controller
+from llmproxy.admission.groups import Groups
+from llmproxy.admission.phases import Phase
 from llmproxy.admission.queue import WaitQueue
+from llmproxy.admission.scale_from_zero import HoldingGate, ScaleFromZero
 from llmproxy.app.plan import Part, PoolPlan
 from llmproxy.config.schema import Timeouts
 from llmproxy.discovery.membership import Membership
@@ -30,11 +34,20 @@ T = TypeVar("T")
 
 class PoolRunner:
     def __init__(
-        self, name: str, plan: PoolPlan, queue: WaitQueue, sessions: Sessions, recorder: Recorder
+        self,
+        name: str,
+        plan: PoolPlan,
+        queue: WaitQueue,
+        groups: Groups,
+        sessions: Sessions,
+        recorder: Recorder,
     ) -> None:
         self.pool, self._plan, self._recorder = Pool(name, plan.config), plan, recorder
         self.monitor = Monitor(self.pool)
-        self._gate = Gate(self.pool, queue, sessions, self._plugin_failed)
+        self.controller: Controller | None = None
+        self._stopped_controller: Controller | None = None
+        self._queue, self._groups = queue, groups
+        self._gate = HoldingGate(self.pool, queue, sessions, self._plugin_failed)
         self._membership = Membership(name, self._set_members, self._discovery_failed)
         self._connector, self._budget = Connector(), RetryBudget()
         self._started: list[object] = []
@@ -51,6 +64,10 @@ class PoolRunner:
         config = plan.config
         key = config.api_key.get_secret_value() if config.api_key else None
         self.monitor.connector.configure(key, plan.tls, config.monitor.timeout)
+        # Before the first probe, which must neither pass a sleeping engine nor warn of a stopped one.
+        self.monitor.wishes.ask_is_sleeping |= _sleeps(plan.scaling)
+        if plan.scaling and not self.controller:
+            self.pool.phase = Phase.STARTING
         for plugin in self._plugins():
             if not _among(plugin, self._started):
                 self._started.append(plugin)
@@ -69,16 +86,51 @@ class PoolRunner:
         self._connector.configure(key, plan.tls, timeouts.connect)
         self._gate.plugin, self._gate.on_pick = plan.pre_schedule.value, self._hooks("picked")
         self._gate.scheduler = Scheduler(*plan.scheduler.value, self._plugin_failed)
+        self._scale_by(plan.scaling)
         self.pool.configure(config)
         self._membership.retire_replaced()
         return Destination(self._gate, self._connector, self._budget, timeouts)
 
+    def _scale_by(self, plugin: ScaleFromZero | None) -> None:
+        """One controller serves each plugin in turn, so a reload loses no phase and no waiting request."""
+        self.monitor.wishes.ask_is_sleeping = _sleeps(plugin)
+        if plugin:
+            if not self.controller:
+                self.controller = Controller(
+                    self.pool, self.monitor, self._queue, self._groups, plugin.policy
+                )
+                self.controller.start(self._fresh_poll)
+            self.controller.configure(plugin.policy)
+            plugin.room = self.controller.room
+        elif self.controller:
+            self._stopped_controller, self.controller = self.controller, None
+            self._stopped_controller.stop()
+
+    async def _fresh_poll(self) -> None:
+        await self.first_poll()
+        await self.monitor.poll_now()
+
+    def retire(self) -> None:
+        """From now on it starts and stops nothing, and has no place in a group."""
+        if self.controller:
+            self.pool.on_state.clear()
+            self.pool.set_members((), self)  # or the requests that wait would go to endpoints that sleep
+            self._scale_by(None)
+
+    async def _close_controller(self) -> None:
+        stopped, self._stopped_controller = self._stopped_controller, None
+        if stopped:
+            await stopped.close()
+
     async def close_replaced(self) -> None:
+        await self._close_controller()
         await self._close_plugins(keep=self._plugins())
 
     async def close(self) -> None:
         """Requests that are under way finish; those that wait are told that the pool is empty."""
+        self.retire()
         await self._membership.close()
+        await self._close_controller()
         await self._close_plugins(keep=())
         await self.monitor.close()
         self.pool.on_state.clear()
@@ -140,6 +192,10 @@ class PoolRunner:
             log.warning("%s is ejected: %s", subject, endpoint.health.reason)
         else:
             log.info("%s is %s", subject, "back on trial" if endpoint.health.on_trial else endpoint.state)
+
+
+def _sleeps(plugin: ScaleFromZero | None) -> bool:
+    return plugin is not None and isinstance(plugin.policy.activator, VllmSleepActivator)
 
 
 def _kept(old: Part[T], new: Part[T]) -> Part[T]:

@@ -10,7 +10,10 @@ from typing import Protocol
 
 from prometheus_client import Metric
 
+from llmproxy.admission.controller import Controller
+from llmproxy.admission.groups import Groups
 from llmproxy.admission.queue import WaitQueue
+from llmproxy.admission.scale_from_zero import scaling_metrics
 from llmproxy.app.plan import Plan
 from llmproxy.app.pool_runner import PoolRunner
 from llmproxy.config.schema import Config
@@ -53,7 +56,7 @@ class Proxy:
         self.sessions, self.queue = Sessions(plan.config.sessions), WaitQueue(plan.config.queue)
         self.gateway = Gateway(self.sessions, self.recorder)
         self.runners: dict[str, PoolRunner] = {}
-        self._tasks = Tasks()
+        self._groups, self._tasks = Groups(), Tasks()
         self.recorder.page.sources.append(self._metrics)
         self.services = list(self._optional_services(plan.config))
 
@@ -79,6 +82,11 @@ class Proxy:
     @property
     def pools(self) -> list[Pool]:
         return [runner.pool for runner in self.runners.values()]
+
+    @property
+    def controllers(self) -> dict[str, Controller]:
+        """Of the pools that scale from zero."""
+        return {name: runner.controller for name, runner in self.runners.items() if runner.controller}
 
     async def start(self) -> None:
         """Returns once it listens. `gateway.ready` tells when the back ends were first polled."""
@@ -109,6 +117,8 @@ class Proxy:
         """Fails `/health` at once, but takes requests until load balancers have had time to notice."""
         timeouts = self.plan.config.timeouts
         self.gateway.draining = True
+        for controller in self.controllers.values():
+            controller.scales_idle = False  # the proxy that takes over may be using the pool
         log.info("Draining for up to %g s; a second signal stops at once", timeouts.drain)
         with suppress(TimeoutError):
             async with asyncio.timeout(timeouts.drain):
@@ -122,8 +132,7 @@ class Proxy:
         self._listener.close()
         await self._tasks.close()
         await self.gateway.close()
-        for runner in self.runners.values():
-            await runner.close()
+        await asyncio.gather(*(runner.close() for runner in self.runners.values()))
         for service in self.services:
             await service.close()
 
@@ -154,7 +163,8 @@ class Proxy:
 
     async def _prepare(self, plan: Plan) -> dict[str, PoolRunner]:
         runners = {
-            name: self.runners.get(name) or PoolRunner(name, pool, self.queue, self.sessions, self.recorder)
+            name: self.runners.get(name)
+            or PoolRunner(name, pool, self.queue, self._groups, self.sessions, self.recorder)
             for name, pool in plan.pools.items()
         }
         for name, runner in runners.items():
@@ -162,16 +172,19 @@ class Proxy:
         return runners
 
     def _switch(self, plan: Plan, runners: dict[str, PoolRunner]) -> None:
+        for name in self.runners.keys() - runners.keys():
+            self.runners[name].retire()
         config, self.plan, self.runners = plan.config, plan, runners
         self._logs.configure(config.log)
         self.sessions.configure(config.sessions)
-        self.queue.limits = config.queue
+        self.queue.limits, self._groups.rules = config.queue, config.groups
         ways = {
             name: runner.switch(config.timeouts_of(config.pools[name])) for name, runner in runners.items()
         }
         self.gateway.route_by(Routing(config, ways))
         for service in self.services:
             service.configure(config, {name: runner.pool for name, runner in runners.items()})
+        _warn_of_unwakeable_pools(plan)
         if not config.auth.keys and not self.address.is_loopback:
             log.warning(
                 "Anyone who can reach %s can use the back ends; set --api-key or auth.keys", self.address
@@ -183,8 +196,21 @@ class Proxy:
 
     def _metrics(self) -> Iterator[Metric]:
         yield from metrics.pool_metrics(self.pools, self.queue.waiting)
+        yield from scaling_metrics(self.controllers)
         yield from metrics.request_metrics(self.pools, self.recorder.counts)
         yield from metrics.process_metrics(self.recorder.counts, len(self.sessions), self._logs.dropped)
+
+
+def _warn_of_unwakeable_pools(plan: Plan) -> None:
+    models = plan.config.models.values()
+    named = {pool for model in models for pool in (model.pool, *(target.pool for target in model.targets))}
+    for name, pool in plan.pools.items():
+        if pool.scaling and name not in named and len(plan.pools) > 1:
+            log.warning(
+                "No entry of `models` names the pool %s, so no request can wake it before it has listed "
+                "its models once",
+                name,
+            )
 
 
 async def _first_poll(runners: dict[str, PoolRunner]) -> None:

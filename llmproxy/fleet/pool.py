@@ -44,7 +44,7 @@ class Pool:
         self.serves_any_model = False
         self.shortest_context = math.inf  # of any model on any endpoint
         self.last_resort = True  # whether ejected endpoints get work when none is ready
-        # With scale-from-zero: starting, asleep, queued, waking, awake, draining or stopping.
+        # With scale-from-zero: starting, asleep, queued, waking, awake, unready, draining or stopping.
         self.phase = ""
         self.busy_until = 0.0  # the latest of its endpoints'
         self.returning: tuple[Endpoint, ...] = ()
@@ -154,7 +154,11 @@ class Pool:
                 if name not in listed or (model.max_tokens or 0) > (listed[name].max_tokens or 0):
                     listed[name] = model
         self.serves_any_model = any(endpoint.models is None for endpoint in self.by_name.values())
-        if listed or any(endpoint.health.state is State.READY for endpoint in self.by_name.values()):
+        if self.phase not in ("", "awake"):
+            # Its endpoints leave and come back one by one, and each model must still be able to wake it.
+            kept = self.models if len(self.models) < _MAX_CACHED_MODELS or not listed else {}
+            self.models = {**kept, **listed}
+        elif listed or any(endpoint.health.state is State.READY for endpoint in self.by_name.values()):
             self.models = listed
         self.changed()
 

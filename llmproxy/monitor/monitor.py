@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
-from llmproxy.monitor.watcher import Watcher
+from llmproxy.monitor.watcher import Watcher, Wishes
 from llmproxy.tasks import Tasks
 from llmproxy.upstream.connector import Connector
 
 # Past this many endpoints the polls come further apart, so that their total cost stays the same.
 _FULL_RATE_ENDPOINTS = 64
-_FIRST_SCRAPE_WAIT = 1.0
+_FIRST_SCRAPE_WAIT = _POLL_NOW_WAIT = 1.0
 
 
 class Monitor:
@@ -20,6 +20,9 @@ class Monitor:
         self._pool = pool
         self.connector = Connector()  # its own, so that a poll never holds a connection a request wants
         self.on_scrape: Sequence[Callable[[Endpoint], None]] = ()
+        # Called when the answer of `answers` or `is_up` has changed.
+        self.on_presence: Callable[[], None] | None = None
+        self.wishes = Wishes()
         self.watchers: dict[Endpoint, Watcher] = {}
         self._tasks: dict[Endpoint, Tasks] = {}
 
@@ -29,7 +32,9 @@ class Monitor:
             self.watchers.pop(endpoint).stop()
             self._tasks.pop(endpoint).cancel()
         for endpoint in members - self.watchers.keys():
-            watcher = Watcher(self._pool, endpoint, self.connector, self._stretch, self._scraped)
+            watcher = Watcher(
+                self._pool, endpoint, self.connector, self.wishes, self._stretch, self._scraped, self._moved
+            )
             self.watchers[endpoint], self._tasks[endpoint] = watcher, Tasks()
             self._tasks[endpoint].keep_running(watcher.probe_forever)
             self._tasks[endpoint].keep_running(watcher.scrape_forever)
@@ -45,6 +50,31 @@ class Monitor:
             async with asyncio.timeout(_FIRST_SCRAPE_WAIT):
                 for watcher in watchers:
                     await watcher.scraped.wait()
+
+    async def poll_now(self) -> None:
+        """Returns after a new probe of every endpoint, unless one is slow to answer."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_NOW_WAIT):
+                await asyncio.gather(*(watcher.probe_now() for watcher in self.watchers.values()))
+
+    def hurry(self, hurried: bool) -> None:
+        """Polls fast, for as long as requests wait for an endpoint to come or go."""
+        began, self.wishes.hurried = hurried and not self.wishes.hurried, hurried
+        if began:
+            for watcher in self.watchers.values():
+                watcher.cut_pauses()
+
+    def answers(self, endpoint: Endpoint) -> bool:
+        """Whether it passed its last probe."""
+        return endpoint in self.watchers and self.watchers[endpoint].answers
+
+    def is_up(self, endpoint: Endpoint) -> bool:
+        """Whether it answers, and its engine does not say that it sleeps."""
+        return endpoint in self.watchers and self.watchers[endpoint].is_up
+
+    def _moved(self) -> None:
+        if self.on_presence:
+            self.on_presence()
 
     def _stretch(self) -> float:
         return max(len(self.watchers) / _FULL_RATE_ENDPOINTS, 1)

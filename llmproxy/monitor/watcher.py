@@ -4,7 +4,11 @@ import asyncio
 import logging
 import random
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from time import monotonic
+
+import orjson
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
@@ -19,7 +23,9 @@ log = logging.getLogger(__name__)
 
 _DENIED = (401, 403)
 _NO_SUCH_PAGE = (404, 405, 501)
-_ENGINE = "engine"
+# The two ways in which an engine says that it sleeps.
+_GAUGE, _ROUTE = "engine", "is_sleeping"
+_HURRIED_INTERVAL = 0.05
 _MISSING_PAGE_INTERVAL = 5.0
 # llama.cpp notices an abandoned request only after a second in which nobody asked it anything.
 _LLAMACPP_INTERVAL = 1.5
@@ -29,37 +35,83 @@ _PREFILL_SLACK, _SLOWEST_PREFILL = 10, 0.002
 _LONG_ENOUGH_TO_STALL = 1.0
 
 
+@dataclass
+class Wishes:
+    """What scale-from-zero asks of all of a pool's watchers."""
+
+    hurried: bool = False
+    ask_is_sleeping: bool = False
+
+
 class Watcher:
     def __init__(
         self,
         pool: Pool,
         endpoint: Endpoint,
         connector: Connector,
+        wishes: Wishes,
         stretch: Callable[[], float],
         on_scrape: Callable[[Endpoint], None],
+        on_presence: Callable[[], None],
     ) -> None:
         self._pool, self._endpoint, self._connector = pool, endpoint, connector
-        self._stretch, self._on_scrape = stretch, on_scrape
+        self._wishes, self._stretch = wishes, stretch
+        self._on_scrape, self._on_presence = on_scrape, on_presence
+        self.answers = False
+        self._reported = (False, False)
+        self._has_sleep_route = False
+        self._probe_due, self._scrape_due = asyncio.Event(), asyncio.Event()
+        self._next_probe = asyncio.Event()  # set at the end of a probe that has yet to begin
         self.probed, self.scraped = asyncio.Event(), asyncio.Event()  # set once each was first tried
         self._models_due = self._scraped_at = 0.0
         self._expiry: asyncio.TimerHandle | None = None
         self._warnings: dict[str, str] = {}
 
+    @property
+    def is_up(self) -> bool:
+        holds = self._endpoint.holds
+        return self.answers and _GAUGE not in holds and _ROUTE not in holds
+
+    def cut_pauses(self) -> None:
+        self._probe_due.set()
+        if _GAUGE in self._endpoint.holds:
+            self._scrape_due.set()
+
+    async def probe_now(self) -> None:
+        self._probe_due.set()
+        self._scrape_due.set()
+        await self._next_probe.wait()
+
     async def probe_forever(self) -> None:
         while True:
+            ended, self._next_probe = self._next_probe, asyncio.Event()
+            self._probe_due.clear()
             await self.probe()
+            self._report_presence()
             self.probed.set()
-            await self._pause(self._pool.config.monitor.health)
+            ended.set()
+            await self._pause(self._pool.config.monitor.health, self._wishes.hurried, self._probe_due)
 
     async def scrape_forever(self) -> None:
         while True:
+            self._scrape_due.clear()
             interval = await self.scrape()
+            self._report_presence()
             self.scraped.set()
-            await self._pause(interval)
+            hurried = self._wishes.hurried and _GAUGE in self._endpoint.holds
+            await self._pause(interval, hurried, self._scrape_due)
 
-    async def _pause(self, interval: float) -> None:
-        # The jitter keeps a fleet's polls from arriving together.
-        await asyncio.sleep(interval * self._stretch() * random.uniform(0.9, 1.1))
+    async def _pause(self, interval: float, hurried: bool, due: asyncio.Event) -> None:
+        interval = min(interval, _HURRIED_INTERVAL) if hurried else interval
+        with suppress(TimeoutError):
+            # The jitter keeps a fleet's polls from arriving together.
+            async with asyncio.timeout(interval * self._stretch() * random.uniform(0.9, 1.1)):
+                await due.wait()
+
+    def _report_presence(self) -> None:
+        if self._reported != (self.answers, self.is_up):
+            self._reported = (self.answers, self.is_up)
+            self._on_presence()
 
     async def _get(self, target: str) -> Page:
         page = await fetch(self._connector, self._endpoint.spec, target, self._pool.config.monitor.timeout)
@@ -82,23 +134,45 @@ class Watcher:
 
     async def probe(self) -> None:
         endpoint, health = self._endpoint, self._endpoint.health
-        page = await self._get("/health")
+        target, page = "/health", await self._get("/health")
+        if _passes(page) and self._wishes.ask_is_sleeping:
+            target, page = "/is_sleeping", await self._ask_is_sleeping()
+        elif self._has_sleep_route and not self._wishes.ask_is_sleeping:
+            self._note_sleep(None)
         if page.failure is Failure.EXHAUSTED:
             return
-        if 200 <= page.status < 300 or page.status in _DENIED + _NO_SUCH_PAGE:
+        if _passes(page):
+            model_awaited = self._wishes.hurried and endpoint.state is State.READY
             # One that comes back may have come back with other models.
-            if monotonic() >= self._models_due or health.state is State.STARTING:
+            if monotonic() >= self._models_due or health.state is State.STARTING or model_awaited:
                 await self._list_models()
             health.probe_passed(monotonic())
             self._warn("health", "")
         else:
             self._models_due = 0.0
-            health.probe_failed(f"/health: {page}", monotonic())
+            health.probe_failed(f"{target}: {page}", monotonic())
             if page.failure is Failure.REFUSED:
                 endpoint.prefixes.clear()  # the process is gone, and its cache with it
-            if health.state is State.STARTING and not endpoint.holds:
-                self._warn("health", f"not ready yet (/health: {page})")
+            if health.state is State.STARTING and not endpoint.holds and self._pool.phase in ("", "awake"):
+                self._warn("health", f"not ready yet ({target}: {page})")
+        self.answers = _passes(page)
         self._pool.refresh(endpoint)
+
+    async def _ask_is_sleeping(self) -> Page:
+        """A sleeping engine passes `/health`, and a request can crash it."""
+        page = await self._get("/is_sleeping")
+        if _passes(page):
+            asleep = _parse_is_sleeping(page)
+            unreadable = f"cannot read /is_sleeping ({page}); start vLLM with VLLM_SERVER_DEV_MODE=1"
+            self._warn("sleep", unreadable if asleep is None else "")
+            self._note_sleep(asleep)
+        return page
+
+    def _note_sleep(self, asleep: bool | None) -> None:
+        self._has_sleep_route = asleep is not None
+        self._pool.hold(self._endpoint, _ROUTE, State.ASLEEP if asleep else None)
+        if self._has_sleep_route:
+            self._pool.hold(self._endpoint, _GAUGE, None)  # it lags behind the route
 
     async def _list_models(self) -> None:
         endpoint = self._endpoint
@@ -141,7 +215,8 @@ class Watcher:
         endpoint.record_scrape(metrics, now)
         if self._is_stalled():
             endpoint.health.eject(f"no progress for {endpoint.health.stalled_for:.0f} s", now)
-        self._pool.hold(endpoint, _ENGINE, State.ASLEEP if metrics.asleep else None)
+        asleep = metrics.asleep and not self._has_sleep_route
+        self._pool.hold(endpoint, _GAUGE, State.ASLEEP if asleep else None)
         self.stop()
         fresh_for = max(interval, 0.5) * self._stretch() * _FRESH_INTERVALS
         self._expiry = asyncio.get_running_loop().call_later(fresh_for, self._expire)
@@ -163,8 +238,19 @@ class Watcher:
 
     def _expire(self) -> None:
         self._endpoint.forget_metrics()
-        self._pool.hold(self._endpoint, _ENGINE, None)
+        self._pool.hold(self._endpoint, _GAUGE, None)
 
     def stop(self) -> None:
         if self._expiry:
             self._expiry.cancel()
+
+
+def _passes(page: Page) -> bool:
+    return 200 <= page.status < 300 or page.status in _DENIED + _NO_SUCH_PAGE
+
+
+def _parse_is_sleeping(page: Page) -> bool | None:
+    with suppress(orjson.JSONDecodeError, LookupError, TypeError):
+        if isinstance(asleep := orjson.loads(page.body)["is_sleeping"], bool):
+            return asleep
+    return None

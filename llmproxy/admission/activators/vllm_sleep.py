@@ -1,0 +1,50 @@
+"""Puts vLLM engines to sleep and wakes them. The monitor asks `/is_sleeping` with every probe."""
+
+import asyncio
+import logging
+
+from llmproxy.admission.activators.contract import ActivationError, Site
+from llmproxy.config.values import Duration
+from llmproxy.upstream.failure import Failure
+from llmproxy.upstream.fetch import Page, fetch
+
+log = logging.getLogger(__name__)
+
+_NO_SUCH_ROUTE = "; start vLLM with VLLM_SERVER_DEV_MODE=1 and --enable-sleep-mode"
+
+
+class VllmSleepActivator:
+    def __init__(self, *, timeout: Duration = 120) -> None:
+        self._timeout = timeout
+
+    async def up(self, site: Site) -> None:
+        """One engine that wakes is enough to serve."""
+        pages = await self._post(site, "/wake_up")
+        failed = {name: page for name, page in pages.items() if not 200 <= page.status < 300}
+        if len(failed) == len(pages):
+            raise ActivationError("no engine accepted /wake_up", _listing(failed) or "there are no endpoints")
+        if failed:
+            log.warning("Pool %s: not every engine accepted /wake_up: %s", site.pool.name, _listing(failed))
+
+    async def down(self, site: Site) -> None:
+        """Level 1 keeps the weights in CPU memory. After level 2 a woken engine has none."""
+        pages = await self._post(site, "/sleep?level=1")
+        failed = {
+            name: page
+            for name, page in pages.items()
+            if not 200 <= page.status < 300 and page.failure is not Failure.REFUSED
+        }
+        if failed:
+            raise ActivationError("not every engine accepted /sleep", _listing(failed))
+
+    async def _post(self, site: Site, target: str) -> dict[str, Page]:
+        specs = [endpoint.spec for endpoint in site.pool.endpoints]
+        pages = await asyncio.gather(
+            *(fetch(site.connector, spec, target, self._timeout, "POST") for spec in specs)
+        )
+        return {spec.name: page for spec, page in zip(specs, pages, strict=True)}
+
+
+def _listing(pages: dict[str, Page]) -> str:
+    advice = _NO_SUCH_ROUTE if any(page.status == 404 for page in pages.values()) else ""
+    return ", ".join(f"{name} ({page})" for name, page in pages.items()) + advice

@@ -1,0 +1,71 @@
+"""Calls a URL to start a pool, and another to stop it. URLs and headers are secrets."""
+
+import asyncio
+import re
+import ssl
+from contextlib import suppress
+from typing import Annotated
+
+import httpx
+from pydantic import AfterValidator, SecretStr
+
+from llmproxy.admission.activators.contract import ActivationError, Site
+from llmproxy.config.values import Duration, Key
+
+
+def _check_url(secret: SecretStr) -> SecretStr:
+    text = secret.get_secret_value().strip()
+    with suppress(httpx.InvalidURL, ValueError):
+        url = httpx.URL(text)
+        if url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 65536:
+            return SecretStr(text)
+    raise ValueError("must be a URL that begins with http:// or https://")
+
+
+Url = Annotated[SecretStr, AfterValidator(_check_url)]
+
+
+class WebhookActivator:
+    def __init__(
+        self, *, up: Url, down: Url, headers: dict[str, Key] | None = None, timeout: Duration = 60
+    ) -> None:
+        self._urls, self._headers, self._timeout = {"up": up, "down": down}, headers or {}, timeout
+        if not all(re.fullmatch(r"[A-Za-z0-9_-]+", name) for name in self._headers):
+            raise ValueError("a name in `headers` is no header name; use letters, digits, - and _")
+
+    async def up(self, site: Site) -> None:
+        await self._call("up", site)
+
+    async def down(self, site: Site) -> None:
+        await self._call("down", site)
+
+    async def _call(self, action: str, site: Site) -> None:
+        subject, url = f"the `{action}` webhook", self._urls[action].get_secret_value()
+        headers = {name: value.get_secret_value() for name, value in self._headers.items()}
+        body = {"pool": site.pool.name, "action": action}
+        try:
+            async with (
+                await asyncio.to_thread(_client) as client,
+                asyncio.timeout(self._timeout),
+                client.stream("POST", url, json=body, headers=headers) as reply,
+            ):
+                if not reply.is_success:
+                    raise ActivationError(f"{subject} answered with status {reply.status_code}")
+        except TimeoutError:
+            raise ActivationError(f"{subject} did not answer within {self._timeout:g} s") from None
+        except (httpx.HTTPError, OSError) as error:
+            raise ActivationError(f"{subject} could not be reached", _kind(error)) from None
+
+
+def _client() -> httpx.AsyncClient:
+    """Blocks while it reads the CA store."""
+    return httpx.AsyncClient(
+        headers={"User-Agent": "llmproxy"}, verify=ssl.create_default_context(), timeout=None, trust_env=False
+    )
+
+
+def _kind(error: BaseException) -> str:
+    """Only the class of the first cause: a message may quote the URL or a header."""
+    while earlier := error.__cause__ or error.__context__:
+        error = earlier
+    return type(error).__name__
