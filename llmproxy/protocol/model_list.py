@@ -18,8 +18,12 @@ class ListedModel:
 def parse_model_list(page: bytes) -> dict[str, ListedModel] | None:
     """None when the page is not a list of models."""
     try:
-        entries = {entry["id"]: entry for entry in orjson.loads(page)["data"] if isinstance(entry["id"], str)}
+        data = orjson.loads(page)["data"]
+        entries = {entry["id"]: entry for entry in data if isinstance(entry["id"], str)}
+        orjson.dumps({"data": data})  # orjson writes less depth than it reads, and the entries are passed on
     except (orjson.JSONDecodeError, KeyError, TypeError):
+        return None
+    if not isinstance(data, list):
         return None
     models = {}
     for name, entry in entries.items():
@@ -32,4 +36,4 @@ def parse_model_list(page: bytes) -> dict[str, ListedModel] | None:
 def _context_length(entry: Mapping[str, Any]) -> int | None:
     meta = entry.get("meta")  # llama.cpp's
     length = entry.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
-    return length if isinstance(length, int) and length > 0 else None
+    return length if type(length) is int and length > 0 else None

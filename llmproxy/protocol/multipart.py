@@ -3,7 +3,10 @@
 import re
 
 _BOUNDARY = re.compile(r';\s*boundary=(?:"([^"]+)"|([^\s;]+))', re.IGNORECASE)
-_NAME = re.compile(rb'\r\ncontent-disposition:[^\r]*?;\s*name="?([^";\r]*)', re.IGNORECASE)
+# Quoted text is passed over whole, since a file's name may hold anything.
+_NAME = re.compile(
+    rb'\r\ncontent-disposition:(?:[^\r";]++|"(?:[^\r"\\]|\\.)*+"|;)*?;\s*name="?([^";\r]*)', re.IGNORECASE
+)
 _MAX_PART_HEAD = 2048
 
 

@@ -22,6 +22,8 @@ _MAX_BLOCKS, _MAX_HASHED = 4096, 2**22
 
 # An image or a clip costs the engine about a thousand tokens, whatever the length of its base64.
 MEDIA_SIZE = 4096
+# Further ones lie past the last block. They are left out, or `[{},{},...]` would fill the memory.
+_MAX_MEDIA = _MAX_HASHED // MEDIA_SIZE
 _TOKEN_ID = "I"  # four bytes, which is about what a token of text takes
 _UNREAD_SIZE_LIMIT = 64 * 1024
 _TEXT_PARTS = frozenset({"text", "input_text", "output_text"})
@@ -38,12 +40,12 @@ class Prompt(NamedTuple):
 
 
 class _Content:
-    __slots__ = ("messages", "pieces", "plain")
+    __slots__ = ("media", "messages", "pieces")
 
     def __init__(self) -> None:
         self.messages: list[str] = []
         self.pieces: list[str] = []  # of the message that is being read
-        self.plain = True
+        self.media = 0
 
     def end_message(self) -> None:
         self.messages.append("".join(self.pieces))
@@ -78,9 +80,13 @@ class _Content:
             elif kind in _STRUCTURED_PARTS:
                 self.add_fields(part)
             else:
-                digest = xxh3_64_hexdigest(orjson.dumps(_content_fields(part), option=orjson.OPT_SORT_KEYS))
-                self.pieces.append(digest * (MEDIA_SIZE // len(digest)))
-                self.plain = False
+                self.add_media(part)
+
+    def add_media(self, part: dict[str, Any]) -> None:
+        self.media += 1
+        if self.media <= _MAX_MEDIA:
+            digest = xxh3_64_hexdigest(orjson.dumps(_content_fields(part), option=orjson.OPT_SORT_KEYS))
+            self.pieces.append(digest * (MEDIA_SIZE // len(digest)))
 
 
 def _content_fields(item: dict[str, Any]) -> dict[str, Any]:
@@ -101,7 +107,7 @@ def _conversation(body: dict[str, Any], api: Api) -> tuple[list[bytes], bool]:
         # A tool's output can hold images, so it is read as content.
         messages = [{"content": item["output"]} if "output" in item else item for item in messages]
     content.add_messages(messages)
-    return list(map(_encode, content.messages)), content.plain and not body.get("previous_response_id")
+    return list(map(_encode, content.messages)), not (content.media or body.get("previous_response_id"))
 
 
 def _encode(text: str) -> bytes:

@@ -1,5 +1,6 @@
 """Changes a body's `model` and leaves every other byte as it was."""
 
+import codecs
 import json
 import re
 
@@ -17,9 +18,12 @@ def rewrite_model(body: bytes, content_type: str, model: str) -> bytes:
         value, place = model.encode(), find_field(body, boundary, b"model")
         assert place is not None
     elif (encoding := json.detect_encoding(body)) not in ("utf-8", "utf-8-sig"):
-        utf8 = body.decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
+        # Unless it is named, Python would write the machine's byte order.
+        order = "-le" if body.startswith(codecs.BOM_LE) else "-be"
+        codec = encoding + order if encoding in ("utf-16", "utf-32") else encoding
+        utf8 = body.decode(codec, "surrogatepass").encode("utf-8", "surrogatepass")
         text = rewrite_model(utf8, content_type, model).decode("utf-8", "surrogatepass")
-        return text.encode(encoding, "surrogatepass")
+        return text.encode(codec, "surrogatepass")
     else:
         value, place = json.dumps(model).encode(), _find_value(body)
     view = memoryview(body)
