@@ -77,7 +77,10 @@ class Catalog:
         if name := target.pool or model.pool:
             return self._pools[name]
         pools = self._pools.values()
-        return next((pool for pool in pools if target.name in pool.models), next(iter(pools)))
+        for pool in pools:
+            if target.name in pool.models:
+                return pool
+        return next((pool for pool in pools if pool.serves_any_model), next(iter(pools)))
 
     def entries(self, allowed: Collection[str] | None) -> dict[str, Mapping[str, Any]]:
         """The merged `/v1/models`, by name."""
