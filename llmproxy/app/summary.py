@@ -19,6 +19,9 @@ def summarize(source: ConfigSource) -> str:
     lines = [
         f"listen: {'https' if plan.tls else 'http'}://{config.listen}",
         f"client keys: {', '.join(key.name for key in config.auth.keys) or 'none, so anyone may call'}",
+        f"admin: {config.admin.listen or 'off'}{', with a key' if config.admin.key else ''}",
+        f"state: {'shared' if config.state.url else 'in memory'}",
+        f"sessions: header {config.sessions.header}, ttl {config.sessions.ttl:g}s",
     ]
     try:
         for name, pool in plan.pools.items():
@@ -43,7 +46,8 @@ def _pool(plan: PoolPlan, config: Config) -> Iterator[str]:
     preset = plan.config.scheduler
     yield f"api_key: {'set' if plan.config.api_key else 'none'}"
     yield f"max_in_flight: {plan.config.max_in_flight or 'no cap'}"
-    yield f"pre_schedule: {type_name(plan.pre_schedule.value)}"
+    # A plugin is built after those inside it, such as its activator.
+    yield f"pre_schedule: {' with '.join(map(type_name, reversed(plan.pre_schedule.plugins)))}"
     yield f"scheduler: {preset if isinstance(preset, str) else 'custom'}"
     yield f"  filters: {', '.join(map(type_name, filters)) or 'none'}"
     weighted = [f"{type_name(scorer)} x {weight:g}" for scorer, weight in scorers]

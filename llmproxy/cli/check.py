@@ -2,8 +2,9 @@
 
 import argparse
 import os
+import sys
 
-from llmproxy.cli.options import add_config_arguments, config_source
+from llmproxy.cli.options import add_config_arguments, configured
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,5 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from llmproxy.app.summary import summarize
 
-    print(summarize(config_source(args, os.environ)))
+    with configured(args, os.environ) as source:
+        summary = summarize(source)
+    # A model's name may have letters that the terminal's encoding lacks.
+    encoding = sys.stdout.encoding or "utf-8"
+    print(summary.encode(encoding, "backslashreplace").decode(encoding))
     return 0

@@ -2,11 +2,13 @@
 
 import argparse
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from llmproxy.config.errors import ConfigError
 from llmproxy.config.loading import ConfigSource, Overrides
 from llmproxy.scheduling.presets import PRESETS
 
@@ -38,6 +40,17 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     add("--access-log", action=argparse.BooleanOptionalAction, help="one line per request (default: on)")
 
 
+@contextmanager
+def configured(args: argparse.Namespace, environ: Mapping[str, str]) -> Iterator[ConfigSource]:
+    """An error in a value that a flag or a variable gave names that, and not the file."""
+    source = config_source(args, environ)
+    try:
+        yield source
+    except ConfigError as error:
+        error.flags = source.overrides.places()
+        raise
+
+
 def config_source(args: argparse.Namespace, environ: Mapping[str, str]) -> ConfigSource:
     def setting(name: str) -> Any:
         if (flag := getattr(args, name)) is not None:
@@ -51,4 +64,4 @@ def config_source(args: argparse.Namespace, environ: Mapping[str, str]) -> Confi
 
     given = {field.name: value for field in fields(Overrides) if (value := setting(field.name)) is not None}
     path = setting("config")
-    return ConfigSource(Path(path) if path else None, Overrides(**given), dict(environ))
+    return ConfigSource(None if path is None else Path(path), Overrides(**given), dict(environ))

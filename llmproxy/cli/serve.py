@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from llmproxy.cli.options import add_config_arguments, config_source
+from llmproxy.cli.options import add_config_arguments, configured
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,5 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from llmproxy.app.process import serve
 
-    serve(config_source(args, os.environ))
+    with configured(args, os.environ) as source:
+        serve(source)
     return 0

@@ -1,9 +1,10 @@
 """Config errors as people read them: the file, the key and the fix. No value of a key is ever shown."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -24,11 +25,16 @@ class ConfigError(ValueError):
         super().__init__()
         self.problems = [Problem((), problems)] if isinstance(problems, str) else list(problems)
         self.source = ""
+        self.flags: Mapping[KeyPath, str] = {}  # the keys that were set from outside the file, and by what
 
     def __str__(self) -> str:
-        return "\n".join(
-            ": ".join(filter(None, (self.source, dotted(path), text))) for path, text in self.problems
-        )
+        return "\n".join(": ".join(filter(None, (*self._place(path), text))) for path, text in self.problems)
+
+    def _place(self, path: KeyPath) -> tuple[str, ...]:
+        for key, flag in self.flags.items():
+            if path[: len(key)] == key:
+                return (flag,)
+        return self.source, dotted(path)
 
 
 def dotted(path: KeyPath) -> str:
@@ -46,7 +52,7 @@ def under(*path: str | int) -> Iterator[None]:
 
 def suggest(word: object, choices: Iterable[str]) -> str:
     known = list(choices)
-    if close := difflib.get_close_matches(str(word), known, n=1):
+    if close := difflib.get_close_matches(str(word).lower(), known, n=1):
         return f"did you mean {close[0]!r}?"
     return f"use one of: {', '.join(known)}" if known else "remove it"
 
@@ -66,6 +72,9 @@ def _problems(detail: ErrorDetails, model: type[BaseModel]) -> list[Problem]:
         return [Problem(path + inner, text) for inner, text in cause.problems]
     if cause is not None:
         text = str(cause)
+    elif kind == "extra_forbidden" and (joined := re.match(r"(\w+)[:=\s]", str(path[-1]))):
+        # The rest of this key is a value, and may be a secret.
+        path, text = (*path[:-1], joined[1]), f"write `{joined[1]}: VALUE`, with a colon and a plain space"
     elif kind == "extra_forbidden":
         text = f"unknown key; {suggest(path[-1], _keys_beside(path, model))}"
     elif kind == "missing":
@@ -82,9 +91,12 @@ def _problems(detail: ErrorDetails, model: type[BaseModel]) -> list[Problem]:
 
 
 def _keys_beside(path: KeyPath, model: type[BaseModel]) -> Iterable[str]:
-    for part in path[:-1]:
+    parts = iter(path[:-1])
+    for part in parts:
         if field := model.model_fields.get(str(part)):
             model = _section_in(field.annotation) or model
+            if get_origin(field.annotation) is dict:
+                next(parts, None)  # a name that the user chose
     return model.model_fields
 
 

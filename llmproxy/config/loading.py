@@ -3,15 +3,26 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from llmproxy.config.document import parse_document
-from llmproxy.config.errors import ConfigError, Problem, validate
+from llmproxy.config.errors import ConfigError, KeyPath, Problem, validate
 from llmproxy.config.schema import Config
 from llmproxy.config.values import Address, Context, parse_address
 
 DEFAULT_POOL = "default"
 _MAX_FILE = 4 * 2**20
+_PLAIN_KEYS = MappingProxyType(
+    {
+        "admin": ("admin", "listen"),
+        "admin_key": ("admin", "key"),
+        "state": ("state", "url"),
+        "log_level": ("log", "level"),
+        "log_format": ("log", "format"),
+        "access_log": ("log", "access"),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,31 @@ class Overrides:
     log_level: str | None = None
     log_format: str | None = None
     access_log: str | bool | None = None
+
+    def places(self) -> dict[KeyPath, str]:
+        """The config keys that these set, each with what to call it in an error."""
+        pool = ("pools", DEFAULT_POOL)
+        keys: dict[str, KeyPath] = {
+            **_PLAIN_KEYS,
+            "host": ("listen", "host"),
+            "port": ("listen", "port"),
+            "api_key": ("auth",),
+            "backend_key": (*pool, "api_key"),
+            "reuse_port": ("reuse_port",),
+            "scheduler": (*pool, "scheduler"),
+        }
+        sources = ["backend"] * bool(self.backend) + ["backends_file"] * bool(self.backends_file)
+        places = {
+            (*pool, "discovery", index): _flag(name)
+            for index, name in enumerate(sources + ["dns"] * len(self.dns))
+        }
+        return places | {
+            key: _flag(name) for name, key in keys.items() if getattr(self, name) not in (None, ())
+        }
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')} (LLMPROXY_{name.upper()})"
 
 
 @dataclass(frozen=True)
@@ -70,23 +106,18 @@ class ConfigSource:
 
 
 def _section(document: dict[str, Any], name: str) -> dict[str, Any]:
-    section = document.setdefault(name, {})
+    if document.get(name) is None:
+        document[name] = {}
+    section = document[name]
     if not isinstance(section, dict):
         raise ConfigError([Problem((name,), "must be a mapping, such as {key: value}")])
     return section
 
 
 def _override_keys(document: dict[str, Any], flags: Overrides) -> None:
-    for section, key, value in (
-        ("admin", "listen", flags.admin),
-        ("admin", "key", flags.admin_key),
-        ("state", "url", flags.state),
-        ("log", "level", flags.log_level),
-        ("log", "format", flags.log_format),
-        ("log", "access", flags.access_log),
-    ):
-        if value is not None:
-            _section(document, section)[key] = value
+    for name, (section, key) in _PLAIN_KEYS.items():
+        if (value := getattr(flags, name)) is not None:
+            _section(document, section)[key] = str(value).lower() if section == "log" else value
     if flags.api_key:
         keys = [{"name": f"key-{number}", "key": key} for number, key in enumerate(flags.api_key, 1)]
         _section(document, "auth")["keys"] = keys
@@ -98,10 +129,23 @@ def _override_listener(document: dict[str, Any], flags: Overrides) -> None:
     if flags.host is None and flags.port is None:
         return
     try:
-        listen: Address = parse_address(document.get("listen", Config.model_fields["listen"].default))
+        listen: Address = parse_address(document.get("listen") or Config.model_fields["listen"].default)
     except ValueError:
         return  # the schema reports it
-    document["listen"] = f"[{(flags.host or listen.host).strip('[]')}]:{flags.port or listen.port}"
+    for name, text, fix in (
+        ("port", f":{flags.port or 0}", "a port; write a number from 0 to 65535"),
+        (
+            "host",
+            f"[{(flags.host or 'unset').strip('[]')}]:0",
+            "a host; write a name or an address, with no port",
+        ),
+    ):
+        if given := getattr(flags, name):
+            try:
+                listen = listen._replace(**{name: getattr(parse_address(text), name)})
+            except ValueError:
+                raise ConfigError([Problem(("listen", name), f"{given!r} is not {fix}")]) from None
+    document["listen"] = listen
 
 
 def _override_pools(document: dict[str, Any], flags: Overrides) -> None:
@@ -114,7 +158,8 @@ def _override_pools(document: dict[str, Any], flags: Overrides) -> None:
     for target in flags.dns:
         name, colon, port = target.rpartition(":")
         if not colon and not target.startswith("_"):
-            raise ConfigError(f"--dns {target}: add the port, as in {target}:8000")
+            place = ("pools", DEFAULT_POOL, "discovery", len(sources))
+            raise ConfigError([Problem(place, f"add the port, as in {target}:8000")])
         query = {"name": name, "port": port} if colon else {"name": target, "record": "SRV"}
         sources.append({"type": "dns", **query})
     if sources:

@@ -18,17 +18,31 @@ from pydantic import (
     SecretStr,
     ValidationInfo,
     WithJsonSchema,
+    model_validator,
 )
+from pydantic_core import CoreSchema, core_schema
 
+# In a JSON Schema, stands for any plugin of the kind that it names.
+PLUGIN_KIND = "x-plugin"
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-_QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*")
+_QUANTITY = re.compile(r"\s*((?:\d{1,18}(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-z]*)\s*")
+
+_HOST = re.compile(r"[\w.-]*|\[[\w.-]+\]|\[[0-9a-fA-F.]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*(?:%[\w.-]+)?\]")
 
 
 class Section(BaseModel):
     """A mapping in the config. Unknown keys are errors."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_is_default(cls, value: object) -> object:
+        # An unknown key stays, to be reported: YAML reads `{idle:5s}` as one key with no value.
+        if not isinstance(value, dict):
+            return value
+        return {key: item for key, item in value.items() if item is not None or key not in cls.model_fields}
 
 
 class PluginBuilder(Protocol):
@@ -80,7 +94,7 @@ def parse_address(value: object) -> Address:
     if isinstance(value, Address):
         return value
     host, colon, port = str(value).strip().removeprefix("http://").rstrip("/").rpartition(":")
-    if not (port.isascii() and port.isdigit() and int(port) < 65536) or "/" in host:
+    if not (re.fullmatch(r"[0-9]{1,5}", port) and int(port) < 65536 and _HOST.fullmatch(host)):
         raise ValueError(
             f"{value!r} is not an address; write HOST:PORT, such as 127.0.0.1:8080 or [::1]:8080"
         )
@@ -89,7 +103,12 @@ def parse_address(value: object) -> Address:
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
     folder = info.context.folder if isinstance(info.context, Context) else Path.cwd()
-    return folder / path.expanduser()
+    if not str(path).isprintable():
+        raise ValueError("the path has a control character; write backslashes in single quotes")
+    try:
+        return folder / path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path.parts[0]} is no user's home folder; write the full path") from None
 
 
 def _header_safe(secret: SecretStr) -> SecretStr:
@@ -102,14 +121,24 @@ def _header_safe(secret: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
-def nested_plugin(kind: str) -> PlainValidator:
-    """Marks a plugin's parameter as another plugin: `Annotated[Filter, nested_plugin("filter")]`."""
+@dataclass(frozen=True)
+class _NestedPlugin:
+    kind: str
 
-    def build(spec: object, info: ValidationInfo) -> Any:
+    def __get_pydantic_core_schema__(self, source: object, handler: object) -> CoreSchema:
+        return core_schema.with_info_plain_validator_function(self._build)
+
+    def __get_pydantic_json_schema__(self, schema: object, handler: object) -> dict[str, str]:
+        return {PLUGIN_KIND: self.kind}
+
+    def _build(self, spec: object, info: ValidationInfo) -> Any:
         assert isinstance(info.context, Context) and info.context.build_plugin
-        return info.context.build_plugin(kind, spec)
+        return info.context.build_plugin(self.kind, spec)
 
-    return PlainValidator(build)
+
+def nested_plugin(kind: str) -> object:
+    """Marks a plugin's parameter as another plugin: `Annotated[Filter, nested_plugin("filter")]`."""
+    return _NestedPlugin(kind)
 
 
 _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
