@@ -1,0 +1,136 @@
+"""The docs, the examples and the JSON Schema agree with the code."""
+
+import argparse
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, get_args, get_origin
+
+import pytest
+import yaml
+from pydantic import BaseModel, TypeAdapter
+
+from llmproxy import plugins
+from llmproxy.app.json_schema import config_schema
+from llmproxy.app.plan import load_plan
+from llmproxy.cli.options import add_config_arguments
+from llmproxy.config.loading import ConfigSource
+from llmproxy.config.schema import Config
+from tests.support.fleet import make_pool, make_request, spec
+
+ROOT = Path(__file__).parents[1]
+REFERENCE, PLUGINS = ROOT / "docs/configuration.md", ROOT / "docs/plugins.md"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def rows(text):
+    """The cells of the table rows that begin with code."""
+    return [line[2:-2].split(" | ") for line in text.splitlines() if line.startswith("| `")]
+
+
+def code(cell):
+    return re.findall(r"`([^`]+)`", cell)
+
+
+def sections(page):
+    parts = (part.partition("\n") for part in page.read_text("utf-8").split("\n## "))
+    return {title: text for title, _, text in parts}
+
+
+CONFIGS = {path.name: path.read_text("utf-8") for path in sorted(ROOT.glob("config/examples/*.yaml"))} | {
+    f"{page.name}-{number}": block
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for number, block in enumerate(blocks(page, "yaml"), 1)
+    if re.search(r"^pools:", block, re.MULTILINE)
+}
+
+
+@pytest.fixture
+def thrifty(tmp_path, monkeypatch):
+    (tmp_path / "thrifty.py").write_text(blocks(PLUGINS, "python")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    sys.modules.pop("thrifty", None)
+
+
+@pytest.mark.parametrize("text", CONFIGS.values(), ids=CONFIGS)
+def test_every_example_config_loads(text, tmp_path, thrifty):
+    (path := tmp_path / "llmproxy.yaml").write_text(text, "utf-8")
+    names = re.findall(r"\$\{(\w+)\}", text)
+    environ = {name: f"http://{name.lower()}:8000" if "URL" in name else name for name in names}
+    assert load_plan(ConfigSource(path, environ=environ)).pools
+
+
+async def test_the_example_plugin_routes_to_the_cheap_endpoint(thrifty, backend, proxy):
+    config = yaml.safe_load(blocks(PLUGINS, "yaml")[0])
+    for entry in config["pools"]["default"]["discovery"][0]["endpoints"]:
+        entry["url"] = (await backend()).url
+    gateway = await proxy(**config)
+    assert {await gateway.served_by() for _ in range(10)} == {"spot"}
+
+
+def test_the_public_surface_is_the_documented_one():
+    page, pool = sections(PLUGINS), make_pool(None)
+    surface = {code(row[0])[0]: code(row[1]) for row in rows(page["The public surface"])}
+    assert {*surface, *(code(row[0])[0] for row in rows(page["Contracts"]))} == set(plugins.__all__)
+    samples = [make_request(pool), pool.endpoints[0], pool, spec("A"), plugins.Refused(429, "code", "text")]
+    by_name = vars(plugins) | {type(sample).__name__: sample for sample in samples}
+    for name, members in surface.items():
+        assert [each for each in members if not hasattr(by_name[name], each.partition("(")[0])] == []
+
+
+def test_every_flag_is_documented_with_its_variable():
+    add_config_arguments(parser := argparse.ArgumentParser(add_help=False))
+    documented = {
+        code(variable)[0]: [flag.split()[0] for flag in code(flags)]
+        for flags, variable, _ in rows(sections(REFERENCE)["Flags and variables"])
+    }
+    assert documented == {f"LLMPROXY_{each.dest.upper()}": each.option_strings for each in parser._actions}
+
+
+def fields_of(model, prefix=""):
+    for name, field in model.model_fields.items():
+        kinds = (field.annotation, *get_args(field.annotation))
+        if inner := [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]:
+            step = {dict: ".NAME.", tuple: "[]."}.get(get_origin(field.annotation), ".")
+            yield from fields_of(inner[0], prefix + name + step)
+        else:
+            yield prefix + name, field
+
+
+def documented_defaults():
+    for title, text in sections(REFERENCE).items():
+        if title.startswith(("Top-level", "Under")):
+            for keys, default, _ in rows(text):
+                yield from ((".".join([*code(title), key]), default) for key in code(keys))
+
+
+def test_every_key_is_documented_with_its_default():
+    documented, fields = dict(documented_defaults()), dict(fields_of(Config))
+    assert documented.keys() == fields.keys()
+    for key, field in fields.items():
+        if documented[key] == "inherited":
+            assert field.default == fields[key.removeprefix("pools.NAME.")].default, key
+        elif field.is_required() or field.default in (None, ""):
+            assert documented[key] == ("required" if field.is_required() else "-"), key
+        else:
+            kind = TypeAdapter(Annotated[field.annotation, *field.metadata, None])
+            assert kind.validate_python(yaml.safe_load(documented[key].strip("`"))) == field.default, key
+
+
+def test_the_json_schema_is_current():
+    is_current = json.loads((ROOT / "config/llmproxy.schema.json").read_text()) == config_schema()
+    assert is_current, "run: python -m llmproxy.app.json_schema > config/llmproxy.schema.json"
+
+
+def test_the_json_schema_has_the_plugins_parameters_and_no_loose_reference():
+    schema = config_schema()
+    cases = [case["then"]["properties"] for case in schema["$defs"]["filter"]["anyOf"][1]["allOf"]]
+    filters = {case["type"]["const"]: case for case in cases}
+    assert filters["low-queue"]["threshold"]["default"] == 128
+    assert filters["branch"]["then"]["items"] == {"$ref": "#/$defs/filter"}
+    assert set(re.findall(r'"#/\$defs/([^"]+)"', json.dumps(schema))) == set(schema["$defs"])
