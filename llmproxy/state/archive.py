@@ -1,6 +1,7 @@
 """Sessions and response owners as keys in the store: saving them, and fetching those that a request names."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
@@ -14,6 +15,7 @@ Name = tuple[Kind, bytes]
 
 _BATCH = 256
 _REFILL_PAUSE = 0.005
+_WRITE_DELAY = 5.0  # an entry reaches the store some time after it was written here
 # The index, a sorted set by time of writing, lets the later of two writes win, and the oldest keys go when
 # there are too many. An entry from the future, left by a clock that was set back, does not win.
 _SAVE = """
@@ -44,6 +46,7 @@ class Archive:
     def __init__(self, store: Store, sessions: Sessions) -> None:
         self._store, self._sessions = store, sessions
         self.ignored = 0
+        self._doubtful_since = math.inf
         self._wanted: set[Name] = set()
         self._asked, self._fetched, self._out_of_step = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
@@ -88,8 +91,9 @@ class Archive:
                 except ValueError:
                     self.ignored += 1
 
-    def reconcile(self) -> None:
-        """Has every entry compared with the store's, in the background. On both sides the later one stays."""
+    def reconcile(self, since: float = -math.inf) -> None:
+        """Has our entries compared with the store's, in the background. On both sides the later one stays."""
+        self._doubtful_since = min(self._doubtful_since, since - _WRITE_DELAY)
         self._out_of_step.set()
 
     async def reconcile_forever(self) -> None:
@@ -97,10 +101,12 @@ class Archive:
             await self._out_of_step.wait()
             await self._store.until_up()
             self._out_of_step.clear()
+            since, self._doubtful_since = self._doubtful_since, math.inf
             for kind, entries in self._sessions.maps.items():
                 keys = entries.walk()
                 while batch := list(islice(keys, _BATCH)):
-                    await self._reconcile(kind, batch)
+                    if doubtful := [key for key in batch if entries.written(key) >= since]:
+                        await self._reconcile(kind, doubtful)
                     await asyncio.sleep(_REFILL_PAUSE)
 
     async def _reconcile(self, kind: Kind, keys: list[bytes]) -> None:

@@ -38,6 +38,7 @@ class Replica:
         self._publisher = Publisher(store, self.outbox, self._archive)
         self._follower = Follower(store, sessions, self._peers, on_gap=self._archive.reconcile)
         store.on_loss.append(self._archive.reconcile)
+        store.on_rejoin.append(self._archive.reconcile)
         sessions.share(self)
         recorder.page.sources.append(self._metrics)
 

@@ -54,11 +54,13 @@ class Store:
         self.errors = 0
         # Called when the store turns out to have lost data: it was emptied, restarted or failed over.
         self.on_loss: list[Callable[[], None]] = []
+        # Called after an outage, with the moment of the last check before it. Later writes may be lost.
+        self.on_rejoin: list[Callable[[float], None]] = []
         self._client, self._tasks = Client(self._url), Tasks()
         self._prefix = f"{config.prefix}:v{FORMAT}:"
         self._patience = max(_PATIENCE, config.timeout)
         self._up, self._tried = asyncio.Event(), asyncio.Event()
-        self._checks = 0
+        self._checks, self._checked_at = 0, 0.0
         self._clock_offset = float("-inf")
 
     @property
@@ -145,6 +147,9 @@ class Store:
         if not self.up:
             log.info("Joined the store at %s as replica %s", self._url, self.replica_id)
             self._up.set()
+            for rejoined in self.on_rejoin if self._checked_at else ():
+                rejoined(self._checked_at)
+        self._checked_at = asked
         if lost:
             log.warning("The store at %s has lost data, and is being refilled", self._url)
             for callback in self.on_loss:
