@@ -1,11 +1,15 @@
 """A back end that does almost nothing, so that the router in front of it is what gets measured.
 
-`GET /served` counts the replies and events sent on all of its ports.
+`GET /served` counts the replies, events and metrics pages sent on all of its ports.
+`GET /flood/SECONDS` sends events on every open stream as fast as it can for that long, and then ends them.
 """
 
+import argparse
 import asyncio
-import sys
+import time
 from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import cast
 
 import httptools
@@ -48,17 +52,21 @@ def _completion(prompt_tokens: int) -> bytes:
     return _reply(orjson.dumps({**_HEAD, "object": "chat.completion", "choices": [choice], "usage": usage}))
 
 
-def _pages() -> dict[bytes, bytes]:
+def _pages(recording: Path | None) -> dict[bytes, bytes]:
     card = {
         "id": SimSettings.model,
         "object": "model",
         "owned_by": "vllm",
         "max_model_len": SimSettings.max_model_len,
     }
+    if recording:
+        metrics = recording.read_bytes().partition(b"\r\n\r\n")[2]
+    else:
+        metrics = MetricsPage(Model(SimSettings())).render()
     return {
         b"/health": _reply(b""),
         b"/v1/models": _reply(orjson.dumps({"object": "list", "data": [card]})),
-        b"/metrics": _reply(MetricsPage(Model(SimSettings())).render(), b"text/plain"),
+        b"/metrics": _reply(metrics, b"text/plain"),
     }
 
 
@@ -66,13 +74,29 @@ EVENT = _event(None)
 _EVENT_CHUNK = _chunk(EVENT)
 
 
+@dataclass
+class _BackEnd:
+    pages: dict[bytes, bytes]
+    event_seconds: float
+    served: Counter[str] = field(default_factory=lambda: Counter(requests=0, events=0, scrapes=0))
+    streams: set["_Connection"] = field(default_factory=set)
+
+    def flood(self, until: float) -> None:
+        last = time.monotonic() >= until
+        for stream in list(self.streams):
+            stream.send_event(last)
+        if not last:
+            # The loop writes between rounds, so that each event leaves in a packet of its own.
+            asyncio.get_running_loop().call_soon(self.flood, until)
+
+
 class _Connection(asyncio.Protocol):
-    def __init__(self, pages: dict[bytes, bytes], served: Counter[str]) -> None:
-        self._pages = pages
-        self._served = served
+    def __init__(self, back_end: _BackEnd) -> None:
+        self._back_end, self._served = back_end, back_end.served
         self._parser = httptools.HttpRequestParser(self)
         self._path = b""
         self._body: list[bytes] = []
+        self._next_event: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -91,34 +115,47 @@ class _Connection(asyncio.Protocol):
         self._path, self._body = b"", []
         if path == b"/served":
             self._transport.write(_reply(orjson.dumps(self._served)))
+        elif path.startswith(b"/flood/"):
+            self._transport.write(_reply(b"{}"))
+            self._back_end.flood(time.monotonic() + float(path.removeprefix(b"/flood/")))
         elif path != b"/v1/chat/completions":
-            self._transport.write(self._pages.get(path) or _reply(b"{}", status=b"404 Not Found"))
+            self._served["scrapes"] += path == b"/metrics"
+            self._transport.write(self._back_end.pages.get(path) or _reply(b"{}", status=b"404 Not Found"))
         elif b'"stream":true' in body:
             self._transport.write(_STREAM_HEAD)
-            self._send_event(_EVENTS_PER_STREAM)
+            self._back_end.streams.add(self)
+            self._keep_pace(_EVENTS_PER_STREAM)
         else:
             self._served["requests"] += 1
             self._transport.write(_completion(len(body) // 4))
 
-    def _send_event(self, remaining: int) -> None:
-        if self._transport.is_closing():
-            return
-        self._served["events"] += 1
-        if remaining == 1:
-            self._transport.write(_chunk(_event("length") + DONE) + _chunk(b""))
-            return
-        self._transport.write(_EVENT_CHUNK)
-        asyncio.get_running_loop().call_later(EVENT_SECONDS, self._send_event, remaining - 1)
+    def _keep_pace(self, remaining: int) -> None:
+        loop = asyncio.get_running_loop()
+        self._next_event = loop.call_later(self._back_end.event_seconds, self._keep_pace, remaining - 1)
+        self.send_event(last=remaining == 1)
+
+    def send_event(self, last: bool) -> None:
+        closing = self._transport.is_closing()
+        if not closing:
+            self._served["events"] += 1
+            self._transport.write(_chunk(_event("length") + DONE) + _chunk(b"") if last else _EVENT_CHUNK)
+        if (last or closing) and self._next_event:
+            self._next_event.cancel()
+            self._back_end.streams.discard(self)
 
 
-async def _serve(ports: list[int]) -> None:
-    pages, served = _pages(), Counter(requests=0, events=0)
-    for port in ports:
+async def _serve(args: argparse.Namespace) -> None:
+    back_end = _BackEnd(_pages(args.metrics), args.event_seconds)
+    for port in args.ports:
         await asyncio.get_running_loop().create_server(
-            lambda: _Connection(pages, served), HOST, port, backlog=2048
+            lambda: _Connection(back_end), HOST, port, backlog=2048
         )
     await asyncio.Event().wait()
 
 
 if __name__ == "__main__":
-    uvloop.run(_serve([int(port) for port in sys.argv[1:]]))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.instant", description=__doc__)
+    parser.add_argument("ports", nargs="+", type=int)
+    parser.add_argument("--metrics", type=Path, help="a recorded HTTP reply, whose body /metrics serves")
+    parser.add_argument("--event-seconds", type=float, default=EVENT_SECONDS, help="default: %(default)s")
+    uvloop.run(_serve(parser.parse_args()))

@@ -1,0 +1,102 @@
+"""One whole decision, from a body's bytes to its lease, among endpoints whose prefix indexes are full."""
+
+import asyncio
+import json
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+
+import orjson
+import uvloop
+
+from benchmarks.growth.load import chat_bodies
+from benchmarks.growth.rig import LARGE_FLEET, Figure, Rig, collect_as_the_proxy_does
+from benchmarks.processes import HOST, BenchmarkError
+from benchmarks.report import percentile
+from llmproxy.admission.ticket import Ticket
+from llmproxy.app.plan import load_plan
+from llmproxy.app.proxy import Proxy
+from llmproxy.config.loading import ConfigSource, Overrides
+from llmproxy.fleet.pool import Pool
+from llmproxy.gateway.headers import new_uuid
+from llmproxy.gateway.resolve import Resolver
+from llmproxy.protocol.body import read_body
+from llmproxy.protocol.prompt import blocks_for_model
+from llmproxy.protocol.routes import Api, Route
+from llmproxy.sim.settings import SimSettings
+from llmproxy.telemetry.logs import Logs
+from llmproxy.telemetry.records import RequestRecord
+
+_PROMPT_BYTES = 100_000
+_IN_FLIGHT = 2 * LARGE_FLEET
+_TARGET_MS = 1.5
+_CHAT, _JSON = Route("/v1/chat/completions", Api.CHAT), "application/json"
+
+
+async def measure(rig: Rig, seconds: float) -> list[Figure]:
+    return await rig.run_apart(__name__, seconds / 2, *await rig.back_end(LARGE_FLEET))
+
+
+def _fill(pool: Pool, bodies: Iterator[bytes]) -> None:
+    """Every index gets the system prompt, so none of them can be passed over at its first block."""
+    for endpoint in pool.endpoints:
+        capacity, before = pool.cache_size(endpoint), -1
+        while endpoint.prefixes.size > before:
+            before, prompt = endpoint.prefixes.size, read_body(next(bodies), _JSON, _CHAT).prompt
+            endpoint.prefixes.touch(blocks_for_model(prompt, SimSettings.model), capacity)
+
+
+async def _decide(resolver: Resolver, body: bytes) -> Ticket:
+    """The steps of `Call.serve` between the body and the relay. Nothing in them yields to the loop."""
+    record = RequestRecord("benchmark", "POST", _CHAT.path)
+    ticket = resolver.resolve(record, _CHAT, {}, read_body(body, _JSON, _CHAT), None, new_uuid(), True)
+    gate = resolver.routing.destinations[record.pool].gate
+    await gate.pre_schedule(ticket)
+    await gate.admit(ticket)
+    return ticket
+
+
+async def _time_decisions(resolver: Resolver, bodies: Iterator[bytes], seconds: float) -> list[Figure]:
+    whole, without_parse, running = [], [], deque[Ticket]()
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        body, started = next(bodies), time.thread_time()
+        ticket = await _decide(resolver, body)
+        decided = time.thread_time()
+        orjson.loads(body)
+        parse = time.thread_time() - decided
+        whole.append((decided - started) * 1000)
+        without_parse.append((decided - started - parse) * 1000)
+        if len(ticket.record.attempts[0].decision.trail[-1][1]) != LARGE_FLEET:
+            raise BenchmarkError("not every endpoint was scored")
+        running.append(ticket)
+        if len(running) > _IN_FLIGHT:
+            running.popleft().release()
+    return [
+        Figure(f"CPU for 100 KB, {LARGE_FLEET} endpoints, p50", percentile(whole, 0.5), "ms", _TARGET_MS),
+        Figure("p50 without the JSON parse", percentile(without_parse, 0.5), "ms", _TARGET_MS),
+        Figure("p99", percentile(whole, 0.99), "ms"),
+    ]
+
+
+async def _main(seconds: float, endpoints: list[str]) -> list[Figure]:
+    plan = load_plan(ConfigSource(overrides=Overrides(backend=endpoints, host=HOST, port="0")))
+    collect_as_the_proxy_does()
+    proxy, bodies = Proxy(plan, Logs(sys.stderr)), chat_bodies(_PROMPT_BYTES)
+    await proxy.start()
+    try:
+        await proxy.gateway.ready.wait()
+        [pool] = proxy.pools
+        while not all(endpoint.metrics for endpoint in pool.endpoints):
+            await asyncio.sleep(0.1)
+        _fill(pool, bodies)
+        blocks = Figure("blocks in the indexes", sum(len(endpoint.prefixes) for endpoint in pool.endpoints))
+        return [*await _time_decisions(proxy.gateway.resolver, bodies, seconds), blocks]
+    finally:
+        await proxy.close()
+
+
+if __name__ == "__main__":
+    duration = float(sys.argv[1])
+    print(json.dumps(uvloop.run(asyncio.wait_for(_main(duration, sys.argv[2:]), duration + 60))))

@@ -1,0 +1,49 @@
+"""The longest that a full table of sessions holds the event loop, in CPU time: none of it ever waits."""
+
+import gc
+import json
+import time
+from collections.abc import Callable
+from functools import partial
+
+from benchmarks.growth.rig import Figure, Rig, collect_as_the_proxy_does
+from llmproxy.config import schema
+from llmproxy.state.sessions import Binding, Sessions, state_key
+
+_SESSIONS = 1_000_000
+# Binding goes on after the table is full, so that evictions and the resizes they cause are timed too.
+_BINDS = 1_500_000
+_TARGET_MS = 50
+
+
+async def measure(rig: Rig, seconds: float) -> list[Figure]:
+    return await rig.run_apart(__name__)
+
+
+def _milliseconds(step: Callable[[], object]) -> float:
+    started = time.thread_time()
+    step()
+    return (time.thread_time() - started) * 1000
+
+
+def _main() -> list[Figure]:
+    collect_as_the_proxy_does()
+    config = schema.Sessions(max_entries=_SESSIONS)
+    sessions, binding = Sessions(config), Binding("demo", "default", "demo", "10.0.0.1:8000")
+    bind = max(
+        _milliseconds(partial(sessions.bind, state_key("", str(number)), binding, [], False, 0))
+        for number in range(_BINDS)
+    )
+    held, collection, sweeps = len(sessions), _milliseconds(gc.collect), []
+    while len(sessions):  # the worst case: all of them end at once
+        sweeps.append(_milliseconds(partial(sessions.maps["session"].sweep, config.ttl + 1)))
+    return [
+        Figure("held", held),
+        Figure("longest bind", bind, "ms", _TARGET_MS),
+        Figure("longest sweep", max(sweeps), "ms", _TARGET_MS),
+        Figure("full garbage collection", collection, "ms", _TARGET_MS),
+    ]
+
+
+if __name__ == "__main__":
+    print(json.dumps(_main()))
