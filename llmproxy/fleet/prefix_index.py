@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 
 from llmproxy.protocol.prompt import BLOCK_END
@@ -18,22 +18,33 @@ class PrefixIndex:
     Blocks are given last first, the order in which both touching and searching want them.
     """
 
-    __slots__ = ("_anonymous", "_holds", "_sizes", "size")
+    __slots__ = ("_anonymous", "_sizes", "size")
 
     def __init__(self) -> None:
         self._sizes: OrderedDict[int, int] = OrderedDict()
-        self._anonymous = count(-1, -1)  # hashes are never negative
-        self._holds = self._sizes.__contains__
+        self._anonymous = count(-1, -1)  # hashes are never negative or 0
         self.size = 0  # in bytes of prompt
 
     def __len__(self) -> int:
         return len(self._sizes)
 
+    @staticmethod
+    def search(indexes: Iterable["PrefixIndex"], blocks: Sequence[int]) -> list[int]:
+        """For each index, the last of the prompt's blocks that it holds, or 0."""
+        found = []
+        held, beyond = 0, blocks[-1] if blocks else 0
+        for index in indexes:
+            sizes = index._sizes
+            # Most hold the same as the one before, the system prompt or nothing: two look-ups tell.
+            if beyond in sizes or (held and held not in sizes):
+                position = bisect_left(blocks, True, key=sizes.__contains__)
+                held = blocks[position] if position < len(blocks) else 0
+                beyond = blocks[position - 1] if position else 0
+            found.append(held)
+        return found
+
     def deepest(self, blocks: Sequence[int]) -> int:
-        """The last of the prompt's blocks that is held, or 0."""
-        if not blocks or not self._holds(blocks[-1]):
-            return 0
-        return blocks[bisect_left(blocks, True, key=self._holds)]
+        return self.search((self,), blocks)[0]
 
     def match(self, blocks: Sequence[int]) -> int:
         """How many bytes at the prompt's start are held."""

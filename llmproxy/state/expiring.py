@@ -10,6 +10,7 @@ from itertools import islice, takewhile
 
 _STAMP = struct.Struct("d")
 _SHARD_SIZE = 16_384
+_SWEPT_AT_ONCE = 4096
 
 
 class ExpiringMap:
@@ -60,9 +61,11 @@ class ExpiringMap:
         self._shard(key).pop(key, None)
 
     def sweep(self, now: float) -> None:
-        """Clears the ended entries of one shard; the next call takes the next."""
-        shard = self._shards[self._next_swept]
-        self._next_swept = (self._next_swept + 1) % len(self._shards)
-        ended = now - self.ttl
-        for key, _ in list(takewhile(lambda item: _STAMP.unpack_from(item[1])[0] <= ended, shard.items())):
+        """Clears some ended entries of one shard, and moves on to the next once that one has none."""
+        shard, ended = self._shards[self._next_swept], now - self.ttl
+        oldest = islice(shard, _SWEPT_AT_ONCE)
+        keys = list(takewhile(lambda key: _STAMP.unpack_from(shard[key])[0] <= ended, oldest))
+        for key in keys:
             del shard[key]
+        if len(keys) < _SWEPT_AT_ONCE:
+            self._next_swept = (self._next_swept + 1) % len(self._shards)

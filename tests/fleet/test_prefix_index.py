@@ -64,3 +64,12 @@ def test_it_agrees_with_a_plain_model_of_the_engine(prompts):
         while sum(size for _, size in held) > capacity:
             del held[0]
         assert index.size == sum(size for _, size in held)
+
+
+@given(st.lists(st.integers(0, 6), max_size=12))
+def test_searching_many_indexes_gives_what_each_holds(depths):
+    messages = [b"%d" % number * 100 for number in range(6)]
+    indexes = [PrefixIndex() for _ in depths]
+    for index, depth in zip(indexes, depths, strict=True):
+        index.touch(blocks(*messages[:depth]), ROOMY)
+    assert PrefixIndex.search(indexes, blocks(*messages)) == [[0, *hash_blocks(messages)][n] for n in depths]
