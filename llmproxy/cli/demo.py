@@ -5,7 +5,11 @@ import argparse
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, help="port of the gateway (default: 8080, or a free one)")
-    parser.add_argument("--admin", metavar="HOST:PORT", help="the dashboard (default: 8081, or a free port)")
+    parser.add_argument(
+        "--admin",
+        metavar="HOST:PORT",
+        help="loopback address of the dashboard (default: port 8081, or a free one)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -5,7 +5,6 @@ import socket
 import pytest
 
 from llmproxy.errors import CommandError
-from llmproxy.gateway.workers import INLINE_BODY
 from llmproxy.telemetry import records
 from tests.support.backend import DONE, event, vllm_metrics
 from tests.support.proxy import chat_body, pool_of
@@ -145,7 +144,7 @@ async def test_a_dry_run_reads_a_large_body_sent_as_curl_sends_it(with_admin, ba
     headers = {"Content-Type": "application/x-www-form-urlencoded"}
 
     async def body():
-        yield json.dumps(chat_body("x" * (INLINE_BODY + 1))).encode()
+        yield json.dumps(chat_body("x" * 3 * 2**20)).encode()
 
     reply = await running.admin.post("/api/explain", data=body(), headers=headers, expect100=True)
     assert (await reply.json())["endpoint"] == "a"

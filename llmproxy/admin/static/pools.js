@@ -1,7 +1,7 @@
 import { bar, empty, h, headings, pill } from "./dom.js";
 import { NONE, count, percent } from "./format.js";
 
-const TONES = { ready: "good", awake: "good", ejected: "bad", draining: "warn", asleep: "accent" };
+const TONES = { ready: "good", awake: "good", ejected: "bad", unready: "bad", draining: "warn", asleep: "accent" };
 const PLACE = ["region", "zone", "rack", "hostname"];
 const MODELS_SHOWN = 3;
 // The load that fills a bar, unless an endpoint has more.
@@ -32,6 +32,8 @@ function card(pool, endpoints) {
 
 function noEndpoints({ phase }) {
   if (phase === "asleep") return empty("Asleep", "The next request wakes this pool.");
+  if (phase === "queued") return empty("Waiting to wake", "Another pool of its group has to stop first.");
+  if (phase === "stopping") return empty("Stopping", "It will sleep until the next request.");
   if (phase === "waking") return empty("Waking", "Requests wait until an endpoint is ready.");
   return empty("No endpoints", "Discovery has found none. They appear here as soon as it does.");
 }
