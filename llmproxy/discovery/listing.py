@@ -96,6 +96,10 @@ def _yaml_entries(text: str) -> Iterator[tuple[int, object]]:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ListingError(line, "there is a control character; remove it") from None
+    except ListingError:
+        raise
+    except (ValueError, OverflowError):
+        raise ListingError(loader.line + 1, "an escape names no character; remove the backslash") from None
     except RecursionError:
         raise ListingError(1, f"lists are nested too deeply; {_SHAPE}") from None
 

@@ -11,7 +11,7 @@ from llmproxy.fleet.topology import Place
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """The fields down to `session_endpoint`, and `cached_tokens`, are public. Plugins only read them."""
+    """The fields down to `session_endpoint`, `dry_run` and `cached_tokens` are public, to read."""
 
     pool: Pool
     model: str  # the name that the endpoints know, after aliases and targets
