@@ -1,5 +1,6 @@
 """Takes a request from its pool's candidates to a lease: pre-schedule, admit, filter, score, pick."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -56,9 +57,12 @@ class Gate:
         assert ticket.lease is not None
         return ticket.lease
 
-    def has_untried(self, ticket: Ticket) -> bool:
+    def has_untried(self, ticket: Ticket, not_busy_at: float = math.inf) -> bool:
         """Whether a retry could go to an endpoint on which the request has not failed."""
-        return any(endpoint not in ticket.avoid for endpoint in self._usable(ticket))
+        return any(
+            endpoint not in ticket.avoid and endpoint.health.busy_until <= not_busy_at
+            for endpoint in self._usable(ticket)
+        )
 
     def rehearse(self, ticket: Ticket) -> None:
         """Records the decision that `admit` would make now, and changes nothing."""

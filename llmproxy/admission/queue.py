@@ -53,6 +53,8 @@ class WaitQueue:
             await asyncio.wait((waiter.turn,), timeout=timeout)
         finally:
             self._remove(waiter)
+            if waiter.turn.done():
+                waiter.turn.exception()  # or asyncio would log a refusal that crossed the client's leaving
         if not waiter.turn.done():
             return False
         waiter.turn.result()

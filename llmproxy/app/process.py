@@ -22,6 +22,7 @@ _YOUNG_OBJECTS = 10_000
 
 
 def serve(source: ConfigSource) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the loop takes it: a reload must never kill
     reloader, plan, logs = Reloader(source), load_plan(source), Logs(sys.stderr)
     raise_file_limit()
     # What was loaded so far lives for ever, and requests make no cycles: collections can be few and short.

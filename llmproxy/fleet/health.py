@@ -36,7 +36,7 @@ class Health:
         self.busy_until = 0.0  # it said that it is busy: others go first until then
         self._failures = self._failed_probes = 0
         self._backoff = 0.0
-        self._retry_at = self._returned_at = 0.0
+        self._retry_at = self._returned_at = self._failed_at = 0.0
 
     def probe_passed(self, now: float) -> None:
         self._failed_probes = 0
@@ -66,9 +66,15 @@ class Health:
             self._backoff, self.returning = 0.0, False
 
     def failed(self, reason: str, now: float) -> None:
-        self._failures += 1
+        self._failures, self._failed_at = self._failures + 1, now
         if self.on_trial or self._failures >= self.rules.failures:
             self.eject(reason, now)
+
+    def erred(self, reason: str, now: float) -> None:
+        """A 500, which a bad request can earn from a sound engine: any work in between breaks the row."""
+        if self.progress_at > self._failed_at:
+            self._failures = 0
+        self.failed(reason, now)
 
     def eject(self, reason: str, now: float) -> None:
         if self.state is State.READY:

@@ -168,7 +168,7 @@ class Call:
                 record.error = failure
         if relay.first_token_at:
             record.first_token = relay.first_token_at - record.started
-        if failure or self.route.computes:
+        if (failure or self.route.computes) and not relay.judged:
             judge(lease, relay.status, failure, relay.detail, relay.heard_at, monotonic())
         if failure is None and relay.status < 300 and self.route.computes:
             usage = record.usage = relay.usage()

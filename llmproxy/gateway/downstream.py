@@ -39,11 +39,12 @@ class Source(Protocol):
 
 
 class _ClientProtocol(RequestHandler):
-    __slots__ = ("first_request_timer", "source")
+    __slots__ = ("body_is_broken", "first_request_timer", "source")
 
     def __init__(self, server: "HttpServer", **options: Any) -> None:
         super().__init__(server, **options)
         self.source: Source | None = None
+        self.body_is_broken = False
         timer = self._loop.call_later(server.request_timeout, self.force_close)
         self.first_request_timer: asyncio.TimerHandle | None = timer
 
@@ -51,6 +52,17 @@ class _ClientProtocol(RequestHandler):
         if self.first_request_timer:
             self.first_request_timer.cancel()
             self.first_request_timer = None
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._current_request is not None:
+            self.end_broken_body()
+
+    def end_broken_body(self) -> None:
+        """aiohttp queues a bad chunk's error as the next request, and leaves the body's reader waiting."""
+        if self._messages and (request := self._current_request) is not None and not request.content.is_eof():
+            self.body_is_broken = True
+            request.content.feed_eof()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -132,7 +144,10 @@ class Downstream(web.StreamResponse):
     async def prepare(self, request: web.BaseRequest) -> None:
         """Keeps a client that sends requests ahead and reads no reply from filling our buffer."""
         if self._client.writing_paused:
-            await request.writer.drain()
+            try:
+                await asyncio.wait_for(request.writer.drain(), KEEP_ALIVE)
+            except TimeoutError:
+                self._transport.abort()
 
     async def write_eof(self, data: bytes = b"") -> None:
         """The reply has been ended or cut already."""
@@ -144,9 +159,15 @@ class Downstream(web.StreamResponse):
     def feed_from(self, source: Source | None) -> None:
         self._client.source = source
 
-    def invite_body(self) -> None:
-        """Answers `Expect: 100-continue`."""
-        if self.connected and self._request.version >= HttpVersion11:
+    @property
+    def body_is_broken(self) -> bool:
+        """The request's body seems to have ended, but only because its framing went wrong."""
+        return self._client.body_is_broken
+
+    def await_body(self) -> None:
+        self._client.end_broken_body()
+        expects = self._request.headers.get("Expect", "").lower() == "100-continue"
+        if expects and self.connected and self._request.version >= HttpVersion11:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def begin(self, status: int, header_lines: bytes, length: int | None, first: bytes) -> None:
@@ -172,7 +193,12 @@ class Downstream(web.StreamResponse):
 
     def send_piece(self, piece: bytes) -> None:
         """The piece is not empty, and the source has not been told that the client left."""
-        self._transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if self._chunked else piece)
+        try:
+            self._transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if self._chunked else piece)
+        except RuntimeError:
+            # A reset transport closes a turn before `connection_lost`. Older uvloops raise in between.
+            if self.connected:
+                raise
 
     def finish(self) -> None:
         if self._chunked and self.connected:
@@ -196,7 +222,7 @@ class Downstream(web.StreamResponse):
 
     def send(self, status: int, content_type: str, body: bytes, header_lines: bytes = b"") -> None:
         """A whole reply of our own."""
-        if not self._request.content.is_eof():
+        if not self._request.content.is_eof() or self.body_is_broken:
             self._keep_alive = False  # the unread body stands where the next request would
         lines = f"Content-Type: {content_type}\r\nDate: {formatdate(usegmt=True)}\r\n".encode() + header_lines
         self.begin(status, lines, len(body), b"" if self._request.method == "HEAD" else body)

@@ -23,10 +23,11 @@ class Intake:
 class Body:
     """One request's body, counted from its first byte until `drop`."""
 
-    __slots__ = ("_config", "_counted", "_intake", "data")
+    __slots__ = ("_config", "_counted", "_intake", "_largest", "data")
 
     def __init__(self, intake: Intake, config: Config) -> None:
         self._intake, self._config = intake, config
+        self._largest = min(config.limits.max_body, config.limits.max_buffered)
         self._counted = 0
         self.data = b""
 
@@ -36,11 +37,12 @@ class Body:
             self.data = content.read_nowait()
             self._count(len(self.data))
         else:
-            if (request.content_length or 0) > self._config.limits.max_body:
+            if (request.content_length or 0) > self._largest:
                 raise self._too_large()
-            if headers.get("Expect", "").lower() == "100-continue":
-                client.invite_body()
+            client.await_body()
             self.data = await self._receive(content)
+        if client.body_is_broken:
+            raise _badly_framed()
         if (coding := headers.get("Content-Encoding")) and self.data:
             await self._decompress(coding.strip().lower())
 
@@ -58,7 +60,7 @@ class Body:
         except TimeoutError:
             raise Refused(408, "request_timeout", f"The request was not sent within {timeout:g} s.") from None
         except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
-            raise Refused(400, "invalid_http", "The request's body is not framed correctly.") from None
+            raise _badly_framed() from None
         return b"".join(pieces)
 
     async def _decompress(self, coding: str) -> None:
@@ -71,12 +73,12 @@ class Body:
         decoder = Decoder()
         try:
             async with self._intake.decoding:
-                data = await asyncio.to_thread(decoder.decode, self.data, self._config.limits.max_body)
+                data = await asyncio.to_thread(decoder.decode, self.data, self._largest)
         except TooLarge:
             raise self._too_large() from None
         except ValueError:
             data = None
-        if data is None or not decoder.whole:
+        if data is None or decoder.unfinished:
             raise Refused(400, "invalid_encoding", f"The request's body is not valid {coding}.")
         self.drop()
         self._count(len(data))
@@ -85,14 +87,17 @@ class Body:
     def _count(self, size: int) -> None:
         self._counted += size
         self._intake.held += size
-        if self._counted > self._config.limits.max_body:
+        if self._counted > self._largest:
             raise self._too_large()
         if self._intake.held > self._config.limits.max_buffered:
             message = "The proxy holds too many request bodies now (limits.max_buffered)."
             raise Refused(503, "buffers_full", message, retry_after=1)
 
     def _too_large(self) -> Refused:
-        limit = self._config.limits.max_body
-        return Refused(
-            413, "body_too_large", f"The request's body is larger than {limit} bytes (limits.max_body)."
-        )
+        limit = "max_body" if self._largest == self._config.limits.max_body else "max_buffered"
+        message = f"The request's body is larger than {self._largest} bytes (limits.{limit})."
+        return Refused(413, "body_too_large", message)
+
+
+def _badly_framed() -> Refused:
+    return Refused(400, "invalid_http", "The request's body is not framed correctly.")

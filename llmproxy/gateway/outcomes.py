@@ -24,6 +24,8 @@ def judge(
             endpoint.prefixes.clear()
     elif failure is Failure.TIMEOUT and health.progress_at > heard_at:
         pass  # the engine worked for others meanwhile: a long queue, not a fault
+    elif failure is Failure.SERVER_ERROR:
+        health.erred(detail, now)
     elif failure not in _NOT_ITS_FAULT:
         health.failed(detail, now)
     if health.returning or pool.returning or health.state is not endpoint.state:

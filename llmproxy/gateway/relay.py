@@ -13,7 +13,7 @@ from llmproxy.config.schema import Timeouts
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.downstream import Downstream
 from llmproxy.gateway.headers import accepts_encoding, end_to_end
-from llmproxy.gateway.outcomes import explain
+from llmproxy.gateway.outcomes import explain, judge
 from llmproxy.protocol import reply
 from llmproxy.protocol.compression import CODINGS, Decoder
 from llmproxy.protocol.errors import Refused, error_event
@@ -27,6 +27,7 @@ from llmproxy.upstream.failure import Failure
 _OPENING_HOLD = 0.05
 _LONGEST_CHECK_INTERVAL = 5.0
 _MAX_DECODED_PIECE = 16 * 2**20
+_ABORTED = "the engine aborted the request"
 
 
 class Caller(Protocol):
@@ -49,6 +50,7 @@ class Relay(Exchange):
     # Defaults stand on the class, so that a relay is quick to make.
     committed = False
     declined = False  # the reply was turned down for a retry that has been granted
+    judged = False  # the endpoint's health has been told of the outcome
     first_token_at: float | None = None  # of a stream
     heard_at = 0.0  # when the last piece came
     _flowing = False  # nothing is left to look for until the end
@@ -85,7 +87,7 @@ class Relay(Exchange):
             if name == b"content-type":
                 self._events = value[:17].lower() == b"text/event-stream"
             elif name == b"content-encoding" and (coding := value.decode("latin-1").lower()) != "identity":
-                if coding in CODINGS and not accepts_encoding(self._caller.accept_encoding, coding):
+                if coding in CODINGS and self._must_decode(coding):
                     self._decoder, self.length, dropped = Decoder(), None, dropped | {name}
                 else:
                     self._opaque = True
@@ -95,6 +97,11 @@ class Relay(Exchange):
         if self.status == 200 and not self._opaque:
             self._finder = reply.FirstTokenFinder() if self._events else None
             self._wants_id = self._caller.route.path == "/v1/responses"
+
+    def _must_decode(self, coding: str) -> bool:
+        # A stored response's id must be read even from a back end that compresses unasked.
+        caller = self._caller
+        return caller.route.api is Api.RESPONSES or not accepts_encoding(caller.accept_encoding, coding)
 
     def on_body(self, piece: bytes) -> None:
         """Runs for every event of every stream."""
@@ -147,9 +154,16 @@ class Relay(Exchange):
         return True
 
     def _decline(self, failure: Failure) -> bool:
-        if not self.committed and self._grant_retry(failure):
+        if self.committed:
+            return False
+        detail = _ABORTED if failure is Failure.ABORTED else f"status {self.status}"
+        # The verdict comes first. A server that stops fails all its requests in one turn of the loop,
+        # and they move free of the retry budget only once it is known to be lost.
+        judge(self._lease, self.status, failure, detail, self.heard_at, monotonic())
+        self.judged = True
+        if self._grant_retry(failure):
             self.declined = True
-            self.end(failure, f"status {self.status}")
+            self.end(failure, detail)
         return self.declined
 
     def _commit(self) -> None:
@@ -159,6 +173,8 @@ class Relay(Exchange):
 
     def on_end(self) -> None:
         self._stop()
+        if self.failure is Failure.CLIENT_LEFT and self.committed and reply.ends_with_done(self._tail):
+            self.failure = None  # SDKs hang up at `[DONE]`, without waiting for HTTP's own ending
         if self.declined or self.failure is Failure.CLIENT_LEFT:
             return
         if self.failure is None and self._is_truncated():
@@ -169,12 +185,12 @@ class Relay(Exchange):
             if self.status >= 500:
                 self.failure, self.detail = _status_failure(self.status), f"status {self.status}"
             elif reply.was_aborted(self._tail):
-                self.failure, self.detail = Failure.ABORTED, "the engine aborted the request"
+                self.failure, self.detail = Failure.ABORTED, _ABORTED
         elif self.committed or self._held:
             self.cut(explain(self.failure, self.detail))
 
     def _is_truncated(self) -> bool:
-        if self._decoder and not self._decoder.whole:
+        if self._decoder and self._decoder.unfinished:
             return True
         if self.until_close and self.status == 200 and not self._opaque:
             api = self._caller.route.api

@@ -1,5 +1,7 @@
 """When a failed attempt is followed by another. This is asked only before a reply has committed."""
 
+from time import monotonic
+
 from llmproxy.admission.gate import Gate
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import Retries
@@ -62,8 +64,12 @@ class Attempts:
         lost = lease.was_ready and endpoint.state is not State.READY and elsewhere
         if lost or failure is Failure.STALE or failure in _NEVER_SENT:
             return True
-        self._charged = self._budget.withdraw()
-        return self._charged
+        # So does all that one server turns away. When the whole fleet is busy, the budget holds.
+        if failure is Failure.BUSY and self._gate.has_untried(ticket, not_busy_at=monotonic()):
+            return True
+        granted = self._budget.withdraw()
+        self._charged |= granted
+        return granted
 
     def succeeded(self) -> None:
         if self._charged:

@@ -14,9 +14,20 @@ from llmproxy.protocol.errors import Refused
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Even the costliest JSON of this size holds the loop for only some tens of milliseconds.
-INLINE_BODY = 2 * 2**20
+# Parsing costs by the byte, but far more by the value: `[{},{},...]` takes a microsecond a byte.
+# Within these limits a body holds the loop for some tens of milliseconds at most.
+_ALWAYS_INLINE, INLINE_BODY = 32 * 1024, 2 * 2**20
+_MOST_INLINE_VALUES = 16_000
+_SAMPLE_STEP = 127  # a prime, so that it does not fall in step with a repeated value
 _WORKERS = 2
+
+
+def _is_costly(body: bytes) -> bool:
+    if len(body) > INLINE_BODY:
+        return True
+    sample = body[::_SAMPLE_STEP]
+    # Commas part the values of JSON, and line feeds those of a form.
+    return (sample.count(b",") + sample.count(b"\n")) * _SAMPLE_STEP > _MOST_INLINE_VALUES
 
 
 def _end_with_parent() -> None:
@@ -40,7 +51,7 @@ class Workers:
     async def run(
         self, work: Callable[Concatenate[bytes, P], T], body: bytes, *args: P.args, **kw: P.kwargs
     ) -> T:
-        if len(body) <= INLINE_BODY:
+        if len(body) <= _ALWAYS_INLINE or not _is_costly(body):
             return work(body, *args, **kw)
         for _ in range(2):  # the first try may only find that a worker died since the last body
             try:

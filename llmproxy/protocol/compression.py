@@ -16,10 +16,7 @@ class Decoder:
     def __init__(self) -> None:
         self._member = zlib.decompressobj(_ANY_HEADER)
         self._members = 1
-
-    @property
-    def whole(self) -> bool:
-        return self._member.eof
+        self.unfinished = False  # the data so far stops inside a member
 
     def decode(self, data: bytes, limit: int) -> bytes:
         """Raises TooLarge past `limit` bytes, and ValueError for what is not gzip or deflate."""
@@ -36,5 +33,5 @@ class Decoder:
             limit -= len(pieces[-1])
             if limit < 0:
                 raise TooLarge
-            data = self._member.unused_data
+            data, self.unfinished = self._member.unused_data, not self._member.eof
         return b"".join(pieces)

@@ -65,6 +65,10 @@ def at_event_boundary(tail: bytes) -> bool:
     return not tail or tail.endswith((b"\n\n", b"\n\r\n", b"\r\r"))
 
 
+def ends_with_done(tail: bytes) -> bool:
+    return tail.rstrip().endswith((b"\ndata: [DONE]", b"\ndata:[DONE]"))
+
+
 def has_last_event(tail: bytes, api: Api) -> bool:
     """For a stream whose end HTTP does not mark: whether its own last event came."""
     if api is Api.RESPONSES:

@@ -22,6 +22,11 @@ class Connection(asyncio.Protocol):
         self.on_data: Callable[[bytes], None] | None = None
         self.on_close: Callable[[BaseException | None], None] | None = None
 
+    @property
+    def usable(self) -> bool:
+        """The transport closes a turn of the loop before we are told."""
+        return not self.closed and not self.transport.is_closing()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         raw = transport.get_extra_info("socket")

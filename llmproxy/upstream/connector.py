@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import socket
 import ssl
 from collections import deque
 from time import monotonic
@@ -13,6 +14,15 @@ from llmproxy.upstream.failure import ConnectError, Failure
 # vLLM and llama.cpp close an idle connection after 5 s. Using one near that moment is a race.
 MAX_IDLE = 4.0
 _OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+def _out_of_descriptors() -> bool:
+    """A name's look-up, or a try of several addresses, fails without saying that this was why."""
+    try:
+        socket.socket().close()
+    except OSError as error:
+        return error.errno in _OUR_LIMITS
+    return False
 
 
 class Connector:
@@ -36,7 +46,7 @@ class Connector:
         idle = self._idle.get(url)
         while idle:
             connection = idle.pop()
-            if not connection.closed and monotonic() - connection.idle_since < MAX_IDLE:
+            if connection.usable and monotonic() - connection.idle_since < MAX_IDLE:
                 return connection
             connection.close()
         return None
@@ -55,7 +65,8 @@ class Connector:
         except ConnectionRefusedError:
             raise ConnectError(Failure.REFUSED, "connection refused") from None
         except OSError as error:
-            failure = Failure.EXHAUSTED if error.errno in _OUR_LIMITS else Failure.UNREACHABLE
+            ours = error.errno in _OUR_LIMITS or _out_of_descriptors()
+            failure = Failure.EXHAUSTED if ours else Failure.UNREACHABLE
             raise ConnectError(failure, error.strerror or str(error) or type(error).__name__) from None
         return connection
 

@@ -60,7 +60,7 @@ class Exchange(ABC):
         except ConnectError as error:
             self.end(error.failure, str(error))
             return
-        if connection.closed:
+        if not connection.usable:
             self.end(Failure.RESET, "the connection was closed at once")
             return
         self._ended = asyncio.get_running_loop().create_future()
@@ -76,7 +76,7 @@ class Exchange(ABC):
             del self._parser  # it refers back to us, and a cycle would wait for the collector
             connection.on_data = connection.on_close = None
             # A back end may answer before it has read the whole request; the rest would poison the next.
-            if self._reusable and not connection.closed and not connection.transport.get_write_buffer_size():
+            if self._reusable and connection.usable and not connection.transport.get_write_buffer_size():
                 connector.keep(url, connection)
             else:
                 connection.close()
