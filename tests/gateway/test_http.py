@@ -1,0 +1,247 @@
+"""The proxy as an HTTP intermediary: framing, connections, disconnects and back-pressure."""
+
+import asyncio
+import json
+import os
+import select
+import socket
+
+import pytest
+
+from tests.gateway.wire import (
+    Held,
+    arrived,
+    connected,
+    exchange,
+    hanging,
+    hanging_after_an_event,
+    read_head,
+    read_reply,
+    replying,
+    request,
+    reset,
+)
+from tests.support.backend import DONE, event
+from tests.support.proxy import chat_body
+from tests.support.waiting import eventually
+
+STREAM = chat_body(stream=True)
+WHOLE = event("Hello") + event("!", "stop") + DONE
+BODY = json.dumps(chat_body()).encode()
+
+
+async def test_an_http_1_0_client_gets_a_stream_without_chunks(backend, proxy):
+    reply = await exchange(await proxy(await backend()), request(STREAM, version="1.0"))
+    assert (reply.body, reply.headers["Connection"]) == (WHOLE, "close")
+    assert "Transfer-Encoding" not in reply.headers
+
+
+async def test_an_http_1_0_client_may_keep_its_connection(backend, proxy):
+    gateway = await proxy(await backend())
+    async with connected(gateway) as (reader, writer):
+        for _ in range(2):
+            writer.write(request(None, "Connection: keep-alive", version="1.0"))
+            assert (await read_reply(reader)).headers["Connection"] == "keep-alive"
+
+
+async def test_an_http_1_0_client_is_reset_when_its_stream_is_cut(backend, proxy):
+    a = await backend(script=hanging_after_an_event)
+    async with connected(await proxy(a), request(STREAM, version="1.0")) as (reader, _):
+        await reader.readuntil(event())
+        a.requests[0].close()
+        with pytest.raises(ConnectionResetError):
+            await reader.read()
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "whole"),
+    [
+        ("application/json", b'{"a":1}', True),
+        ("text/event-stream", WHOLE, True),
+        ("text/event-stream", event(), False),
+    ],
+    ids=["json", "whole stream", "half a stream"],
+)
+async def test_a_close_delimited_reply_is_framed_anew(backend, proxy, kind, body, whole):
+    async def script(received):
+        await received.write(b"HTTP/1.0 200 OK\r\ncontent-type: %b\r\n\r\n%b" % (kind.encode(), body))
+        received.close()
+
+    gateway = await proxy(await backend(script=script))
+    if whole:
+        async with connected(gateway, request() * 2) as (reader, _):
+            assert [(await read_reply(reader)).body for _ in range(2)] == [body, body]
+    else:
+        with pytest.raises(asyncio.IncompleteReadError):
+            await exchange(gateway, request())
+
+
+async def test_pipelined_requests_are_answered_in_order(backend, proxy):
+    async def echo(received):
+        await (received.stream if received.json["n"] % 2 else received.reply)(received.body)
+
+    gateway = await proxy(await backend(script=echo))
+    bodies = [chat_body(n=n, model="m" if n % 7 else "missing") for n in range(60)]
+    async with connected(gateway, b"".join(map(request, bodies))) as (reader, _):
+        for body in bodies:
+            reply = await read_reply(reader)
+            assert json.loads(reply.body) == body if body["model"] == "m" else reply.status == 404
+
+
+async def test_a_body_is_invited_only_if_it_would_be_taken(backend, proxy):
+    a = await backend()
+    gateway = await proxy(a, limits={"max_body": 1000})
+
+    def head(length):
+        return request(b"", "Expect: 100-continue", f"Content-Length: {length}", length=False)
+
+    async with connected(gateway, head(len(BODY))) as (reader, writer):
+        assert (await read_head(reader))[0] == 100
+        writer.write(BODY)
+        assert (await read_reply(reader)).status == 200
+    assert "Expect" not in a.requests[0].headers
+    assert (await exchange(gateway, head(1001))).status == 413
+
+
+async def test_interim_replies_and_trailers_are_dropped(backend, proxy):
+    data = b"HTTP/1.1 103 Early Hints\r\nlink: x\r\n\r\nHTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
+    data += b"2;note\r\n{}\r\n0\r\nlate: 1\r\n\r\n"
+    reply = await exchange(await proxy(await backend(script=lambda r: r.write(data))), request())
+    assert (reply.status, reply.body) == (200, b"{}")
+    assert "link" not in reply.headers and "late" not in reply.headers
+
+
+async def test_hop_by_hop_headers_stop_here_and_the_rest_pass(backend, proxy):
+    sent = {"connection": "x-hop", "x-hop": 1, "keep-alive": "timeout=5", "x-kept": "é", "set-cookie": "a=1"}
+    a = await backend(script=replying(200, headers=sent))
+    gateway = await proxy(a)
+    hops = ["Connection: X-Hop", "X-Hop: 1", "TE: trailers", "Keep-Alive: 1", "Proxy-Authorization: Basic x"]
+    reply = await exchange(gateway, request(None, *hops, "X-Kept: é", "X-Kept: 2", "X-Request-Id: mine"))
+    seen = a.requests[0].headers
+    assert not [line for line in hops if line.partition(":")[0] in seen]
+    assert (seen.getall("X-Kept"), seen.getall("X-Request-Id")) == (["é", "2"], ["mine"])
+    assert (seen.getall("Host"), seen["Via"]) == ([f"127.0.0.1:{a.port}"], "1.1 llmproxy")
+    assert not {"x-hop", "keep-alive"} & {name.lower() for name in reply.headers}
+    assert (reply.headers["x-kept"], reply.headers["X-Request-Id"]) == ("é", "mine")
+    await exchange(gateway, request())
+    assert "Cookie" not in a.requests[1].headers
+
+
+@pytest.mark.parametrize("protocol", ["h2c", "websocket"])
+async def test_an_offer_to_upgrade_is_passed_over(backend, proxy, protocol):
+    """Java's HttpClient offers h2c with every first request."""
+    a = await backend()
+    async with connected(await proxy(a)) as (reader, writer):
+        for _ in range(2):
+            writer.write(request(BODY, "Connection: Upgrade", f"Upgrade: {protocol}"))
+            assert (await read_reply(reader)).status == 200
+    assert [(seen.body, "Upgrade" in seen.headers) for seen in a.requests] == [(BODY, False)] * 2
+
+
+async def test_a_target_in_absolute_form_is_routed_by_its_path(backend, proxy):
+    a = await backend()
+    gateway = await proxy(a)
+    assert (await exchange(gateway, request(target=f"{gateway.url}/v1/completions?a=b"))).status == 200
+    assert a.requests[0].target == "/v1/completions?a=b"
+
+
+async def test_head_and_wrong_methods(backend, proxy):
+    gateway = await proxy(await backend())
+    data = request(b"", method="HEAD", target="/v1/models") + request(b"", method="GET")
+    async with connected(gateway, data) as (reader, _):
+        assert (await read_head(reader))[0] == 200
+        reply = await read_reply(reader)
+    assert (reply.status, reply.headers["Allow"]) == (405, "POST")
+
+
+async def test_ipv6_on_both_sides(backend, proxy):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("there is no IPv6 loopback")
+    a = await backend(host="::1")
+    assert (await exchange(await proxy(a, listen="[::1]:0"), request(), host="::1")).status == 200
+    assert a.requests[0].headers["Host"] == f"[::1]:{a.port}"
+
+
+@pytest.mark.parametrize("leave", [reset, asyncio.StreamWriter.close], ids=["reset", "close"])
+@pytest.mark.parametrize(
+    ("script", "stream"), [(hanging, False), (hanging, True), (hanging_after_an_event, True)]
+)
+async def test_a_disconnect_closes_the_back_end_with_no_retry_or_penalty(
+    backend, proxy, script, stream, leave
+):
+    a = await backend(script=script)
+    gateway = await proxy(a, pool={"ejection": {"failures": 1}})
+    async with connected(gateway, request(chat_body(stream=stream))) as (reader, writer):
+        await (arrived(1, a) if script is hanging else reader.readuntil(event()))
+        leave(writer)
+        await eventually(a.requests[0].closed.is_set)
+    await gateway.until_metric("llmproxy_in_flight_requests", 0)
+    assert (len(a.requests), await gateway.metric("llmproxy_ejections_total")) == (1, 0)
+
+
+async def test_a_disconnect_that_crosses_an_event_is_not_blamed_on_the_endpoint(backend, proxy):
+    a = await backend(script=hanging_after_an_event)
+    gateway = await proxy(a, pool={"ejection": {"failures": 1}})
+    for _ in range(5):
+        with socket.create_connection(("127.0.0.1", gateway.port)) as client:
+            client.sendall(request(STREAM))
+            await eventually(lambda: select.select([client], [], [], 0)[0])
+        # Closing with unread data sent a reset. The proxy finds it and these events in one turn of its loop.
+        os.write(a.requests[-1].writer.get_extra_info("socket").fileno(), b"1\r\n\n\r\n" * 3)
+        await eventually(a.requests[-1].closed.is_set)
+    await gateway.until_metric("llmproxy_errors_total", 5)
+    assert await gateway.metric("llmproxy_errors_total", code="client_left") == 5
+    assert await gateway.metric("llmproxy_ejections_total") == 0
+
+
+class Flood:
+    """Writes until its writes stall, or far past what the sockets between could hold."""
+
+    def __init__(self):
+        self.sent, self.stalled, self.piece = 0, asyncio.Event(), event("x" * 2**16)
+
+    async def __call__(self, received):
+        await received.start_stream()
+        while not self.stalled.is_set() and self.sent < 2000:
+            self.sent += 1
+            try:
+                await asyncio.wait_for(received.send(self.piece), 0.7)
+            except TimeoutError:
+                self.stalled.set()
+        await received.end_stream()
+
+
+async def test_a_slow_reader_stalls_the_back_end_and_loses_nothing(backend, proxy):
+    flood = Flood()
+    gateway = await proxy(await backend(script=flood), timeouts={"idle": "500ms"})
+    async with connected(gateway, request(STREAM)) as (reader, _):
+        await eventually(flood.stalled.is_set)
+        clients = gateway.proxy.gateway.server.connections
+        assert max(client.transport.get_write_buffer_size() for client in clients) < 2**20
+        assert (await read_reply(reader)).body == flood.piece * flood.sent
+
+
+@pytest.mark.parametrize("leaves", [True, False])
+async def test_a_reader_that_stalled_for_good_frees_the_back_end(backend, proxy, leaves):
+    a = await backend(script=(flood := Flood()))
+    gateway = await proxy(a, timeouts={} if leaves else {"reply": "300ms", "idle": "300ms"})
+    async with connected(gateway, request(STREAM)) as (_, writer):
+        await arrived(1, a)
+        if leaves:
+            await eventually(flood.stalled.is_set)
+            writer.close()
+        await gateway.until_metric("llmproxy_errors_total", 1, code="client_left")
+        await eventually(a.requests[0].closed.is_set)
+
+
+async def test_connections_have_no_cap_and_polls_go_on_meanwhile(backend, proxy):
+    a = await backend(script=(held := Held()))
+    gateway = await proxy(a)
+    replies = await asyncio.gather(*(gateway.open_chat(stream=True) for _ in range(300)))
+    a.polls.clear()
+    await eventually(lambda: {poll.target for poll in a.polls} == {"/health", "/metrics", "/v1/models"})
+    assert await gateway.metric("llmproxy_in_flight_requests") == 300
+    held.release()
+    assert all([(await reply.read()).endswith(DONE) for reply in replies])
