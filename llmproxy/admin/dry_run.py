@@ -24,18 +24,23 @@ async def dry_run(
     request, message = ticket.request, None
     request.dry_run = True
     gate = resolver.routing.destinations[request.pool.name].gate
+    would_wait = False
     try:
         await gate.pre_schedule(ticket)
         gate.rehearse(ticket)
     except Refused as refusal:
-        record.status, record.error, message = refusal.status, refusal.code, refusal.message
+        would_wait = refusal.code == "no_endpoint" and request.pool.phase not in ("", "awake")
+        if would_wait:
+            message = f"The pool is {request.pool.phase}: a real request would wait for it to wake."
+        else:
+            record.status, record.error, message = refusal.status, refusal.code, refusal.message
     cached = {}
     for attempt in record.attempts:
         cached = {each.name: int(request.cached_tokens(each)) for each in attempt.decision.candidates}
         if chosen := attempt.decision.chosen:
             record.endpoint, record.predicted_cached = chosen, cached[chosen.name]
     record.queued = 0.0
-    would_queue = record.endpoint is not None and record.endpoint.full
+    would_queue = record.endpoint.full if record.endpoint else would_wait
     return {**explain(record, cached), "dry_run": True, "would_queue": would_queue, "message": message}
 
 

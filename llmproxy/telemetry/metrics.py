@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
+from functools import partial
 from itertools import accumulate
 from typing import Literal
 
@@ -66,11 +67,11 @@ def pool_metrics(pools: Sequence[Pool], queued: Mapping[Pool, int]) -> Iterator[
 def request_metrics(pools: Sequence[Pool], counts: Counts) -> Iterator[Metric]:
     models = list(counts.models.items())
     endpoints = {(p.name, e.name): e for p in pools for e in (*p.leaving, *p.endpoints)}
-    yield family("counter", "requests", "Ended requests. 499 means that the client left first.",
-        "pool model endpoint status",
-        [*(((pool, model, name, status), n)
-            for (pool, name), e in endpoints.items() for (model, status), n in e.requests.items()),
-         *(((*at, "", status), n) for at, m in models for status, n in m.unrouted.items())])
+    requests = partial(family, "counter", "requests", "Ended requests. 499 means that the client left first.",
+        "pool model endpoint status")
+    yield requests(((*at, "", status), n) for at, m in models for status, n in m.unrouted.items())
+    for (pool, name), e in endpoints.items():  # in parts, as this is by far the largest metric
+        yield requests(((pool, model, name, status), n) for (model, status), n in e.requests.items())
     yield family("counter", "errors", "Requests that the proxy refused or shed, and replies that were cut.",
         "pool model code", (((*at, code), n) for at, m in models for code, n in m.errors.items()))
     yield family("counter", "retries", "Failed attempts that were followed by another.",
@@ -126,10 +127,12 @@ class MetricsPage:
 
     async def render(self) -> bytes:
         """In slices, with requests served between them. A thread would hold the GIL for longer."""
-        pieces = []
+        pieces, begun = [], ""
         for metric in (metric for source in self.sources for metric in source()):
             for start in range(0, len(metric.samples) or 1, _SAMPLES_AT_ONCE):
                 text = generate_latest(_Slice(metric, start))
-                pieces.append(text.split(b"\n", 2)[2] if start else text)  # HELP and TYPE come only once
+                # HELP and TYPE come only once, also for a metric that a source yields in parts.
+                pieces.append(text.split(b"\n", 2)[2] if metric.name == begun else text)
+                begun = metric.name
                 await asyncio.sleep(0)
         return b"".join(pieces)

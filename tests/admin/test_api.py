@@ -129,6 +129,15 @@ async def test_a_dry_run_changes_nothing(with_admin, backend):
     assert {await running.served_by()} == picks
 
 
+async def test_a_dry_run_wakes_no_pool(with_admin):
+    running = await with_admin(pool={"pre_schedule": "scale-from-zero"}, models={"m": {}})
+    await running.until_metric("llmproxy_pool_phase", 1, phase="asleep")
+    decision = await dry_run(running, chat_body())
+    assert decision["would_queue"] and "asleep" in decision["message"]
+    (pool,) = (await get(running, "/api/endpoints"))["pools"]
+    assert (pool["phase"], pool["queued"]) == ("asleep", 0)
+
+
 async def test_a_dry_run_can_stand_in_for_a_client_key_and_another_route(with_admin, backend):
     running = await with_admin(await backend(), auth={"keys": [{"name": "team", "key": "k"}]})
     await running.chat(session="s", headers={"Authorization": "Bearer k"})

@@ -63,12 +63,12 @@ async def prometheus(demo, troubled, tmp_path):
         assert reply["status"] == "success", (params, reply)
         return reply["data"]
 
-    async def answers():
+    async def both_scraped():
         with suppress(aiohttp.ClientError):
-            return await ask("query", query="1")
+            return len((await ask("query", query="up == 1"))["result"]) == len(targets)
 
     try:
-        await eventually(answers, timeout=60)
+        await eventually(both_scraped, timeout=60)
         yield ask
     finally:
         process.kill()

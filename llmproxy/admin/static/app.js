@@ -61,7 +61,8 @@ function render() {
   const { state } = page;
   // The list holds still while someone reads it or aims at a row.
   const paused = page.opened || (page.listed.length && $("decisions").matches(":hover, :has(:focus-visible)"));
-  if (!paused) page.listed = state.decisions;
+  const latest = (row) => state.decisions.find(({ id }) => id === row.id) ?? row;
+  page.listed = paused ? page.listed.map(latest) : state.decisions;
   $("paused").textContent = paused ? "paused" : "";
   const fleet = `${plural(state.pools.length, "pool")} · ${plural(state.endpoints.length, "endpoint")}`;
   $("summary").textContent = `${state.version} · ${fleet}`;
