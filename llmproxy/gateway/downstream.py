@@ -193,12 +193,7 @@ class Downstream(web.StreamResponse):
 
     def send_piece(self, piece: bytes) -> None:
         """The piece is not empty, and the source has not been told that the client left."""
-        try:
-            self._transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if self._chunked else piece)
-        except RuntimeError:
-            # A reset transport closes a turn before `connection_lost`. Older uvloops raise in between.
-            if self.connected:
-                raise
+        self._transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if self._chunked else piece)
 
     def finish(self) -> None:
         if self._chunked and self.connected:
