@@ -124,6 +124,8 @@ class Proxy:
             async with asyncio.timeout(timeouts.drain):
                 await asyncio.sleep(timeouts.grace if grace else 0)
                 self.gateway.accepting = False
+                if self._first_plan.config.reuse_port:
+                    self._listener.close()  # or the kernel would go on sending us our share of connections
                 while self.gateway.busy:
                     await asyncio.sleep(0.05)
 

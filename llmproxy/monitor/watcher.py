@@ -232,6 +232,8 @@ class Watcher:
         endpoint = self._endpoint
         if not endpoint.leases or endpoint.health.stalled_for <= endpoint.health.rules.stall:
             return False
+        if monotonic() - next(iter(endpoint.leases)).queued_at <= _LONG_ENOUGH_TO_STALL:
+            return False  # a trial request gets its chance
         per_token = max(endpoint.prefill.pace.seconds_per_token * _PREFILL_SLACK, _SLOWEST_PREFILL)
         longest_prefill = max(endpoint.leases.values()) * per_token
         return endpoint.health.stalled_for > endpoint.health.rules.stall + longest_prefill
