@@ -1,14 +1,15 @@
 """The `scale-from-zero` plugin, and the gate that lets a request come back to it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from itertools import product
-from typing import Annotated
+from typing import Annotated, Any
 
 from prometheus_client import Metric
 
 from llmproxy.admission.activators.contract import Activator
-from llmproxy.admission.controller import Controller, Policy
+from llmproxy.admission.controller import Controller
 from llmproxy.admission.gate import Gate
+from llmproxy.admission.policy import Policy
 from llmproxy.admission.ticket import Ticket
 from llmproxy.admission.waiting_room import WaitingRoom
 from llmproxy.config.values import Duration, Name, nested_plugin
@@ -44,7 +45,13 @@ class HoldingGate(Gate):
     That is a retry, or one that waited for room when the pool crashed or was displaced.
     """
 
-    async def admit(self, ticket: Ticket) -> Lease:
+    def admit(self, ticket: Ticket) -> Coroutine[Any, Any, Lease]:
+        """Not a coroutine itself, so that pools without the plugin do not pay for a second one."""
+        if isinstance(self.plugin, ScaleFromZero):
+            return self._admit_or_hold(ticket)
+        return Gate.admit(self, ticket)
+
+    async def _admit_or_hold(self, ticket: Ticket) -> Lease:
         while True:
             try:
                 return await super().admit(ticket)

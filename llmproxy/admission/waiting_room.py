@@ -15,6 +15,7 @@ from llmproxy.scheduling.request import Request
 _RETRY_AFTER = 2
 # Adapters are often loaded just after the start, so a fresh pool gets this many polls to list a model.
 _MODEL_POLLS = 2
+_TURNED_AWAY_COUNTS = 0.5  # long enough for another replica to hear of it
 
 
 class WaitingRoom:
@@ -23,12 +24,16 @@ class WaitingRoom:
         self.held = 0  # counted until they run again, which is later than they leave the queue
         self.released = 0  # those of them that have left the queue, and have no lease yet
         self.asked = False  # a request came, though it may have left or found the queue full
-        self._failure, self._failed_until = "", 0.0
+        self.failure, self.failed_until = "", 0.0
         self._closed = False
+        self._turned_away_at = -math.inf
 
     @property
     def demand(self) -> int:
         return self._queue.waiting.get(self._pool, 0) + self.released + self._pool.in_flight
+
+    def is_wanted(self, now: float) -> bool:
+        return self.held > 0 or now - self._turned_away_at < _TURNED_AWAY_COUNTS
 
     async def candidates(self, request: Request, wait: float) -> Sequence[Endpoint]:
         if request.dry_run:
@@ -45,7 +50,7 @@ class WaitingRoom:
 
     def fail(self, cause: str, until: float) -> None:
         """Turns away those who wait, and those who come before `until`."""
-        self._failure, self._failed_until = cause, until
+        self.failure, self.failed_until = cause, until
         self.look_again()
 
     def close(self) -> None:
@@ -65,6 +70,10 @@ class WaitingRoom:
         self._standing.notify()
         try:
             await self._queue.wait(request, attempt, (self, request.model, request.pinned), wait)
+        except Refused as refusal:
+            if refusal.code == "queue_full":
+                self._turned_away_at = monotonic()
+            raise
         finally:
             self.held, self.released = self.held - 1, self.released - released
         if not released:
@@ -86,9 +95,9 @@ class WaitingRoom:
             states = {endpoint.state for endpoint in self._pool.endpoints}
             settles_in = wait if State.STARTING in states else _MODEL_POLLS * self._pool.config.monitor.models
             return State.READY in states and now - self._standing.awake_at >= settles_in
-        if now < self._failed_until:
-            message = f"The pool {self._pool.name!r} could not be woken: {self._failure}."
-            raise Refused(503, "activation_failed", message, math.ceil(self._failed_until - now))
+        if now < self.failed_until:
+            message = f"The pool {self._pool.name!r} could not be woken: {self.failure}."
+            raise Refused(503, "activation_failed", message, math.ceil(self.failed_until - now))
         return False
 
     def _obstacle(self) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from llmproxy.admission.activators.vllm_sleep import VllmSleepActivator
+from llmproxy.admission.board import Board
 from llmproxy.admission.controller import Controller
 from llmproxy.admission.groups import Groups
 from llmproxy.admission.phases import Phase
@@ -39,6 +40,7 @@ class PoolRunner:
         plan: PoolPlan,
         queue: WaitQueue,
         groups: Groups,
+        board: Board | None,
         sessions: Sessions,
         recorder: Recorder,
     ) -> None:
@@ -46,7 +48,7 @@ class PoolRunner:
         self.monitor = Monitor(self.pool)
         self.controller: Controller | None = None
         self._stopped_controller: Controller | None = None
-        self._queue, self._groups = queue, groups
+        self._queue, self._groups, self._board = queue, groups, board
         self._gate = HoldingGate(self.pool, queue, sessions, self._plugin_failed)
         self._membership = Membership(name, self._set_members, self._discovery_failed)
         self._connector, self._budget = Connector(), RetryBudget()
@@ -97,7 +99,7 @@ class PoolRunner:
         if plugin:
             if not self.controller:
                 self.controller = Controller(
-                    self.pool, self.monitor, self._queue, self._groups, plugin.policy
+                    self.pool, self.monitor, self._queue, self._groups, plugin.policy, self._board
                 )
                 self.controller.start(self._fresh_poll)
             self.controller.configure(plugin.policy)

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from prometheus_client import Metric
 
+from llmproxy.admission.board import Board
 from llmproxy.admission.controller import Controller
 from llmproxy.admission.groups import Groups
 from llmproxy.admission.queue import WaitQueue
@@ -58,6 +59,7 @@ class Proxy:
         self.runners: dict[str, PoolRunner] = {}
         self._groups, self._tasks = Groups(), Tasks()
         self.recorder.page.sources.append(self._metrics)
+        self._board: Board | None = None
         self.services = list(self._optional_services(plan.config))
 
     def _optional_services(self, config: Config) -> Iterator[Service]:
@@ -65,7 +67,9 @@ class Proxy:
         if config.state.url:
             from llmproxy.state.replica import Replica
 
-            yield Replica(config.state, self.sessions, self.recorder)
+            replica = Replica(config.state, self.sessions, self.recorder)
+            self._board = Board(replica.store, lambda: self.controllers)
+            yield replica
         if config.tracing:
             from llmproxy.telemetry.tracing import Tracer
 
@@ -95,6 +99,8 @@ class Proxy:
         self._switch(self.plan, await self._prepare(self.plan))
         for service in self.services:
             await service.start()
+        if self._board:
+            await self._board.start()
         await self._listener.start_serving()
         log.info("Listening on %s", self.url)
         self._tasks.keep_running(self.sessions.sweep_forever)
@@ -135,6 +141,8 @@ class Proxy:
         await self._tasks.close()
         await self.gateway.close()
         await asyncio.gather(*(runner.close() for runner in self.runners.values()))
+        if self._board:
+            await self._board.close()
         for service in self.services:
             await service.close()
 
@@ -166,7 +174,7 @@ class Proxy:
     async def _prepare(self, plan: Plan) -> dict[str, PoolRunner]:
         runners = {
             name: self.runners.get(name)
-            or PoolRunner(name, pool, self.queue, self._groups, self.sessions, self.recorder)
+            or PoolRunner(name, pool, self.queue, self._groups, self._board, self.sessions, self.recorder)
             for name, pool in plan.pools.items()
         }
         for name, runner in runners.items():

@@ -35,6 +35,7 @@ function noEndpoints({ phase }) {
   if (phase === "queued") return empty("Waiting to wake", "Another pool of its group has to stop first.");
   if (phase === "stopping") return empty("Stopping", "It will sleep until the next request.");
   if (phase === "waking") return empty("Waking", "Requests wait until an endpoint is ready.");
+  if (phase === "unready") return empty("Not ready", "It failed to start, or crashed. The next request tries again.");
   return empty("No endpoints", "Discovery has found none. They appear here as soon as it does.");
 }
 
