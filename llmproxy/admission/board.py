@@ -77,7 +77,7 @@ class Board:
         # Kept until they are old, so that an emptied store changes no leader.
         self._heard: dict[str, _Heard] = {}
         self._posted, self._posted_at = b"", -math.inf
-        self._since = 0
+        self._since, self._readable = 0, True
         self._unbroken_since = math.inf  # from when every notice is known to have been kept and read
 
     async def start(self) -> None:
@@ -139,8 +139,9 @@ class Board:
                 self._heard[replica] = _Heard(now - age / 1000, Notice.model_validate_json(data))
             except ValueError:
                 readable = False
-        if not readable and self._unbroken_since < math.inf:
+        if self._readable and not readable:
             log.warning("Another replica's report cannot be read, so no pool is scaled down")
+        self._readable = readable
         self._unbroken_since = min(self._unbroken_since, now) if kept and readable else math.inf
         self._posted, self._posted_at = notice if reports else b"", asked
 

@@ -191,6 +191,7 @@ async def test_a_replica_that_does_not_confirm_the_drain_prevents_it(backend, re
     assert replica.proxy.pools[0].phase == ("awake" if notice == "unreadable" else "draining")
     assert await replica.served_by() == "a"
     assert not a.moves
+    assert replica.log.count("cannot be read") == (notice == "unreadable")
     posting.cancel()
     await eventually(lambda: a.moves == ["a down"])
     await replica.proxy.close()
