@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 import time
+import uuid
 from collections import deque
 from collections.abc import Iterator
 
@@ -11,15 +12,15 @@ import orjson
 import uvloop
 
 from benchmarks.growth.load import chat_bodies
-from benchmarks.growth.rig import LARGE_FLEET, Figure, Rig, collect_as_the_proxy_does
+from benchmarks.growth.rig import LARGE_FLEET, Figure, Rig
 from benchmarks.processes import HOST, BenchmarkError
 from benchmarks.report import percentile
 from llmproxy.admission.ticket import Ticket
 from llmproxy.app.plan import load_plan
+from llmproxy.app.process import tune_collector
 from llmproxy.app.proxy import Proxy
 from llmproxy.config.loading import ConfigSource, Overrides
 from llmproxy.fleet.pool import Pool
-from llmproxy.gateway.headers import new_uuid
 from llmproxy.gateway.resolve import Resolver
 from llmproxy.protocol.body import read_body
 from llmproxy.protocol.prompt import blocks_for_model
@@ -50,7 +51,7 @@ def _fill(pool: Pool, bodies: Iterator[bytes]) -> None:
 async def _decide(resolver: Resolver, body: bytes) -> Ticket:
     """The steps of `Call.serve` between the body and the relay. Nothing in them yields to the loop."""
     record = RequestRecord("benchmark", "POST", _CHAT.path)
-    ticket = resolver.resolve(record, _CHAT, {}, read_body(body, _JSON, _CHAT), None, new_uuid(), True)
+    ticket = resolver.resolve(record, _CHAT, {}, read_body(body, _JSON, _CHAT), None, str(uuid.uuid4()), True)
     gate = resolver.routing.destinations[record.pool].gate
     await gate.pre_schedule(ticket)
     await gate.admit(ticket)
@@ -82,7 +83,7 @@ async def _time_decisions(resolver: Resolver, bodies: Iterator[bytes], seconds: 
 
 async def _main(seconds: float, endpoints: list[str]) -> list[Figure]:
     plan = load_plan(ConfigSource(overrides=Overrides(backend=endpoints, host=HOST, port="0")))
-    collect_as_the_proxy_does()
+    tune_collector()
     proxy, bodies = Proxy(plan, Logs(sys.stderr)), chat_bodies(_PROMPT_BYTES)
     await proxy.start()
     try:

@@ -1,7 +1,6 @@
 """What the cases share: the proxy on a core of its own, a back end on the others, and the figures' form."""
 
 import asyncio
-import gc
 import json
 import os
 import sys
@@ -12,7 +11,6 @@ import aiohttp
 
 from benchmarks.processes import BenchmarkError, Program, Testbed, url_of
 from benchmarks.routers import Replica, Router, start_router
-from llmproxy.app.process import _YOUNG_OBJECTS
 
 LARGE_FLEET, SMALL_FLEET = 256, 4
 
@@ -81,11 +79,6 @@ class CpuMeter:
 
     def percent(self) -> float:
         return 100 * self.seconds() / (time.monotonic() - self._started)
-
-
-def collect_as_the_proxy_does() -> None:
-    gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 async def get_json(url: str) -> Any:

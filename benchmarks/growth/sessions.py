@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.growth.rig import Figure, Rig, collect_as_the_proxy_does
+from benchmarks.growth.rig import Figure, Rig
+from llmproxy.app.process import tune_collector
 from llmproxy.config import schema
 from llmproxy.state.sessions import Binding, Sessions, state_key
 
@@ -27,7 +28,7 @@ def _milliseconds(step: Callable[[], object]) -> float:
 
 
 def _main() -> list[Figure]:
-    collect_as_the_proxy_does()
+    tune_collector()
     config = schema.Sessions(max_entries=_SESSIONS)
     sessions, binding = Sessions(config), Binding("demo", "default", "demo", "10.0.0.1:8000")
     bind = max(

@@ -46,7 +46,7 @@ def describe_endpoint(pool: Pool, endpoint: Endpoint, history: History) -> dict[
         "waiting": metrics and metrics.waiting,
         "kv_use": metrics and metrics.kv_use,
         "cache_hit_rate": history.cache_hit_rate(endpoint),
-        "requests": endpoint.requests.total(),
+        "requests": sum(endpoint.requests.values()),
         "attributes": {str(name): str(value) for name, value in endpoint.attributes.items()},
     }
 

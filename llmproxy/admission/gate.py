@@ -1,8 +1,10 @@
 """Takes a request from its pool's candidates to a lease: pre-schedule, admit, filter, score, pick."""
 
+import asyncio
 import math
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 
 from llmproxy.admission.contracts import PreSchedule, Ready
@@ -18,6 +20,8 @@ from llmproxy.scheduling.scheduler import Decision, Scheduler
 from llmproxy.state.sessions import Binding, Sessions
 from llmproxy.telemetry.records import Attempt
 
+_BUSY_RECHECK = 0.1
+
 
 class Gate:
     def __init__(
@@ -31,7 +35,8 @@ class Gate:
         self.plugin: PreSchedule = Ready()
         self.scheduler = Scheduler((), (), on_plugin_error)
         self.on_pick: Sequence[Callable[[Request, Endpoint], None]] = ()
-        pool.on_capacity.append(lambda: queue.advance(pool))
+        self._wake: asyncio.TimerHandle | None = None
+        pool.on_capacity.append(partial(queue.advance, pool))
 
     async def pre_schedule(self, ticket: Ticket) -> None:
         request, plugin = ticket.request, self.plugin
@@ -92,6 +97,7 @@ class Gate:
         request, record = ticket.request, ticket.record
         candidates = self._with_room(request, self._candidates(ticket))
         if not candidates:
+            self._wake_when_not_busy()
             return False
         endpoint, earlier = self._decide(ticket, candidates)
         now = request.now
@@ -114,8 +120,8 @@ class Gate:
             request.session_endpoint = _home(bindings, request)
             if not ticket.record.attempts:
                 ticket.record.session_endpoint = request.session_endpoint
-        if pool.returning or pool.busy_until > now:
-            candidates = [endpoint for endpoint in candidates if _welcomes(endpoint, request)] or candidates
+        if pool.returning:
+            candidates = _with_slow_return(candidates, request, first=not ticket.record.attempts)
         decision = Decision(candidates)
         ticket.record.attempts.append(Attempt(decision))
         if request.pinned and not request.computes:
@@ -137,11 +143,24 @@ class Gate:
         if not usable:
             raise _no_endpoint(ticket.request)
         if ticket.avoid:
-            return [endpoint for endpoint in usable if endpoint not in ticket.avoid] or usable
+            usable = [endpoint for endpoint in usable if endpoint not in ticket.avoid] or usable
+        # Before room is looked at: waiting for a sound endpoint beats being turned away by this one.
+        now = monotonic()
+        if self.pool.returning or self.pool.busy_until > now:
+            return [endpoint for endpoint in usable if _welcomes(endpoint, now)] or usable
         return usable
 
+    def _wake_when_not_busy(self) -> None:
+        """Nothing else tells the queue that an endpoint with room is no longer passed over."""
+        if self._wake is None and self.pool.busy_until > monotonic():
+            self._wake = asyncio.get_running_loop().call_later(_BUSY_RECHECK, self._woken)
+
+    def _woken(self) -> None:
+        self._wake = None
+        self._queue.advance(self.pool)
+
     def _with_room(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
-        cap = self.pool.config.max_in_flight
+        cap = self.pool.max_in_flight
         if cap is None or (request.pinned and not request.computes):
             return candidates
         return [endpoint for endpoint in candidates if endpoint.in_flight < cap]
@@ -156,14 +175,19 @@ def _home(bindings: list[Binding], request: Request) -> str:
     return in_pool[0].endpoint if in_pool else ""
 
 
-def _welcomes(endpoint: Endpoint, request: Request) -> bool:
-    """An endpoint that is on trial, slowly returning or busy is passed over while there are others."""
+def _welcomes(endpoint: Endpoint, now: float) -> bool:
+    """Not while it turns requests away, or has its one trial request."""
     health = endpoint.health
-    if health.on_trial:
-        return not endpoint.in_flight
-    if endpoint.name == request.session_endpoint:
-        return True
-    return health.busy_until <= request.now and random.random() < health.share(request.now)
+    in_trial = health.on_trial and any(lease.queued_at >= health.tried_since for lease in endpoint.leases)
+    return health.busy_until <= now and not in_trial
+
+
+def _with_slow_return(candidates: Sequence[Endpoint], request: Request, first: bool) -> Sequence[Endpoint]:
+    """A due trial takes the next request with no session, since a cold cache might never win one."""
+    home, now = request.session_endpoint, request.now
+    if first and not home and (due := [e for e in candidates if e.health.on_trial and _welcomes(e, now)]):
+        return due
+    return [e for e in candidates if e.name == home or random.random() < e.health.share(now)] or candidates
 
 
 def _no_endpoint(request: Request) -> Refused:

@@ -18,7 +18,3 @@ class Ticket:
         self.offered: Sequence[Endpoint] = ()
         self.avoid: tuple[Endpoint, ...] = ()  # where an attempt has failed
         self.lease: Lease | None = None
-
-    def release(self) -> None:
-        if self.lease:
-            self.lease.release()

@@ -25,14 +25,18 @@ def serve(source: ConfigSource) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the loop takes it: a reload must never kill
     reloader, plan, logs = Reloader(source), load_plan(source), Logs(sys.stderr)
     raise_file_limit()
-    # What was loaded so far lives for ever, and requests make no cycles: collections can be few and short.
-    gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
+    tune_collector()
     logs.start()
     try:
         uvloop.run(_run(plan, logs, reloader))
     finally:
         logs.stop()
+
+
+def tune_collector() -> None:
+    """What is loaded by now lives for ever, and requests make no cycles: collections can be rare."""
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 def raise_file_limit() -> None:

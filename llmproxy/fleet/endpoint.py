@@ -1,6 +1,6 @@
 """One back end: what discovery, the monitor and our own requests have told us about it."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 
 from llmproxy.config.schema import PoolConfig
@@ -38,7 +38,7 @@ class Endpoint:
         self.peak_in_flight = 0  # of all replicas, since the last scrape
         self.kv_tokens = self.cache_tokens = _ASSUMED_KV_TOKENS
         # Counters live here so that their series go when the endpoint does.
-        self.requests: Counter[tuple[str, int]] = Counter()  # by model and status
+        self.requests = defaultdict[tuple[str, int], int](int)  # by model and status
         self.ejections = self.scrape_errors = 0
         self._earlier_peak = 0
         self._last_metrics: EngineMetrics | None = None
@@ -75,7 +75,8 @@ class Endpoint:
         self.note_peak()
 
     def note_peak(self) -> None:
-        self.peak_in_flight = max(self.peak_in_flight, self.in_flight + self.peer_in_flight)
+        if self.in_flight + self.peer_in_flight > self.peak_in_flight:
+            self.peak_in_flight = self.in_flight + self.peer_in_flight
 
     def record_scrape(self, metrics: EngineMetrics, now: float) -> None:
         last, self._last_metrics, self.metrics = self._last_metrics, metrics, metrics

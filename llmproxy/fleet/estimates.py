@@ -19,6 +19,7 @@ class TokenLength:
         if size < _SHORTEST_SAMPLE or not tokens:
             return
         least, most = _BYTES_PER_TOKEN_BOUNDS
+        counted = tokens if least <= size / tokens <= most else min(max(tokens, size / most), size / least)
         self._bytes = self._bytes * _TOKEN_MEMORY + size
-        self._tokens = self._tokens * _TOKEN_MEMORY + min(max(tokens, size / most), size / least)
+        self._tokens = self._tokens * _TOKEN_MEMORY + counted
         self.bytes_per_token = self._bytes / self._tokens

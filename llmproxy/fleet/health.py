@@ -33,8 +33,11 @@ class Health:
         self.returning = False  # on trial, or not yet back at its full share
         self.progress_at = float("-inf")  # when the engine was last seen to compute, for anyone
         self.stalled_for = 0.0  # seconds in which it had our requests and did not compute
-        self.busy_until = 0.0  # it said that it is busy: others go first until then
-        self._failures = self._failed_probes = 0
+        self.busy_until = 0.0  # it turns requests away: others go first until then
+        self.tried_since = 0.0  # when its latest trial began
+        self.rejections = 0  # replies in a row that say it does not know our key or the model
+        self._failures = self._failed_probes = self._abandoned = 0
+        self._silent_since = 0.0
         self._backoff = 0.0
         self._retry_at = self._returned_at = self._failed_at = 0.0
 
@@ -43,7 +46,7 @@ class Health:
         if self.state is State.STARTING:
             self.state, self.reason = State.READY, ""
         elif self.state is State.EJECTED and now >= self._retry_at:
-            self._begin_trial()
+            self._begin_trial(now)
 
     def probe_failed(self, reason: str, now: float) -> None:
         self._failed_probes += 1
@@ -58,9 +61,10 @@ class Health:
             self.on_trial, self._returned_at = False, now
 
     def succeeded(self, now: float) -> None:
-        if self.state is State.EJECTED and self._failed_probes == 0 and now >= self._retry_at:
-            self._begin_trial()
-        self._failures = 0
+        recovered = self._backoff and not self._failed_probes and now >= self._retry_at
+        if recovered and self.state is State.EJECTED:
+            self._begin_trial(now)
+        self._failures = self.rejections = 0
         self.progressed(now)
         if self._backoff and self.state is State.READY and self.share(now) == 1:
             self._backoff, self.returning = 0.0, False
@@ -75,6 +79,15 @@ class Health:
         if self.progress_at > self._failed_at:
             self._failures = 0
         self.failed(reason, now)
+
+    def abandoned(self, since: float, now: float) -> None:
+        """A client gave up on a silent request. Without work counters, only that shows a hung engine."""
+        if self.progress_at > self._silent_since or not self._abandoned:
+            self._abandoned, self._silent_since = 0, since
+        if self.progress_at < since:
+            self._abandoned += 1
+            if self._abandoned >= self.rules.failures and now - self._silent_since > self.rules.stall:
+                self.eject(f"no reply for {now - self._silent_since:.0f} s", now)
 
     def eject(self, reason: str, now: float) -> None:
         if self.state is State.READY:
@@ -92,8 +105,11 @@ class Health:
         """The chance that a returning endpoint is among a request's candidates."""
         if not self.returning or not self.rules.slow_start:
             return 1
+        if self.on_trial:
+            return _FIRST_SHARE
         return min(max((now - self._returned_at) / self.rules.slow_start, _FIRST_SHARE), 1)
 
-    def _begin_trial(self) -> None:
-        self.state, self.reason, self._failures = State.READY, "", 0
+    def _begin_trial(self, now: float) -> None:
+        self.state, self.reason, self.tried_since = State.READY, "", now
+        self._failures, self._abandoned, self.stalled_for = 0, 0, 0.0
         self.on_trial = self.returning = True

@@ -10,6 +10,7 @@ from llmproxy.protocol.prompt import BLOCK_END
 
 # A cache holds minutes of prompts. After a request this short, its blocks are as good as new.
 _BRIEF = 1.0
+_READY = State.READY
 
 
 class Lease:
@@ -19,18 +20,24 @@ class Lease:
         self, pool: Pool, endpoint: Endpoint, blocks: Sequence[int], tokens: int, streamed: bool, now: float
     ) -> None:
         self.pool, self.endpoint, self._blocks = pool, endpoint, blocks
-        self.was_ready = endpoint.state is State.READY
-        deepest = self._deepest = endpoint.prefixes.deepest(blocks)
-        pool.prefix_users[deepest] = pool.prefix_users.get(deepest, 0) + 1
-        self.cached_tokens = min(int((deepest & BLOCK_END) / pool.token_length.bytes_per_token), tokens - 1)
+        self.was_ready = endpoint.state is _READY
+        # At once, so that a burst with one new prefix sees where the first of it went.
+        deepest = self._deepest = endpoint.prefixes.touch(blocks, pool.cache_size(endpoint))
+        if deepest:
+            pool.popularity.count(deepest, now)
+        cached = int((deepest & BLOCK_END) / pool.token_length.bytes_per_token)
+        self.cached_tokens = cached if cached < tokens else tokens - 1
         self._prefill = endpoint.prefill.add(tokens - self.cached_tokens, streamed, now)
         endpoint.leases[self._prefill] = tokens
         endpoint.in_flight += 1
         endpoint.note_peak()
-        # At once, so that a burst with one new prefix sees where the first of it went.
-        endpoint.prefixes.touch(blocks, pool.cache_size(endpoint))
         for callback in pool.on_prompt:
             callback(endpoint, blocks)
+
+    @property
+    def predates_trial(self) -> bool:
+        """Then its failure is old news: the endpoint has been ejected for that already."""
+        return self._prefill.queued_at < self.endpoint.health.tried_since
 
     def first_token(self, now: float) -> None:
         """Only a stream shows this moment."""
@@ -55,10 +62,8 @@ class Lease:
         self.endpoint.prefixes.forget(self._blocks, keep=self._deepest & BLOCK_END)
 
     def release(self) -> None:
-        endpoint, users = self.endpoint, self.pool.prefix_users
+        endpoint = self.endpoint
         if endpoint.leases.pop(self._prefill, None) is not None:
-            if others := users.pop(self._deepest) - 1:
-                users[self._deepest] = others
             endpoint.prefill.drop(self._prefill)
             endpoint.in_flight -= 1
             self.pool.released(endpoint)

@@ -8,6 +8,7 @@ from llmproxy.config.schema import PoolConfig
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.estimates import TokenLength
 from llmproxy.fleet.health import State
+from llmproxy.fleet.popularity import Popularity
 from llmproxy.fleet.prefill import Pace
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.protocol.model_list import ListedModel
@@ -32,11 +33,10 @@ class Pool:
     """Public for plugins: name, endpoints, serving."""
 
     def __init__(self, name: str, config: PoolConfig) -> None:
-        self.name, self.config = name, config
+        self.name, self.config, self.max_in_flight = name, config, config.max_in_flight
         self.token_length = TokenLength()
         self.pace = Pace()
-        # How many requests in flight found their cached prefix to end at this block.
-        self.prefix_users: dict[int, int] = {}
+        self.popularity = Popularity()
         self.by_name: dict[str, Endpoint] = {}
         self.leaving: list[Endpoint] = []  # gone from discovery, with requests still running
         # What the endpoints list. An emptied pool keeps its last list: those models are down, not unknown.
@@ -85,7 +85,7 @@ class Pool:
         return endpoint.cache_tokens * self.token_length.bytes_per_token
 
     def configure(self, config: PoolConfig) -> None:
-        self.config = config
+        self.config, self.max_in_flight = config, config.max_in_flight
         for endpoint in self.by_name.values():
             endpoint.config, endpoint.health.rules = config, config.ejection
         self.changed()

@@ -6,7 +6,7 @@ from collections import deque
 _SECONDS_PER_TOKEN = 50e-6
 # The pool's pace weighs as much as this many of an endpoint's own tokens or seconds, whichever is more.
 _PEER_TOKENS, _PEER_SECONDS = 20_000, 1.0
-_HALF_LIFE = 60.0
+_HALF_LIFE, _UPDATE_INTERVAL = 60.0, 0.1
 # Smaller differences are noise, and must not decide between endpoints that are otherwise equal.
 _SAME_SPEED = 1.15
 # A decode step in a batch takes about as long as prefilling this many tokens.
@@ -30,18 +30,21 @@ class Pace:
         self.slowness = 1.0  # against its peers
 
     def observe(self, seconds: float, tokens: float, now: float) -> None:
-        if self._peers:
-            self._peers.observe(seconds, tokens, now)
         self._seconds += seconds
         self._tokens += tokens
-        self.age(now)
+        if peers := self._peers:
+            peers._seconds += seconds
+            peers._tokens += tokens
+        if now - self._at >= _UPDATE_INTERVAL:
+            self.age(now)
 
     def observe_whole_reply(self, seconds: float, prompt_tokens: int, output_tokens: int, now: float) -> None:
         tokens = prompt_tokens + output_tokens * _TOKENS_PER_STEP
         self.observe(seconds * _WHOLE_REPLY_WEIGHT, tokens * _WHOLE_REPLY_WEIGHT, now)
 
     def age(self, now: float) -> None:
-        kept = 0.5 ** ((now - self._at) / _HALF_LIFE) if self._at else 1.0
+        """Also brings the estimate up to date."""
+        kept = 0.5 ** (max(now - self._at, 0) / _HALF_LIFE) if self._at else 1.0
         seconds = self._seconds = self._seconds * kept
         tokens = self._tokens = self._tokens * kept
         self._at = now
@@ -49,6 +52,7 @@ class Pace:
             if seconds > 0 and tokens > 0:
                 self.seconds_per_token = seconds / tokens
             return
+        self._peers.age(now)
         usual = self._peers.seconds_per_token
         borrowed = max(_PEER_TOKENS, _PEER_SECONDS / usual)
         self.seconds_per_token = (seconds + usual * borrowed) / (tokens + borrowed)

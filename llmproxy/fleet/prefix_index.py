@@ -43,22 +43,25 @@ class PrefixIndex:
             found.append(held)
         return found
 
-    def deepest(self, blocks: Sequence[int]) -> int:
-        return self.search((self,), blocks)[0]
-
     def match(self, blocks: Sequence[int]) -> int:
         """How many bytes at the prompt's start are held."""
-        return self.deepest(blocks) & BLOCK_END
+        return self.search((self,), blocks)[0] & BLOCK_END
 
-    def touch(self, blocks: Sequence[int], capacity: float) -> None:
-        sizes = self._sizes
-        for block, before in zip(blocks, (*blocks[1:], 0), strict=False):
+    def touch(self, blocks: Sequence[int], capacity: float) -> int:
+        """Gives the last of the prompt's blocks that was held before, or 0."""
+        sizes, deepest, after = self._sizes, 0, 1
+        for block in blocks:
             if block in sizes:
                 sizes.move_to_end(block)
+                deepest = deepest or block
             else:
-                sizes[block] = size = (block & BLOCK_END) - (before & BLOCK_END)
+                start = blocks[after] & BLOCK_END if after < len(blocks) else 0
+                sizes[block] = size = (block & BLOCK_END) - start
                 self.size += size
-        self._evict(capacity)
+            after += 1
+        if self.size > capacity or len(sizes) > MAX_BLOCKS:
+            self._evict(capacity)
+        return deepest
 
     def forget(self, blocks: Sequence[int], keep: int) -> None:
         """Drops the prompt's blocks past its first `keep` bytes."""

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from llmproxy.config.schema import Config
 
 
-def cors_headers(config: Config, headers: Mapping[str, str], preflight: bool) -> bytes:
+def cors_headers(config: Config, headers: Mapping[str, str], preflight: bool) -> str:
     origin = headers.get("Origin", "")
     if not origin or not any(allowed.rstrip("/") in ("*", origin) for allowed in config.cors.origins):
-        return b"Vary: Origin\r\n"
+        return "Vary: Origin\r\n"
     lines = f"Vary: Origin\r\nAccess-Control-Allow-Origin: {origin}\r\n"
     if preflight:
         asked = headers.get("Access-Control-Request-Headers", "")
@@ -19,4 +19,4 @@ def cors_headers(config: Config, headers: Mapping[str, str], preflight: bool) ->
     else:
         exposed = f"{config.sessions.header}, X-Request-Id, X-LLMProxy-Endpoint, Retry-After"
         lines += f"Access-Control-Expose-Headers: {exposed}\r\n"
-    return lines.encode("utf-8", "surrogateescape")
+    return lines

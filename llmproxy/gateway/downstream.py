@@ -1,26 +1,25 @@
 """The client's connection. All that reaches past aiohttp's public interface is in this module.
 
-aiohttp parses requests, but replies are written straight to its transport: its own writer costs a
-task switch for every event, and ends even a cut reply with a clean last chunk.
+aiohttp runs the connection and parses requests, but replies are written straight to its transport: its
+own writer costs a task switch for every event, and ends even a cut reply with a clean last chunk.
 """
 
 import asyncio
-import logging
 import socket
 import struct
 from collections.abc import Awaitable, Callable
 from email.utils import formatdate
 from http import HTTPStatus
 from types import MappingProxyType
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
-from aiohttp import HttpVersion11, web
+from aiohttp import HttpVersion11, StreamReader, web
+from aiohttp.abc import AbstractStreamWriter
+from aiohttp.http import RawRequestMessage
 from aiohttp.http_exceptions import LineTooLong
 from aiohttp.web_protocol import RequestHandler
 
 from llmproxy.protocol.errors import Refused, error_body
-
-log = logging.getLogger(__name__)
 
 MAX_HEADER_LINE = 16 * 1024
 MAX_HEADERS = 128
@@ -39,11 +38,12 @@ class Source(Protocol):
 
 
 class _ClientProtocol(RequestHandler):
-    __slots__ = ("body_is_broken", "first_request_timer", "source")
+    __slots__ = ("body_is_broken", "first_request_timer", "source", "unread_body")
 
     def __init__(self, server: "HttpServer", **options: Any) -> None:
         super().__init__(server, **options)
         self.source: Source | None = None
+        self.unread_body: StreamReader | None = None
         self.body_is_broken = False
         timer = self._loop.call_later(server.request_timeout, self.force_close)
         self.first_request_timer: asyncio.TimerHandle | None = timer
@@ -54,15 +54,24 @@ class _ClientProtocol(RequestHandler):
             self.first_request_timer = None
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._current_request is not None:
-            self.end_broken_body()
+        RequestHandler.data_received(self, data)
+        if self.unread_body is not None:
+            self.end_broken_body(self.unread_body)
 
-    def end_broken_body(self) -> None:
+    def end_broken_body(self, body: StreamReader) -> None:
         """aiohttp queues a bad chunk's error as the next request, and leaves the body's reader waiting."""
-        if self._messages and (request := self._current_request) is not None and not request.content.is_eof():
+        if self._messages and not body.is_eof():
             self.body_is_broken = True
-            request.content.feed_eof()
+            body.feed_eof()
+
+    async def _handle_request(self, request: Any, start_time: float | None, request_handler: Any) -> Any:
+        """The handler writes its own reply. aiohttp needs only an object with `keep_alive` back."""
+        await request_handler(request)
+        if self._paused:  # a client that sends requests ahead and reads no reply must not fill our buffer
+            await request.wait_until_read()
+        if self._upgraded:  # what follows a declined upgrade has not been parsed
+            request.keep_alive = False
+        return request, False
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -80,30 +89,24 @@ class _ClientProtocol(RequestHandler):
             self.source.client_left()
         super().connection_lost(exc)
 
-    def handle_error(
-        self,
-        request: web.BaseRequest,
-        status: int = 500,
-        exc: BaseException | None = None,
-        message: str | None = None,
-    ) -> web.StreamResponse:
+    def _make_error_handler(self, err_info: Any) -> Any:
         """aiohttp's own would quote the bad line, which may hold a key, to the client and in the log."""
-        if status != HTTPStatus.BAD_REQUEST:
-            log.error("A request failed", exc_info=exc)
-            error = Refused(500, "internal_error", "The proxy failed; see its log.")
-        elif isinstance(exc, LineTooLong) or "Too many headers" in (message or ""):
+        if isinstance(err_info.exc, LineTooLong) or "Too many headers" in (err_info.message or ""):
             limits = f"at most {MAX_HEADERS} headers, and {MAX_HEADER_LINE} bytes for each and for the URL"
             error = Refused(431, "headers_too_large", f"A request may have {limits}.")
         else:
             error = Refused(400, "invalid_http", "The request is not valid HTTP/1.1.")
-        response = web.Response(status=error.status, body=error_body(error), content_type="application/json")
-        response.force_close()
-        return response
+
+        async def refuse(client: Downstream) -> None:
+            client.keep_alive = False
+            client.refuse(error)
+
+        return refuse
 
 
 class HttpServer(web.Server):
-    def __init__(self, handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
-        super().__init__(handler, handler_cancellation=True)
+    def __init__(self, handler: Callable[["Downstream"], Awaitable[None]]) -> None:
+        super().__init__(handler, request_factory=Downstream, handler_cancellation=True)  # type: ignore[arg-type]
         self.request_timeout = float(KEEP_ALIVE)
 
     def __call__(self) -> RequestHandler:
@@ -124,33 +127,38 @@ class HttpServer(web.Server):
         )
 
 
-class Downstream(web.StreamResponse):
-    """One reply. It is a StreamResponse only so that the handler can return it, with nothing left to do."""
+class Downstream:
+    """One request and its reply. It stands in for aiohttp's two objects, which take far longer to make."""
 
-    def __init__(self, request: web.BaseRequest, keep_alive: bool) -> None:
-        # The base class is not set up: none of it is used, and its headers take time to build.
-        self._request = request
-        self._client = cast(_ClientProtocol, request.protocol)
-        self._client.heard_request()
-        self._keep_alive = keep_alive and request.keep_alive
-        self._transport = cast(asyncio.Transport, self._client.transport)
-        self._chunked = False
-        self.own_headers = b""  # lines that every reply to this request carries
+    def __init__(
+        self,
+        message: RawRequestMessage,
+        content: StreamReader,
+        client: _ClientProtocol,
+        writer: AbstractStreamWriter,
+        task: "asyncio.Task[None]",
+    ) -> None:
+        if client.first_request_timer:
+            client.heard_request()
+        self.method, self.headers, self.raw_headers = message.method, message.headers, message.raw_headers
+        target = message.path if message.path[:1] == "/" else message.url.raw_path_qs
+        self.path, mark, query = target.partition("?")  # with no escape decoded
+        self.query = mark + query
+        self.content = content
+        self.task = task  # the connection's: cancelling it cancels the handler
+        self._task: object = None  # aiohttp clears this
+        self.keep_alive = not (message.should_close or client._upgraded)
+        self.own_headers = ""  # lines that every reply to this request carries
         self.sent_status = 0
+        self._client, self._writer = client, writer
+        self._transport: asyncio.Transport = client.transport  # type: ignore[assignment]  # see `connected`
+        self._modern, self._chunked = message.version >= HttpVersion11, False
 
-    def __repr__(self) -> str:
-        return f"<Downstream {self.sent_status}>"
-
-    async def prepare(self, request: web.BaseRequest) -> None:
-        """Keeps a client that sends requests ahead and reads no reply from filling our buffer."""
-        if self._client.writing_paused:
-            try:
-                await asyncio.wait_for(request.writer.drain(), KEEP_ALIVE)
-            except TimeoutError:
-                self._transport.abort()
-
-    async def write_eof(self, data: bytes = b"") -> None:
-        """The reply has been ended or cut already."""
+    async def wait_until_read(self) -> None:
+        try:
+            await asyncio.wait_for(self._writer.drain(), KEEP_ALIVE)
+        except TimeoutError:
+            self._transport.abort()
 
     @property
     def connected(self) -> bool:
@@ -159,20 +167,27 @@ class Downstream(web.StreamResponse):
     def feed_from(self, source: Source | None) -> None:
         self._client.source = source
 
+    async def read_piece(self) -> bytes:
+        """Of a body that came in parts; empty at its end."""
+        self._client.unread_body = self.content
+        self._client.end_broken_body(self.content)
+        try:
+            return await self.content.readany()
+        finally:
+            self._client.unread_body = None
+
     @property
     def body_is_broken(self) -> bool:
         """The request's body seems to have ended, but only because its framing went wrong."""
         return self._client.body_is_broken
 
-    def await_body(self) -> None:
-        self._client.end_broken_body()
-        expects = self._request.headers.get("Expect", "").lower() == "100-continue"
-        if expects and self.connected and self._request.version >= HttpVersion11:
+    def invite_body(self) -> None:
+        if self.headers.get("Expect", "").lower() == "100-continue" and self.connected and self._modern:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def begin(self, status: int, header_lines: bytes, length: int | None, first: bytes) -> None:
         """Sends the head together with the body's first piece, which may be empty."""
-        modern = self._request.version >= HttpVersion11
+        modern = self._modern
         if status in (204, 304):
             framing = b""
         elif length is not None:
@@ -181,15 +196,16 @@ class Downstream(web.StreamResponse):
             framing, self._chunked = b"Transfer-Encoding: chunked\r\n", True
             first = first and b"%x\r\n%b\r\n" % (len(first), first)
         else:
-            framing, self._keep_alive = b"", False
-        if not self._keep_alive:
+            framing, self.keep_alive = b"", False
+        if not self.keep_alive:
             framing += b"Connection: close\r\n"
         elif not modern:
             framing += b"Connection: keep-alive\r\n"
         line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
         self.sent_status = status
         if self.connected:
-            self._transport.write(b"".join((line, header_lines, self.own_headers, framing, b"\r\n", first)))
+            own = self.own_headers.encode("utf-8", "surrogateescape")
+            self._transport.write(b"".join((line, header_lines, own, framing, b"\r\n", first)))
 
     def send_piece(self, piece: bytes) -> None:
         """The piece is not empty, and the source has not been told that the client left."""
@@ -201,12 +217,12 @@ class Downstream(web.StreamResponse):
 
     def cut(self, last_words: bytes) -> None:
         """Ends the connection so that the reply cannot be taken for whole."""
-        self._keep_alive = False
+        self.keep_alive = False
         if not self.connected:
             return
         if last_words:
             self.send_piece(last_words)
-        if self._request.version < HttpVersion11:
+        if not self._modern:
             # To an HTTP/1.0 client an orderly close is the end of the body. Only a reset is not.
             raw = self._transport.get_extra_info("socket")
             raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
@@ -217,15 +233,15 @@ class Downstream(web.StreamResponse):
 
     def send(self, status: int, content_type: str, body: bytes, header_lines: bytes = b"") -> None:
         """A whole reply of our own."""
-        if not self._request.content.is_eof() or self.body_is_broken:
-            self._keep_alive = False  # the unread body stands where the next request would
+        if not self.content.is_eof() or self.body_is_broken:
+            self.keep_alive = False  # the unread body stands where the next request would
         lines = f"Content-Type: {content_type}\r\nDate: {formatdate(usegmt=True)}\r\n".encode() + header_lines
-        self.begin(status, lines, len(body), b"" if self._request.method == "HEAD" else body)
+        self.begin(status, lines, len(body), b"" if self.method == "HEAD" else body)
 
     def refuse(self, error: Refused, header_lines: bytes = b"") -> None:
         if error.retry_after is not None:
             header_lines += b"Retry-After: %d\r\n" % error.retry_after
         if error.status == HTTPStatus.UNAUTHORIZED:
             header_lines += b"WWW-Authenticate: Bearer\r\n"
-        anthropic = self._request.path.startswith("/v1/messages")
+        anthropic = self.path.startswith("/v1/messages")
         self.send(error.status, "application/json", error_body(error, anthropic), header_lines)

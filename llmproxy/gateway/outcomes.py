@@ -4,8 +4,11 @@ from llmproxy.fleet.lease import Lease
 from llmproxy.protocol.errors import Refused
 from llmproxy.upstream.failure import Failure
 
-_BUSY_FOR = 1.0
-_NOT_ITS_FAULT = (Failure.CLIENT_LEFT, Failure.EXHAUSTED, Failure.STALE)
+_BUSY_FOR, _OVERDUE_FOR = 1.0, 5.0
+_NOT_ITS_FAULT = (Failure.EXHAUSTED, Failure.STALE)
+# From an endpoint with another key or model, these come so quickly that it would draw all the traffic.
+_REJECTIONS = (401, 403, 404)
+_LONG_SILENCE = 1.0
 
 
 def judge(
@@ -13,23 +16,42 @@ def judge(
 ) -> None:
     """`heard_at` is when the endpoint last sent anything for this request."""
     pool, endpoint, health = lease.pool, lease.endpoint, lease.endpoint.health
-    if failure is Failure.BUSY or status == 429:
-        health.busy_until = pool.busy_until = now + _BUSY_FOR
+    if failure is None and status < 400:
+        health.succeeded(now)
+    elif failure is Failure.BUSY or status == 429:
+        _pass_over(lease, now + _BUSY_FOR)
     elif failure is None:
-        if status < 400:
-            health.succeeded(now)
+        health.rejections = health.rejections + 1 if status in _REJECTIONS else 0
+        if health.rejections >= health.rules.failures:
+            _pass_over(lease, now + _BUSY_FOR)
+    elif failure not in _NOT_ITS_FAULT and not lease.predates_trial:
+        _blame(lease, failure, detail, heard_at, now)
+    if health.returning or pool.returning or health.state is not endpoint.state:
+        pool.refresh(endpoint)
+
+
+def _blame(lease: Lease, failure: Failure, detail: str, heard_at: float, now: float) -> None:
+    endpoint, health = lease.endpoint, lease.endpoint.health
+    if failure is Failure.CLIENT_LEFT:
+        counts_its_work = endpoint.metrics and endpoint.metrics.work is not None
+        if heard_at and now - heard_at > _LONG_SILENCE and not counts_its_work:
+            health.abandoned(heard_at, now)
     elif failure in (Failure.REFUSED, Failure.UNREACHABLE):
         health.eject(detail, now)
         if failure is Failure.REFUSED:
             endpoint.prefixes.clear()
     elif failure is Failure.TIMEOUT and health.progress_at > heard_at:
-        pass  # the engine worked for others meanwhile: a long queue, not a fault
+        _pass_over(lease, now + _OVERDUE_FOR)  # it worked for others meanwhile: a long queue, not a fault
     elif failure is Failure.SERVER_ERROR:
         health.erred(detail, now)
-    elif failure not in _NOT_ITS_FAULT:
+    else:
         health.failed(detail, now)
-    if health.returning or pool.returning or health.state is not endpoint.state:
-        pool.refresh(endpoint)
+
+
+def _pass_over(lease: Lease, until: float) -> None:
+    """Ejects nothing: the endpoint still gets the requests that no other can take."""
+    lease.endpoint.health.busy_until = until
+    lease.pool.busy_until = max(lease.pool.busy_until, until)
 
 
 def explain(failure: Failure, detail: str) -> Refused:

@@ -5,20 +5,22 @@ client has seen nothing, and the attempt can be given up for another. After that
 """
 
 import asyncio
-from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
 
 from llmproxy.config.schema import Timeouts
+from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.downstream import Downstream
 from llmproxy.gateway.headers import accepts_encoding, end_to_end
 from llmproxy.gateway.outcomes import explain, judge
+from llmproxy.gateway.routing import Routing
+from llmproxy.gateway.watchdog import Watchdog
 from llmproxy.protocol import reply
 from llmproxy.protocol.compression import CODINGS, Decoder
 from llmproxy.protocol.errors import Refused, error_event
 from llmproxy.protocol.reply import WINDOW
-from llmproxy.protocol.routes import Api, Route
+from llmproxy.protocol.routes import Route
 from llmproxy.upstream.exchange import Exchange
 from llmproxy.upstream.failure import Failure
 
@@ -37,39 +39,43 @@ class Caller(Protocol):
     route: Route
     stream: bool
     timeouts: Timeouts
-    accept_encoding: str
-    not_returned: frozenset[bytes]
+    routing: Routing
+    watchdog: Watchdog
 
-    def committing(self) -> bytes:
-        """No further attempt will follow. Gives header lines to add."""
+    def grant_retry(self, failure: Failure) -> bool: ...
+
+    def committing(self, endpoint: Endpoint) -> None:
+        """No further attempt will follow."""
+
+    def first_token(self, now: float) -> None: ...
 
     def response_created(self, response_id: str) -> None: ...
 
 
 class Relay(Exchange):
-    # Defaults stand on the class, so that a relay is quick to make.
-    committed = False
-    declined = False  # the reply was turned down for a retry that has been granted
-    judged = False  # the endpoint's health has been told of the outcome
-    first_token_at: float | None = None  # of a stream
-    heard_at = 0.0  # when the last piece came
-    _flowing = False  # nothing is left to look for until the end
-    _events = False
-    _has_token = False
-    _held = b""
-    _head = _tail = b""  # the body's first and last WINDOW bytes
-    _lines = b""
-    _wants_id = False
-    _opaque = False  # it passes in an encoding that we do not read
-    _paused_at = 0.0
-    _decoder: Decoder | None = None
-    _finder: reply.FirstTokenFinder | None = None
-    _timer: asyncio.TimerHandle | None = None
-    _hold_timer: asyncio.TimerHandle | None = None
+    __slots__ = (
+        "_caller", "_client", "_decoder", "_events", "_finder", "_flowing", "_has_token", "_head", "_held",
+        "_hold_timer", "_lease", "_lines", "_opaque", "_paused_at", "_tail", "_wants_id", "check_at",
+        "committed", "declined", "first_token_at", "heard_at", "judged",
+    )  # fmt: skip
 
-    def __init__(self, caller: Caller, lease: Lease, grant_retry: Callable[[Failure], bool]) -> None:
-        super().__init__()
-        self._caller, self._client, self._lease, self._grant_retry = caller, caller.client, lease, grant_retry
+    def __init__(self, caller: Caller, lease: Lease) -> None:
+        Exchange.__init__(self)
+        self._caller, self._client, self._lease = caller, caller.client, lease
+        self.committed = False
+        self.declined = False  # the reply was turned down for a retry that has been granted
+        self.judged = False  # the endpoint's health has been told of the outcome
+        self.first_token_at = 0.0  # of a stream
+        self.heard_at = 0.0  # when the last piece came
+        self.check_at = self._paused_at = 0.0
+        self._flowing = False  # nothing is left to look for until the end
+        self._opaque = False  # it passes in an encoding that we do not read
+        self._events = self._has_token = self._wants_id = False
+        self._head = self._tail = b""  # the body's first and last WINDOW bytes
+        self._held = self._lines = b""
+        self._decoder: Decoder | None = None
+        self._finder: reply.FirstTokenFinder | None = None
+        self._hold_timer: asyncio.TimerHandle | None = None
 
     def usage(self) -> reply.Usage | None:
         return reply.read_usage(self._head, self._tail, self._caller.route.api)
@@ -77,12 +83,12 @@ class Relay(Exchange):
     def on_sent(self) -> None:
         self.heard_at = self.sent_at
         self._client.feed_from(self)
-        self._check_time(self.sent_at)
+        self._caller.watchdog.watched.add(self)
 
     def on_head(self) -> None:
         if self.status in (502, 503) and self._decline(_status_failure(self.status)):
             return
-        dropped = self._caller.not_returned
+        dropped = self._caller.routing.not_returned
         for name, value in self.headers:
             if name == b"content-type":
                 self._events = value[:17].lower() == b"text/event-stream"
@@ -100,8 +106,8 @@ class Relay(Exchange):
 
     def _must_decode(self, coding: str) -> bool:
         # A stored response's id must be read even from a back end that compresses unasked.
-        caller = self._caller
-        return caller.route.api is Api.RESPONSES or not accepts_encoding(caller.accept_encoding, coding)
+        accepted = self._client.headers.get("Accept-Encoding", "")
+        return self._caller.route.stores or not accepts_encoding(accepted, coding)
 
     def on_body(self, piece: bytes) -> None:
         """Runs for every event of every stream."""
@@ -126,13 +132,11 @@ class Relay(Exchange):
             self._client.send_piece(piece)
         else:
             self._held += piece
-            if self._has_token or len(self._held) > WINDOW or self._caller.route.api is Api.RESPONSES:
+            if self._has_token or len(self._held) > WINDOW or self._caller.route.stores:
                 self._commit()
             elif self._hold_timer is None:
-                self._hold_timer = asyncio.get_running_loop().call_later(_OPENING_HOLD, self._commit)
-        head_known = len(self._head) == WINDOW or not (
-            self._wants_id or self._caller.route.api is Api.MESSAGES
-        )
+                self._hold_timer = self.connection.loop.call_later(_OPENING_HOLD, self._commit)
+        head_known = len(self._head) == WINDOW or not (self._wants_id or self._caller.route.usage_in_head)
         self._flowing = self._has_token and head_known and not self._decoder and not self.ended
 
     def _look_into(self, piece: bytes) -> bool:
@@ -148,9 +152,15 @@ class Relay(Exchange):
         self._has_token, self._finder = True, None
         if finder.aborted if finder else self.status == 200 and reply.was_aborted(piece):
             return not self._decline(Failure.ABORTED)
-        if self._events and self.status == 200 and self._caller.route.computes:
+        if (
+            self._events
+            and self.status == 200
+            and self._caller.route.computes
+            and not (finder and finder.failed)
+        ):
             self.first_token_at = self.heard_at
             self._lease.first_token(self.heard_at)
+            self._caller.first_token(self.heard_at)
         return True
 
     def _decline(self, failure: Failure) -> bool:
@@ -161,7 +171,7 @@ class Relay(Exchange):
         # and they move free of the retry budget only once it is known to be lost.
         judge(self._lease, self.status, failure, detail, self.heard_at, monotonic())
         self.judged = True
-        if self._grant_retry(failure):
+        if self._caller.grant_retry(failure):
             self.declined = True
             self.end(failure, detail)
         return self.declined
@@ -169,25 +179,33 @@ class Relay(Exchange):
     def _commit(self) -> None:
         if not self.committed:
             held, self._held, self.committed = self._held, b"", True
-            self._client.begin(self.status, self._lines + self._caller.committing(), self.length, held)
+            self._caller.committing(self._lease.endpoint)
+            self._client.begin(self.status, self._lines, self.length, held)
 
     def on_end(self) -> None:
         self._stop()
-        if self.failure is Failure.CLIENT_LEFT and self.committed and reply.ends_with_done(self._tail):
-            self.failure = None  # SDKs hang up at `[DONE]`, without waiting for HTTP's own ending
-        if self.declined or self.failure is Failure.CLIENT_LEFT:
-            return
-        if self.failure is None and self._is_truncated():
-            self.failure, self.detail = Failure.RESET, "the connection was closed before the reply was whole"
         if self.failure is None:
-            self._commit()
-            self._client.finish()
-            if self.status >= 500:
-                self.failure, self.detail = _status_failure(self.status), f"status {self.status}"
-            elif reply.was_aborted(self._tail):
-                self.failure, self.detail = Failure.ABORTED, _ABORTED
+            if (self.until_close or self._decoder) and self._is_truncated():
+                self.failure = Failure.RESET
+                self.detail = "the connection was closed before the reply was whole"
+        elif self.failure is Failure.CLIENT_LEFT and self.committed and reply.ends_with_done(self._tail):
+            self.failure = None  # SDKs hang up at `[DONE]`, without waiting for HTTP's own ending
+        elif self.declined or self.failure is Failure.CLIENT_LEFT:
+            return
+        if self.failure is None:
+            self._finish()
         elif self.committed or self._held:
             self.cut(explain(self.failure, self.detail))
+
+    def _finish(self) -> None:
+        self._commit()
+        self._client.finish()
+        if self.status >= 500:
+            self.failure, self.detail = _status_failure(self.status), f"status {self.status}"
+        elif reply.was_aborted(self._tail):
+            self.failure, self.detail = Failure.ABORTED, _ABORTED
+        elif self._events and reply.reports_fault(self._tail):
+            self.failure, self.detail = Failure.SERVER_ERROR, "the engine reported an error in a stream"
 
     def _is_truncated(self) -> bool:
         if self._decoder and self._decoder.unfinished:
@@ -207,9 +225,9 @@ class Relay(Exchange):
     def _stop(self) -> None:
         self._flowing = False
         self._client.feed_from(None)
-        for timer in (self._timer, self._hold_timer):
-            if timer:
-                timer.cancel()
+        self._caller.watchdog.watched.discard(self)
+        if self._hold_timer:
+            self._hold_timer.cancel()
         if self._paused_at and not self.connection.closed:
             self.connection.transport.resume_reading()
 
@@ -226,9 +244,9 @@ class Relay(Exchange):
     def client_left(self) -> None:
         self.end(Failure.CLIENT_LEFT)
 
-    def _check_time(self, now: float = 0.0) -> None:
-        """One timer serves every limit, and no event has to reset it."""
-        now, timeouts = now or monotonic(), self._caller.timeouts
+    def check_time(self, now: float) -> None:
+        """Works out which limit applies by now, so that no event has to reset a timer."""
+        timeouts = self._caller.timeouts
         if self._paused_at:
             # The silence is the client's doing, so the back end's limits do not apply.
             due, limit = self._paused_at + timeouts.reply, ""
@@ -242,8 +260,7 @@ class Relay(Exchange):
         else:
             due, limit = self.sent_at + timeouts.reply, "reply"
         if now < due:
-            delay = min(due - now, timeouts.idle, timeouts.commit, _LONGEST_CHECK_INTERVAL)
-            self._timer = asyncio.get_running_loop().call_later(max(delay, 0.005), self._check_time)
+            self.check_at = min(due, now + min(timeouts.idle, timeouts.commit, _LONGEST_CHECK_INTERVAL))
         elif limit:
             self.end(Failure.TIMEOUT, f"timeouts.{limit} ({getattr(timeouts, limit):g} s) ran out")
         else:

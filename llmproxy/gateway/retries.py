@@ -23,7 +23,8 @@ class RetryBudget:
         self._tokens = _FIRST_TOKENS
 
     def deposit(self, tokens: float) -> None:
-        self._tokens = min(self._tokens + tokens, _MAX_TOKENS)
+        if self._tokens < _MAX_TOKENS:
+            self._tokens += tokens
 
     def withdraw(self) -> bool:
         if self._tokens < 1:
@@ -33,14 +34,13 @@ class RetryBudget:
 
 
 class Attempts:
-    """One request's."""
+    """One request's, from its first failure on."""
 
     __slots__ = ("_budget", "_charged", "_gate", "_left", "_ticket")
 
     def __init__(self, rules: Retries, budget: RetryBudget, gate: Gate, ticket: Ticket) -> None:
         self._budget, self._gate, self._ticket = budget, gate, ticket
         self._left, self._charged = rules.attempts, False
-        budget.deposit(rules.budget)
 
     def grant(self, failure: Failure) -> bool:
         ticket, request, lease = self._ticket, self._ticket.request, self._ticket.lease

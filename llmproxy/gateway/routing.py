@@ -29,3 +29,7 @@ class Routing:
         place = Place(**config.topology.model_dump())
         self.place = place if any(place) else None
         self.not_returned = NOT_RETURNED | {config.sessions.header.lower().encode()}
+        # Every request reads these, and a config section's attributes are several times slower to read.
+        self.session_header, self.names_endpoint = config.sessions.header, config.expose.endpoint_header
+        self.traces, self.allows_origins = config.tracing is not None, bool(config.cors.origins)
+        self.retry_share = config.retries.budget

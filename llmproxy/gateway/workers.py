@@ -22,7 +22,9 @@ _SAMPLE_STEP = 127  # a prime, so that it does not fall in step with a repeated 
 _WORKERS = 2
 
 
-def _is_costly(body: bytes) -> bool:
+def is_costly(body: bytes) -> bool:
+    if len(body) <= _ALWAYS_INLINE:
+        return False
     if len(body) > INLINE_BODY:
         return True
     sample = body[::_SAMPLE_STEP]
@@ -51,7 +53,7 @@ class Workers:
     async def run(
         self, work: Callable[Concatenate[bytes, P], T], body: bytes, *args: P.args, **kw: P.kwargs
     ) -> T:
-        if len(body) <= _ALWAYS_INLINE or not _is_costly(body):
+        if not is_costly(body):
             return work(body, *args, **kw)
         for _ in range(2):  # the first try may only find that a worker died since the last body
             try:

@@ -224,16 +224,17 @@ class Watcher:
 
     def _count_stall(self, now: float) -> None:
         """Adds up over requests, so that clients who give up early do not hide a frozen engine."""
-        oldest = next(iter(self._endpoint.leases), None)
-        if oldest and now - oldest.queued_at > _LONG_ENOUGH_TO_STALL:
-            self._endpoint.health.stalled_for += now - self._scraped_at
+        health = self._endpoint.health
+        # Requests from before a trial may be stuck for good, although the engine has recovered.
+        if any(
+            health.tried_since <= p.queued_at < now - _LONG_ENOUGH_TO_STALL for p in self._endpoint.leases
+        ):
+            health.stalled_for += now - self._scraped_at
 
     def _is_stalled(self) -> bool:
         endpoint = self._endpoint
         if not endpoint.leases or endpoint.health.stalled_for <= endpoint.health.rules.stall:
             return False
-        if monotonic() - next(iter(endpoint.leases)).queued_at <= _LONG_ENOUGH_TO_STALL:
-            return False  # a trial request gets its chance
         per_token = max(endpoint.prefill.pace.seconds_per_token * _PREFILL_SLACK, _SLOWEST_PREFILL)
         longest_prefill = max(endpoint.leases.values()) * per_token
         return endpoint.health.stalled_for > endpoint.health.rules.stall + longest_prefill

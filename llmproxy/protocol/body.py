@@ -35,9 +35,7 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
         bool(fields.get("stream")),
         read_prompt(fields, route.api, len(body)) if route.computes else Prompt(),
         limit if type(limit) is int and 0 < limit < _MAX_OUTPUT_TOKENS else 0,
-        _name(fields.get("previous_response_id"), "previous_response_id")
-        if route.api is Api.RESPONSES
-        else "",
+        _name(fields.get("previous_response_id"), "previous_response_id") if route.stores else "",
     )
 
 

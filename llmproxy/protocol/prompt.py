@@ -26,6 +26,7 @@ MEDIA_SIZE = 4096
 _MAX_MEDIA = _MAX_HASHED // MEDIA_SIZE
 _TOKEN_ID = "I"  # four bytes, which is about what a token of text takes
 _UNREAD_SIZE_LIMIT = 64 * 1024
+_WITHOUT_PREFIX = (Api.AUDIO, Api.POOLING)
 _TEXT_PARTS = frozenset({"text", "input_text", "output_text"})
 _STRUCTURED_PARTS = frozenset({"tool_use", "thinking", "reasoning_text", "refusal"})
 # Fields that clients add and move between turns, and that no chat template reads.
@@ -94,20 +95,22 @@ def _content_fields(item: dict[str, Any]) -> dict[str, Any]:
 
 
 def _conversation(body: dict[str, Any], api: Api) -> tuple[list[bytes], bool]:
-    content = _Content()
+    content, responses = _Content(), api is Api.RESPONSES
     for tool in body.get("tools") or ():
         content.add_fields(tool)
         content.end_message()
-    if system := body.get("instructions" if api is Api.RESPONSES else "system"):
+    if system := body.get("instructions" if responses else "system"):
         content.add_messages([{"role": "system", "content": system}])
-    messages = body["input" if api is Api.RESPONSES else "messages"]
-    if api is Api.RESPONSES:
+    messages = body["input" if responses else "messages"]
+    if responses:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         # A tool's output can hold images, so it is read as content.
         messages = [{"content": item["output"]} if "output" in item else item for item in messages]
-    content.add_messages(messages)
-    return list(map(_encode, content.messages)), not (content.media or body.get("previous_response_id"))
+    content.add_messages(messages[:_MAX_BLOCKS])
+    encoded = [message.encode("utf-8", "surrogatepass") for message in content.messages]
+    unseen = content.media or len(messages) > _MAX_BLOCKS or body.get("previous_response_id")
+    return encoded, not unseen
 
 
 def _encode(text: str) -> bytes:
@@ -132,7 +135,7 @@ def hash_blocks(messages: Sequence[bytes], salt: int = 0) -> list[int]:
     for message in messages:
         start, size = 0, len(message)
         while start < size:
-            stop = start + (256 if offset < 4096 else 1024 if offset < 32_768 else 2048)
+            stop = start + (256 + offset // 8 if offset < 30_720 else 4096)
             block = message[start:stop]
             start, offset = stop, offset + len(block)
             link = xxh3_64_intdigest(block, link)
@@ -146,9 +149,7 @@ def hash_blocks(messages: Sequence[bytes], salt: int = 0) -> list[int]:
 
 def read_prompt(body: dict[str, Any], api: Api, body_size: int) -> Prompt:
     """Never raises: a shape that we cannot read has no blocks, and so is routed by load."""
-    if api is Api.AUDIO:
-        return Prompt(size=MEDIA_SIZE)
-    if api is not Api.POOLING:
+    if api not in _WITHOUT_PREFIX:
         try:
             content, plain = (
                 _completion(body["prompt"]) if api is Api.COMPLETIONS else _conversation(body, api)
@@ -157,7 +158,7 @@ def read_prompt(body: dict[str, Any], api: Api, body_size: int) -> Prompt:
             return Prompt(hash_blocks(content, _seed(salt) if salt else 0), sum(map(len, content)), plain)
         except (AttributeError, LookupError, OverflowError, RecursionError, TypeError):
             pass
-    return Prompt(size=min(body_size, _UNREAD_SIZE_LIMIT))
+    return Prompt(size=MEDIA_SIZE if api is Api.AUDIO else min(body_size, _UNREAD_SIZE_LIMIT))
 
 
 def _seed(name: str) -> int:
@@ -167,4 +168,4 @@ def _seed(name: str) -> int:
 def blocks_for_model(prompt: Prompt, model: str) -> list[int]:
     """Last first, as the prefix index takes them. Every model and adapter has a cache of its own."""
     seed = _seed(model) & _BLOCK_HASH
-    return [block ^ seed for block in reversed(prompt.blocks)]
+    return [block ^ seed for block in prompt.blocks[::-1]]

@@ -20,12 +20,12 @@ _OPENING = re.compile(
 )
 _FINISH = re.compile(rb'"finish_reason":\s*"')
 _ABORT = re.compile(rb'"finish_reason":\s*"abort"')
+# vLLM has sent a stream's 200 by the time it fails, so it reports the error as an event.
+_ERROR_EVENT = re.compile(rb'(?:^|[\r\n])(?:data: ?\{\s*"error":|event: ?error)')
+_ENGINE_FAULT = re.compile(_ERROR_EVENT.pattern + rb'[^\r\n]*"code":\s*5\d\d')
 _LAST_EVENT = re.compile(rb'data: ?\[DONE\]|"type":\s*"(?:message_stop|error)"|"finish_reason":\s*"')
 _RESPONSE_ID = re.compile(rb'"id":\s*"((?!msg_|rs_|fc_)[^"\\]{1,256})"')
-_PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens":\s*(\d{1,12})')
-_OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens":\s*(\d{1,12})')
-_CACHED_TOKENS = re.compile(rb'"(?:cached|cache_read_input)_tokens":\s*(\d{1,12})')
-_CACHE_WRITES = re.compile(rb'"cache_creation_input_tokens":\s*(\d{1,12})')
+_TOKEN_COUNT = re.compile(rb'"(\w+)_tokens":\s*(\d{1,12})')
 
 
 class Usage(NamedTuple):
@@ -37,11 +37,12 @@ class Usage(NamedTuple):
 class FirstTokenFinder:
     """Takes a stream's first pieces until the event with its first token is whole."""
 
-    __slots__ = ("_unfinished", "aborted")
+    __slots__ = ("_unfinished", "aborted", "failed")
 
     def __init__(self) -> None:
         self._unfinished = bytearray()
         self.aborted = False  # the engine ended the request instead
+        self.failed = False  # it reported an error instead
 
     def found_in(self, piece: bytes) -> bool:
         buffer = self._unfinished
@@ -51,14 +52,18 @@ class FirstTokenFinder:
             event, searched = buffer[: end.start()], 0
             del buffer[: end.end()]
             if _DATA_LINE.search(event) and (not _OPENING.search(event) or _FINISH.search(event)):
-                self.aborted = was_aborted(event)
+                self.aborted, self.failed = was_aborted(event), _ERROR_EVENT.search(event) is not None
                 return True
         return len(buffer) > _MAX_OPENING_EVENT
 
 
 def was_aborted(piece: bytes | bytearray) -> bool:
     """vLLM ends its requests this way when it is told to stop."""
-    return b'"abort"' in piece and _ABORT.search(piece) is not None
+    return piece.find(b'"abort"') >= 0 and _ABORT.search(piece) is not None
+
+
+def reports_fault(tail: bytes) -> bool:
+    return tail.find(b'"error"') >= 0 and _ENGINE_FAULT.search(tail) is not None
 
 
 def at_event_boundary(tail: bytes) -> bool:
@@ -84,9 +89,9 @@ def response_id(head: bytes) -> str:
     return found[1].decode("latin-1") if found else ""
 
 
-def _count(pattern: re.Pattern[bytes], text: bytes) -> int | None:
-    found = pattern.search(text)
-    return int(found[1]) if found else None
+def _token_counts(text: bytes) -> dict[bytes, bytes]:
+    """Of two with one name the first counts: the later belongs to something else."""
+    return dict(_TOKEN_COUNT.findall(text)[::-1])
 
 
 def read_usage(head: bytes, tail: bytes, api: Api) -> Usage | None:
@@ -94,14 +99,17 @@ def read_usage(head: bytes, tail: bytes, api: Api) -> Usage | None:
     start = tail.rfind(b'"usage"')
     if start < 0:
         return None
-    usage = tail[start:]
-    output = _count(_OUTPUT_TOKENS, usage) or 0
-    if api is Api.MESSAGES and not _PROMPT_TOKENS.search(usage):
-        usage = head.partition(b'"usage"')[2]  # a stream may give its input in `message_start` only
-    prompt, cached = _count(_PROMPT_TOKENS, usage), _count(_CACHED_TOKENS, usage)
-    if prompt is None:
+    counts = _token_counts(tail[start:])
+    output = counts.get(b"completion") or counts.get(b"output") or 0
+    if prompt := counts.get(b"prompt"):
+        cached = counts.get(b"cached")
+        return Usage(int(prompt), int(output), int(cached) if cached else None)
+    if api is Api.MESSAGES and b"input" not in counts:
+        counts = _token_counts(head.partition(b'"usage"')[2])  # a stream may give it in `message_start` only
+    if b"input" not in counts:
         return None
+    total, cached = int(counts[b"input"]), counts.get(b"cached") or counts.get(b"cache_read_input")
     if api is Api.MESSAGES:
         # Anthropic's `input_tokens` leaves out what was read from or written to the cache.
-        prompt += (cached or 0) + (_count(_CACHE_WRITES, usage) or 0)
-    return Usage(prompt, output, cached)
+        total += int(cached or 0) + int(counts.get(b"cache_creation_input", 0))
+    return Usage(total, int(output), int(cached) if cached else None)

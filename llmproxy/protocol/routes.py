@@ -1,7 +1,7 @@
 """The inference routes: the only paths that are ever sent to a back end."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import MappingProxyType
 
@@ -26,6 +26,14 @@ class Route:
     # Whether the engine runs the model for it. Only such a request is load, or a sign of health.
     computes: bool = True
     stored_response: str = ""  # the id in the path of a retrieve, a cancel and the like
+
+    # Python 3.11 is slow to look up an enum's member, and every request asks these several times.
+    stores: bool = field(init=False)  # it belongs to the Responses API
+    usage_in_head: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stores", self.api is Api.RESPONSES)
+        object.__setattr__(self, "usage_in_head", self.api is Api.MESSAGES)
 
 
 _FIXED = MappingProxyType(

@@ -16,11 +16,7 @@ def kv_uses(candidates: Sequence[Endpoint]) -> list[float]:
     return [worst if use is None else use for use in uses]
 
 
-def loads(candidates: Sequence[Endpoint]) -> Sequence[float]:
-    """Requests on each engine. One with no metrics is taken to have the mean of what outsiders sent."""
-    known = [endpoint.outside for endpoint in candidates if endpoint.metrics]
-    mean = sum(known) / len(known) if known else 0.0
-    return [
-        endpoint.in_flight + endpoint.peer_in_flight + (endpoint.outside if endpoint.metrics else mean)
-        for endpoint in candidates
-    ]
+def stand_in(candidates: Sequence[Endpoint]) -> Endpoint | None:
+    """The endpoint whose gauges count for those that have none: the median by outside load."""
+    known = sorted((endpoint for endpoint in candidates if endpoint.metrics), key=lambda e: e.outside)
+    return known[len(known) // 2] if known else None

@@ -46,10 +46,9 @@ def state_key(key_name: str, client_id: str) -> bytes:
 
 
 class Sessions:
-    is_shared = False
-    _mirror: Mirror | None = None
-
     def __init__(self, config: schema.Sessions) -> None:
+        self.is_shared = False
+        self._mirror: Mirror | None = None
         self._in_use = ExpiringMap(config.max_entries, config.ttl)
         # Most minted ids never come back. They are kept apart, so that they can only push out each other.
         self._minted = ExpiringMap(_minted_capacity(config), config.ttl)
@@ -98,8 +97,10 @@ class Sessions:
         return [Binding(*fields) for fields in orjson.loads(stored)] if stored else []
 
     def bind(self, key: bytes, binding: Binding, earlier: list[Binding], minted: bool, now: float) -> None:
-        others = [tuple(other) for other in earlier if other.model != binding.model]
-        value = orjson.dumps([tuple(binding), *others[: _MAX_BINDINGS - 1]])
+        bindings = [binding[:]]  # as plain tuples, which orjson takes
+        if earlier:
+            bindings += [other[:] for other in earlier if other.model != binding.model][: _MAX_BINDINGS - 1]
+        value = orjson.dumps(bindings)
         if minted:
             self._minted.put(key, value, now)
         else:

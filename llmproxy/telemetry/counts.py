@@ -5,7 +5,7 @@ library's own counters take a lock and build a label key for every increment.
 """
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from llmproxy.telemetry.records import RequestRecord
@@ -38,9 +38,10 @@ class ModelCounts:
         self.unrouted: Counter[int] = Counter()  # by status; the routed ones are counted on their endpoint
         self.errors: Counter[str] = Counter()
         self.retries: Counter[str] = Counter()
-        self.sessions: Counter[str] = Counter()
-        self.prompt_tokens: Counter[str] = Counter()  # by key name
-        self.output_tokens: Counter[str] = Counter()
+        # Every request adds to these, which a defaultdict does faster than a Counter.
+        self.sessions = defaultdict[str, int](int)
+        self.prompt_tokens = defaultdict[str, int](int)  # by key name
+        self.output_tokens = defaultdict[str, int](int)
         # Only of replies that report their cached tokens, so that the two compare.
         self.predicted_cached = self.reported_cached = 0
 
@@ -57,8 +58,8 @@ class Counts:
         counts = self.models.get((record.pool, record.model)) or self._first_of(record.pool, record.model)
         if record.error:
             counts.errors[record.error] += 1
-        for attempt in record.attempts[:-1]:
-            counts.retries[attempt.failure] += 1
+        if len(record.attempts) > 1:
+            counts.retries.update(attempt.failure for attempt in record.attempts[:-1])
         counts.queued.observe(record.queued)
         if record.endpoint is None:
             counts.unrouted[record.status] += 1

@@ -16,6 +16,7 @@ from llmproxy.telemetry.records import RequestRecord
 
 _MAX_PENDING_LINES = 50_000
 _FLUSH_INTERVAL = 0.05
+_MILLISECONDS = tuple(f".{number:03}Z" for number in range(1000))
 
 
 @lru_cache(maxsize=1)
@@ -24,15 +25,15 @@ def _second(whole: int) -> str:
 
 
 def _timestamp() -> str:
-    now = time.time()
-    return f"{_second(int(now))}.{int(now % 1 * 1000):03}Z"
+    now = time.time_ns() // 1_000_000
+    return _second(now // 1000) + _MILLISECONDS[now % 1000]
 
 
 class Logs(logging.Handler):
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
         self.dropped = 0
-        self._stream, self._config = stream, Log()
+        self._stream, self._json, self._access = stream, False, True
         self._pending: deque[str] = deque()
         self._stopping = threading.Event()
         self._writer = threading.Thread(target=self._write_forever, name="log", daemon=True)
@@ -47,14 +48,14 @@ class Logs(logging.Handler):
         self._writer.join(timeout=2)
 
     def configure(self, config: Log) -> None:
-        self._config = config
+        self._json, self._access = config.format == "json", config.access
         # Libraries stay at warnings: their debug lines can hold URLs and headers, and so secrets.
         logging.getLogger("llmproxy").setLevel(config.level.upper())
 
     def emit(self, record: logging.LogRecord) -> None:
         message, level = printable(record.getMessage()), record.levelname.lower()
         trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
-        if self._config.format == "json":
+        if self._json:
             fields = {"time": _timestamp(), "level": level, "message": message}
             if trace:
                 fields["exception"] = trace.encode("utf-8", "backslashreplace").decode()
@@ -65,8 +66,8 @@ class Logs(logging.Handler):
 
     def access(self, record: RequestRecord) -> None:
         """Goes around `logging`, which would cost more than scheduling the request did."""
-        if self._config.access:
-            self._add(_access_json(record) if self._config.format == "json" else _access_text(record))
+        if self._access:
+            self._add(_access_json(record) if self._json else _access_text(record))
 
     def _add(self, line: str) -> None:
         if len(self._pending) < _MAX_PENDING_LINES:

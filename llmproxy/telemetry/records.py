@@ -21,30 +21,25 @@ class Attempt:
 
 
 class RequestRecord:
-    """Times are in seconds. The class holds the defaults, so that a new record costs next to nothing."""
-
-    traceparent = ""  # the client's header
-    key_name = ""
-    model = ""  # as the client named it, if that name is known to us
-    target = ""
-    pool = ""
-    stream = False
-    endpoint: Endpoint | None = None  # of the last attempt
-    session_endpoint = ""  # where the session was bound when the request came
-    prompt_tokens = 0  # our estimate
-    predicted_cached = 0
-    usage: Usage | None = None
-    queued = 0.0
-    scheduling = 0.0
-    first_token: float | None = None  # since `started`; streams only
-    duration: float | None = None  # None while it runs
-    status = 0  # 499 when the client left before it got one
-    error = ""  # our own error's code, or the failure that cut the reply
+    """Times are in seconds."""
 
     def __init__(self, request_id: str, method: str, path: str) -> None:
         self.id, self.method, self.path = request_id, method, path
         self.started = time.monotonic()
         self.attempts: list[Attempt] = []
+        self.traceparent = ""  # the client's header
+        self.key_name = self.pool = self.target = ""
+        self.model = ""  # as the client named it, if that name is known to us
+        self.stream = False
+        self.endpoint: Endpoint | None = None  # of the last attempt
+        self.session_endpoint = ""  # where the session was bound when the request came
+        self.prompt_tokens = self.predicted_cached = 0  # our estimates
+        self.usage: Usage | None = None
+        self.queued = self.scheduling = 0.0
+        self.first_token: float | None = None  # since `started`; streams only
+        self.duration: float | None = None  # None while it runs
+        self.status = 0  # 499 when the client left before it got one
+        self.error = ""  # our own error's code, or the failure that cut the reply
 
     @property
     def failed(self) -> bool:

@@ -12,20 +12,16 @@ _KEEPALIVE = (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
 
 
 class Connection(asyncio.Protocol):
-    __slots__ = ("closed", "idle_since", "on_close", "on_data", "transport")
+    __slots__ = ("closed", "idle_since", "loop", "on_close", "on_data", "transport")
 
     transport: asyncio.Transport
 
     def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()  # kept, since asking for it makes a system call
         self.closed = False
         self.idle_since = 0.0  # 0 until it has carried an exchange
         self.on_data: Callable[[bytes], None] | None = None
         self.on_close: Callable[[BaseException | None], None] | None = None
-
-    @property
-    def usable(self) -> bool:
-        """The transport closes a turn of the loop before we are told."""
-        return not self.closed and not self.transport.is_closing()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)

@@ -28,25 +28,26 @@ def _out_of_descriptors() -> bool:
 class Connector:
     def __init__(self) -> None:
         self.connect_timeout = 3.0
-        self.authorization = b""  # the header line with the pool's key, if it has one
+        self.authorization = ""  # the header line with the pool's key, if it has one
         self._tls: ssl.SSLContext | None = None
         self._idle: dict[str, deque[Connection]] = {}
         self._reaper: asyncio.TimerHandle | None = None
 
     def configure(self, api_key: str | None, tls: ssl.SSLContext | None, connect_timeout: float) -> None:
-        self.authorization = f"Authorization: Bearer {api_key}\r\n".encode() if api_key else b""
+        self.authorization = f"Authorization: Bearer {api_key}\r\n" if api_key else ""
         self._tls, self.connect_timeout = tls, connect_timeout
 
-    def head(self, spec: EndpointSpec, method: str, target: str, header_lines: bytes) -> bytes:
+    def head(self, spec: EndpointSpec, method: str, target: str, lines: str) -> bytes:
+        """A request's head, without the empty line that ends it."""
         host = authority(spec.server_name or spec.host, spec.port)
-        start = f"{method} {spec.path}{target} HTTP/1.1\r\nHost: {host}\r\n"
-        return b"%b%b%b\r\n" % (start.encode("utf-8", "surrogateescape"), self.authorization, header_lines)
+        head = f"{method} {spec.path}{target} HTTP/1.1\r\nHost: {host}\r\n{self.authorization}{lines}"
+        return head.encode("utf-8", "surrogateescape")
 
     def reuse(self, url: str) -> Connection | None:
         idle = self._idle.get(url)
         while idle:
             connection = idle.pop()
-            if connection.usable and monotonic() - connection.idle_since < MAX_IDLE:
+            if not connection.transport.is_closing() and monotonic() - connection.idle_since < MAX_IDLE:
                 return connection
             connection.close()
         return None

@@ -23,6 +23,11 @@ _STALE_WITHIN = 1.0
 
 
 class Exchange(ABC):
+    __slots__ = (
+        "_ended", "_keep_alive", "_parser", "_received", "_reusable", "connection", "detail", "ended",
+        "failure", "headers", "length", "sent_at", "status", "until_close",
+    )  # fmt: skip
+
     connection: Connection
     _parser: HttpResponseParser
     _ended: "asyncio.Future[None]"
@@ -60,10 +65,10 @@ class Exchange(ABC):
         except ConnectError as error:
             self.end(error.failure, str(error))
             return
-        if not connection.usable:
+        if connection.transport.is_closing():  # which it is a turn of the loop before we are told
             self.end(Failure.RESET, "the connection was closed at once")
             return
-        self._ended = asyncio.get_running_loop().create_future()
+        self._ended = connection.loop.create_future()
         self._parser = HttpResponseParser(self)
         connection.on_data, connection.on_close = self._feed_head, self._closed
         try:
@@ -76,7 +81,8 @@ class Exchange(ABC):
             del self._parser  # it refers back to us, and a cycle would wait for the collector
             connection.on_data = connection.on_close = None
             # A back end may answer before it has read the whole request; the rest would poison the next.
-            if self._reusable and connection.usable and not connection.transport.get_write_buffer_size():
+            transport = connection.transport
+            if self._reusable and not transport.is_closing() and not transport.get_write_buffer_size():
                 connector.keep(url, connection)
             else:
                 connection.close()

@@ -42,9 +42,9 @@ class _Collector(Exchange):
 async def fetch(
     connector: Connector, spec: EndpointSpec, target: str, timeout: float, method: str = "GET"
 ) -> Page:
-    lines = b"Accept-Encoding: identity\r\nUser-Agent: llmproxy\r\n"
+    length = "" if method == "GET" else "Content-Length: 0\r\n"
     head = connector.head(
-        spec, method, target, lines if method == "GET" else lines + b"Content-Length: 0\r\n"
+        spec, method, target, f"Accept-Encoding: identity\r\nUser-Agent: llmproxy\r\n{length}\r\n"
     )
     try:
         async with asyncio.timeout(timeout):

@@ -12,25 +12,30 @@ def blocks(*messages):
     return hash_blocks(messages)[::-1]
 
 
+def paragraphs(letter, count):
+    """A prompt of that many blocks of 256 bytes."""
+    return blocks(*[letter * 256] * count)
+
+
 def test_a_match_is_the_bytes_up_to_the_first_difference():
     index = PrefixIndex()
     index.touch(blocks(b"s" * 1000, b"first"), ROOMY)
     assert index.match(blocks(b"s" * 1000, b"first", b"more")) == 1005
     assert index.match(blocks(b"s" * 1000, b"other")) == 1000
-    assert index.match(blocks(b"s" * 600 + b"x" * 400)) == 512
+    assert index.match(blocks(b"s" * 600 + b"x" * 400)) == 256 + 288
     assert index.match(blocks(b"x" + b"s" * 999, b"first")) == 0
     assert index.match([]) == 0
 
 
 def test_the_least_recently_used_prompt_goes_first_and_from_its_end():
-    index, old, used, new = PrefixIndex(), blocks(b"a" * 1024), blocks(b"b" * 1024), blocks(b"c" * 512)
+    index, old, used, new = PrefixIndex(), paragraphs(b"a", 4), paragraphs(b"b", 4), paragraphs(b"c", 2)
     for prompt in (used, old, used, new):
         index.touch(prompt, 2048)
     assert [index.match(prompt) for prompt in (old, used, new)] == [512, 1024, 512]
 
 
 def test_generated_tokens_take_room():
-    index, prompt = PrefixIndex(), blocks(b"a" * 1024)
+    index, prompt = PrefixIndex(), paragraphs(b"a", 4)
     index.touch(prompt, 1024)
     index.displace(256, 1024)
     assert index.match(prompt) == 768
@@ -52,12 +57,11 @@ def test_the_number_of_blocks_is_bounded_whatever_the_capacity(monkeypatch):
     assert index.match(blocks(b"499")) == 3
 
 
-@given(st.lists(st.lists(st.sampled_from([b"a" * 100, b"b" * 300, b"c" * 700]), max_size=5), max_size=30))
+@given(st.lists(st.lists(st.sampled_from([b"a" * 50, b"b" * 100, b"c" * 256]), max_size=5), max_size=30))
 def test_it_agrees_with_a_plain_model_of_the_engine(prompts):
-    index, held, capacity = PrefixIndex(), [], 2500  # held: whole prefixes with their sizes, oldest first
+    index, held, capacity = PrefixIndex(), [], 1000  # held: whole prefixes with their sizes, oldest first
     for messages in prompts:
-        pieces = [message[at : at + 256] for message in messages for at in range(0, len(message), 256)]
-        prefixes = [(b"|".join(pieces[: n + 1]), len(pieces[n])) for n in range(len(pieces))]
+        prefixes = [(messages[: n + 1], len(message)) for n, message in enumerate(messages)]
         assert index.match(blocks(*messages)) == sum(entry[1] for entry in prefixes if entry in held)
         index.touch(blocks(*messages), capacity)
         held = [entry for entry in held if entry not in prefixes] + prefixes[::-1]

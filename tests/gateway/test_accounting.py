@@ -37,15 +37,15 @@ CONFIG = {
 }
 
 
-async def one_client(gateway, draw):
-    for _ in range(6):
+async def one_client(gateway, fleet, draw):
+    while sum(len(one.requests) for one in fleet) < 40:
         model = draw.choice(["m", "m", "critical", "sheddable", "missing"])
         body = chat_body("x" * draw.randrange(4000), model, stream=draw.random() < 0.6)
         lines = f"x-api-key: {draw.choice('xyz')}", "X-Request-Id: same", f"Session-ID: {draw.randrange(5)}"
         data = request(body, *lines, "Connection: close")
         async with connected(gateway, data[: -1 if draw.random() < 0.1 else None]) as (reader, writer):
             try:
-                await asyncio.wait_for(reader.read(), draw.choice([0, 0.002, 0.02, 0.2]))
+                await asyncio.wait_for(reader.read(), draw.choice([0, 0.002, 0.02, 0.2, 1]))
             except TimeoutError:
                 if not writer.is_closing():
                     draw.choice([reset, asyncio.StreamWriter.close])(writer)
@@ -62,7 +62,7 @@ async def test_any_mix_of_faults_ends_with_every_count_at_zero(backend, proxy, c
     pool = {"max_in_flight": 3, "ejection": {"backoff": 0.02, "max_backoff": 0.05}}
     gateway = await proxy(*fleet, pool=pool, **CONFIG)
     running, endpoints = gateway.proxy, set()
-    clients = asyncio.gather(*(one_client(gateway, random.Random(draw.random())) for _ in range(30)))
+    clients = asyncio.gather(*(one_client(gateway, fleet, random.Random(draw.random())) for _ in range(30)))
     while not clients.done():
         endpoints.update(running.pools[0].endpoints)
         members = draw.sample(fleet, draw.randint(1, 3))
@@ -70,10 +70,10 @@ async def test_any_mix_of_faults_ends_with_every_count_at_zero(backend, proxy, c
         await asyncio.sleep(0.02)
     await clients
     await eventually(lambda: not running.gateway.busy)
-    assert sum(len(one.requests) for one in fleet) > 5
     assert {(e.in_flight, len(e.leases), e.prefill.tokens) for e in endpoints} == {(0, 0, 0)}
     assert (running.pools[0].leaving, await gateway.metric("llmproxy_demand_requests")) == ([], 0)
     queue, shared = running.queue, running.gateway._shared
     assert (queue.waiting, queue._bytes, queue._lanes) == ({}, 0, {})
     assert (shared.intake.held, any(shared.keyring._running.values())) == (0, False)
+    assert not shared.watchdog.watched
     assert "ERROR" not in caplog.text

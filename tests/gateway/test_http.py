@@ -127,15 +127,15 @@ async def test_hop_by_hop_headers_stop_here_and_the_rest_pass(backend, proxy):
     assert "Cookie" not in a.requests[1].headers
 
 
-@pytest.mark.parametrize("protocol", ["h2c", "websocket"])
-async def test_an_offer_to_upgrade_is_passed_over(backend, proxy, protocol):
+async def test_an_offer_to_upgrade_is_passed_over(backend, proxy):
     """Java's HttpClient offers h2c with every first request."""
     a = await backend()
     async with connected(await proxy(a)) as (reader, writer):
-        for _ in range(2):
+        for protocol in ("h2c", "h2c", "websocket"):
             writer.write(request(BODY, "Connection: Upgrade", f"Upgrade: {protocol}"))
             assert (await read_reply(reader)).status == 200
-    assert [(seen.body, "Upgrade" in seen.headers) for seen in a.requests] == [(BODY, False)] * 2
+        assert await reader.read() == b""  # what follows a websocket offer is not HTTP
+    assert [(seen.body, "Upgrade" in seen.headers) for seen in a.requests] == [(BODY, False)] * 3
 
 
 async def test_a_target_in_absolute_form_is_routed_by_its_path(backend, proxy):

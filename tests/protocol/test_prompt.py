@@ -119,7 +119,7 @@ def test_an_image_counts_by_its_identity_and_not_its_length():
     )
     assert large == again and not large.plain
     assert small.size == large.size == prompt(messages=[user(TEXT)]).size + MEDIA_SIZE
-    assert 900 < shared(small, large) < 1200
+    assert 800 < shared(small, large) < 1200
 
 
 def test_countless_tiny_parts_do_not_swell_without_bound():

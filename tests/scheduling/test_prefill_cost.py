@@ -59,6 +59,29 @@ def test_idle_and_equally_cold_endpoints_tie(pool):
     assert best(pool, SYSTEM) == "abc"
 
 
+def test_a_few_cached_tokens_decide_nothing(pool):
+    send(pool, "a", b"You are a helpful assistant.", b"Hi").release()
+    assert best(pool, b"You are a helpful assistant.", b"Hi") == "abc"
+
+
+def test_a_short_common_prefix_is_soon_copied_even_when_all_are_idle(pool):
+    for number in range(20):
+        send(pool, "a", b"s" * 400, b"%d" % number).release()
+    assert best(pool, b"s" * 400, b"new") == "abc"
+
+
+def test_a_long_document_stays_put_while_its_endpoint_is_not_busier(pool):
+    for number in range(40):
+        send(pool, "a", SYSTEM, b"%d" % number).release()
+    assert best(pool, SYSTEM, b"new") == "a"
+
+
+def test_an_endpoint_without_metrics_is_taken_for_a_typical_one(pool):
+    for name in "bc":
+        pool.by_name[name].record_scrape(EngineMetrics(running=2, waiting=1, kv_use=0.9), now=1)
+    assert best(pool, SYSTEM) == "abc"
+
+
 def test_a_warm_cache_outweighs_some_load(pool):
     send(pool, "a", SYSTEM).release()
     for number in range(5):
@@ -81,17 +104,19 @@ def test_a_fully_cached_prompt_still_goes_by_load(pool):
     assert scores(pool, SYSTEM) == pytest.approx({"a": 0.5, "b": 1, "c": 1}, abs=0.01)
 
 
-def test_a_popular_system_prompt_spreads_and_later_turns_stay_put(pool):
+@pytest.mark.parametrize(("at_once", "first_token"), [(60, True), (60, False), (12, True)])
+def test_a_popular_system_prompt_spreads_and_later_turns_stay_put(pool, at_once, first_token):
     send(pool, "a", SYSTEM).release()
     homes, leases = [], []
-    for number in range(30):
-        homes.append(best(pool, SYSTEM, b"question %d" % number)[0])
-        leases.append(send(pool, homes[-1], SYSTEM, b"question %d" % number))
-    assert max(Counter(homes).values()) <= 15
+    for number in range(60):
+        if number >= at_once:
+            leases[number - at_once].release()
+        homes.append(best(pool, SYSTEM, b"question %d" % number)[-1])
+        leases.append(send(pool, homes[-1], SYSTEM, b"question %d" % number, first_token=first_token))
+    assert max(Counter(homes).values()) <= 30
     for lease in leases:
         lease.release()
-    assert [best(pool, SYSTEM, b"question %d" % n, b"answer", b"more") for n in range(30)] == homes
-    assert not pool.prefix_users
+    assert [best(pool, SYSTEM, b"question %d" % n, b"answer", b"more") for n in range(60)] == homes
 
 
 @pytest.mark.parametrize(
@@ -130,8 +155,8 @@ def test_an_adapter_goes_where_it_runs_and_last_where_no_slot_is_free(pool):
 
 
 def test_a_slow_endpoint_gets_less(pool):
-    for name, seconds in zip("abc" * 5, (5, 5, 20) * 5, strict=True):
-        pool.by_name[name].prefill.pace.observe(seconds, 100_000, now=1)
+    for now, (name, seconds) in enumerate(zip("abc" * 5, (5, 5, 20) * 5, strict=True), 1):
+        pool.by_name[name].prefill.pace.observe(seconds, 100_000, now)
     assert scores(pool, SYSTEM)["c"] < 0.5
 
 
@@ -141,7 +166,7 @@ async def test_a_conversation_stays_on_its_cache_with_no_session(backend, proxy)
     for number in range(30):
         messages, served = [], set()
         for turn in range(3):
-            messages.append({"role": "user", "content": f"conversation {number}, turn {turn}"})
+            messages.append({"role": "user", "content": f"conversation {number}, turn {turn}. " * 20})
             served.add(await gateway.served_by(messages=messages, temperature=turn))
             messages.append({"role": "assistant", "content": "Hello!"})
         assert len(served) == 1

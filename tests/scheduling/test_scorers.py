@@ -53,10 +53,10 @@ def test_least_requests_does_not_take_unknown_for_idle():
 
 
 def test_prefix_cache_is_the_cached_share_of_the_prompt():
-    pool, text = make_pool(g(), g(), g()), bytes(range(256)) * 8
-    pool.by_name["A"].prefixes.touch(hash_blocks([text])[::-1], 10**6)
-    pool.by_name["B"].prefixes.touch(hash_blocks([text[:1024] + b"?" * 1024])[::-1], 10**6)
-    found = scores("prefix-cache", pool, blocks=hash_blocks([text])[::-1], prompt_tokens=512)
+    pool, text = make_pool(g(), g(), g()), bytes(range(256)) * 4
+    pool.by_name["A"].prefixes.touch(hash_blocks([text, text])[::-1], 10**6)
+    pool.by_name["B"].prefixes.touch(hash_blocks([text, b"?" * 1024])[::-1], 10**6)
+    found = scores("prefix-cache", pool, blocks=hash_blocks([text, text])[::-1], prompt_tokens=512)
     assert found == pytest.approx([1, 0.5, 0], abs=0.01)
 
 

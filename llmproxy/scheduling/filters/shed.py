@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from llmproxy.config.schema import Criticality
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.protocol.errors import Refused
 from llmproxy.scheduling.request import Request
@@ -26,7 +25,7 @@ class ShedWhenSaturated:
         return "keeps a sheddable request off saturated endpoints, and refuses it when all are"
 
     def filter(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
-        if request.criticality is not Criticality.SHEDDABLE:
+        if request.criticality != "sheddable":
             return candidates
         if unsaturated := [endpoint for endpoint in candidates if not endpoint.saturated]:
             return unsaturated

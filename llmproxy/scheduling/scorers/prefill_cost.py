@@ -14,7 +14,7 @@ from llmproxy.fleet.prefix_index import PrefixIndex
 from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.prompt import BLOCK_END
 from llmproxy.scheduling.contracts import scores_from_costs
-from llmproxy.scheduling.gauges import loads
+from llmproxy.scheduling.gauges import stand_in
 from llmproxy.scheduling.request import Request
 
 _AVOIDABLE_CHARGE = 3
@@ -24,39 +24,59 @@ _ADAPTER_LOAD = 1_000
 _ADAPTER_SLOT_WAIT = 20_000  # until all requests of some other adapter have ended
 # Past this use, the engine soon holds new requests back or preempts old ones.
 _CROWDED_KV, _CROWDING_CHARGE = 0.8, 10
+# Fewer cached tokens than this save no time that anyone could measure, so they decide nothing.
+_WORTH_KEEPING = 64
+# A prefix with this many recent hits is common. Its requests are kept from piling up on one endpoint.
+_COMMON = 8
+_PILE_UP, _PILE_UP_CHARGE = 1.2, 1000
 
 
 class PrefillCost:
     def score(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[float]:
-        pool, blocks, tokens, now = request.pool, request.blocks, request.prompt_tokens, request.now
-        deepest = PrefixIndex.search([endpoint.prefixes for endpoint in candidates], blocks)
-        warmest = max(set(deepest), key=BLOCK_END.__and__)
-        most_cached, token_length = warmest & BLOCK_END, pool.token_length.bytes_per_token
-        least = max(tokens - most_cached / token_length, 0) + _LEAST_WORK
-        charge = 1.0 + _AVOIDABLE_CHARGE
-        if warmest and (users := pool.prefix_users.get(warmest)):
-            # Many requests at once share this prefix, so one more copy of it pays for itself.
-            # Without this, a popular system prompt would keep all its traffic on one endpoint.
-            charge /= 1 + users * users / 4
+        pool, tokens, now = request.pool, request.prompt_tokens, request.now
+        deepest = PrefixIndex.search([endpoint.prefixes for endpoint in candidates], request.blocks)
+        warmest = most = 0
+        for block in deepest:
+            if block & BLOCK_END > most:
+                warmest, most = block, block & BLOCK_END
+        token_length = pool.token_length.bytes_per_token
+        cached, hits = most / token_length, pool.popularity.hits.get(warmest, 0)
+        # The more requests share a prefix, the sooner one more copy of it pays for itself.
+        charge = (1 + _AVOIDABLE_CHARGE) / (1 + (hits / _COMMON) ** 2)
+        if cached < _WORTH_KEEPING or cached * charge < _WORTH_KEEPING:
+            charge = 0
+        least = tokens - cached + _LEAST_WORK if tokens > cached else _LEAST_WORK
         listed = pool.models.get(request.model)
         is_adapter = listed is not None and listed.parent is not None
-        costs = []
+        typical: Endpoint | None = None
+        costs, loads = [], []
         # This runs for every endpoint of every request, so it makes no call that it can do without.
-        for endpoint, block, load in zip(candidates, deepest, loads(candidates), strict=True):
-            avoidable, prefill = (most_cached - (block & BLOCK_END)) / token_length, endpoint.prefill
+        for endpoint, block in zip(candidates, deepest):  # noqa: B905
+            avoidable, prefill = (most - (block & BLOCK_END)) / token_length, endpoint.prefill
             work = least + charge * avoidable + endpoint.peer_prefill
             if prefill.tokens:
                 work += prefill.backlog(now)
-            if metrics := endpoint.metrics:
+            gauged = (
+                endpoint if endpoint.metrics else (typical := typical or stand_in(candidates) or endpoint)
+            )
+            if metrics := gauged.metrics:
                 if metrics.waiting:
-                    work += min(metrics.waiting, endpoint.outside) * tokens  # others' prompts, taken as ours
+                    work += min(metrics.waiting, gauged.outside) * tokens  # others' prompts, taken as ours
                 if is_adapter:
                     work += _adapter_work(request.model, metrics)
                 if kv_use := metrics.kv_use:
-                    excess = kv_use + (least + avoidable) / endpoint.kv_tokens - _CROWDED_KV
+                    excess = kv_use + (least + avoidable) / gauged.kv_tokens - _CROWDED_KV
                     if excess > 0:
                         work *= 1 + _CROWDING_CHARGE * excess
+            load = endpoint.in_flight + endpoint.peer_in_flight + gauged.outside
+            loads.append(load)
             costs.append(work * (load + 1) * prefill.pace.slowness)
+        if hits >= _COMMON and cached * 2 > tokens:
+            # Such a request has so little of its own to compute that no load would outweigh the cache.
+            limit = _PILE_UP * sum(loads) / len(loads) + 1
+            for index, load in enumerate(loads):
+                if load > limit:
+                    costs[index] *= _PILE_UP_CHARGE
         return scores_from_costs(costs)
 
 

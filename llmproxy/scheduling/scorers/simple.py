@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.scheduling.contracts import scores_from_costs
-from llmproxy.scheduling.gauges import kv_uses, loads, queue_depths
+from llmproxy.scheduling.gauges import kv_uses, queue_depths, stand_in
 from llmproxy.scheduling.request import Request
 
 
 class LeastRequests:
     def score(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[float]:
-        return scores_from_costs([load + 1 for load in loads(candidates)])
+        typical = None if all(endpoint.metrics for endpoint in candidates) else stand_in(candidates)
+        unknown = typical.outside if typical else 0
+        return scores_from_costs([e.load + 1 + (0 if e.metrics else unknown) for e in candidates])
 
 
 class PrefixCache:
