@@ -75,6 +75,7 @@ class PoolRunner:
                 self._started.append(plugin)
                 await self._run_hook(plugin, "start", self.pool)
         self.monitor.on_scrape = self._hooks("scraped")
+        self.pool.stage()
         self._membership.set_sources(list(zip(config.discovery, plan.discovery, strict=True)))
 
     async def first_poll(self) -> None:

@@ -113,6 +113,7 @@ class Proxy:
         fixed = [key for key in _NEED_A_RESTART if getattr(plan.config, key) != getattr(first.config, key)]
         for key in fixed + ["tls"] * (bool(plan.tls) != bool(first.tls)):
             log.warning("The change of `%s` takes effect only after a restart", key)
+        self.gateway.keyring.configure(plan.config.auth)  # a revoked key must not wait for slow endpoints
         runners, earlier = await self._prepare(plan), self.runners
         await _first_poll(runners)
         self._switch(plan, runners)

@@ -85,7 +85,7 @@ class Membership:
         """Of several with one URL the first counts. Names are made unique."""
         by_url: dict[str, EndpointSpec] = {}
         names = set()
-        for found in (spec for source in (*self._sources, *self._replaced) for spec in source.specs):
+        for found in (spec for source in (*self._replaced, *self._sources) for spec in source.specs):
             if found.url not in by_url:
                 unique = f"{found.name}@{authority(found.host, found.port)}{found.path}"
                 spec = by_url[found.url] = replace(found, name=unique) if found.name in names else found

@@ -13,7 +13,8 @@ from llmproxy.fleet.prefill import Pace
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.protocol.model_list import ListedModel
 
-_LEFT = "discovery"
+_LEFT, _RELOAD = "discovery", "reload"
+_STRONGEST_HOLD_FIRST = (State.DRAINING, State.ASLEEP, State.STARTING)
 _MAX_CACHED_MODELS = 1024
 
 
@@ -54,6 +55,7 @@ class Pool:
         self.on_capacity: list[Callable[[], None]] = []
         # Called with a prompt's blocks when it is sent to an endpoint.
         self.on_prompt: list[Callable[[Endpoint, Sequence[int]], None]] = []
+        self._staging = False
         self._serving: dict[str, Serving] = {}
 
     @property
@@ -84,22 +86,23 @@ class Pool:
         """How many bytes of prompt the endpoint's prefix cache holds."""
         return endpoint.cache_tokens * self.token_length.bytes_per_token
 
+    def stage(self) -> None:
+        """Endpoints that join from now on get no work until `configure`: they may need the next config."""
+        self._staging = True
+
     def configure(self, config: PoolConfig) -> None:
-        self.config, self.max_in_flight = config, config.max_in_flight
-        for endpoint in self.by_name.values():
+        self.config, self.max_in_flight, self._staging = config, config.max_in_flight, False
+        for endpoint in self.endpoints:
             endpoint.config, endpoint.health.rules = config, config.ejection
+            self.hold(endpoint, _RELOAD, None)
         self.changed()
 
     def set_members(self, specs: Iterable[EndpointSpec], attributes: Extractor) -> None:
-        """An endpoint with the same name and URL as before keeps all that is known of it."""
-        before, self.by_name = self.by_name, {}
+        """An endpoint with the same URL as before keeps all that is known of it."""
+        before, self.by_name = {endpoint.url: endpoint for endpoint in self.by_name.values()}, {}
         for spec in specs:
-            endpoint = before.get(spec.name)
-            if endpoint and endpoint.url == spec.url:
-                del before[spec.name]
-            else:
-                endpoint = self._rejoin(spec) or Endpoint(spec, self.config, self.pace)
-            endpoint.spec, endpoint.attributes = spec, attributes.extract(spec)
+            endpoint = before.pop(spec.url, None) or self._rejoin(spec) or self._new_endpoint(spec)
+            endpoint.spec, endpoint.name, endpoint.attributes = spec, spec.name, attributes.extract(spec)
             self.by_name[spec.name] = endpoint
         for endpoint in before.values():
             endpoint.holds[_LEFT] = State.DRAINING
@@ -112,10 +115,16 @@ class Pool:
         for endpoint, earlier in moves:
             self._announce(endpoint, earlier)
 
+    def _new_endpoint(self, spec: EndpointSpec) -> Endpoint:
+        endpoint = Endpoint(spec, self.config, self.pace)
+        if self._staging:
+            endpoint.holds[_RELOAD] = State.STARTING
+        return endpoint
+
     def _rejoin(self, spec: EndpointSpec) -> Endpoint | None:
         """One that left and is back before its streams ended must not look idle."""
         for endpoint in self.leaving:
-            if (endpoint.name, endpoint.url) == (spec.name, spec.url):
+            if endpoint.url == spec.url:
                 self.leaving.remove(endpoint)
                 del endpoint.holds[_LEFT]
                 endpoint.config, endpoint.health.rules = self.config, self.config.ejection
@@ -178,7 +187,7 @@ def _settle(endpoint: Endpoint) -> State:
     """Brings `state` up to date, and gives the earlier one."""
     earlier, holds = endpoint.state, endpoint.holds
     if holds:
-        endpoint.state = State.DRAINING if State.DRAINING in holds.values() else State.ASLEEP
+        endpoint.state = min(holds.values(), key=_STRONGEST_HOLD_FIRST.index)
     else:
         endpoint.state = endpoint.health.state
     return earlier

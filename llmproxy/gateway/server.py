@@ -34,6 +34,7 @@ class Gateway:
 
     def __init__(self, sessions: Sessions, recorder: Recorder) -> None:
         self._shared, self._recorder = Shared(sessions), recorder
+        self.keyring = self._shared.keyring
         self.server = HttpServer(self._handle)
         self.ready = asyncio.Event()  # discovery and the first poll were tried
         self.draining = False
@@ -45,7 +46,7 @@ class Gateway:
 
     def route_by(self, routing: Routing) -> None:
         self.resolver = Resolver(routing, self._shared.sessions)
-        self._shared.keyring.configure(routing.config.auth)
+        self.keyring.configure(routing.config.auth)
         self._shared.intake.configure(routing.config)
         self.server.request_timeout = routing.config.timeouts.request
 
@@ -118,7 +119,7 @@ class Gateway:
             client.send(200, _JSON, self._models(client, unquote(path[len(_MODELS) + 1 :])))
 
     def _models(self, client: Downstream, name: str) -> bytes:
-        key, catalog = self._shared.keyring.authenticate(client.headers), self.resolver.routing.catalog
+        key, catalog = self.keyring.authenticate(client.headers), self.resolver.routing.catalog
         allowed = key.models if key else None
         entries = catalog.entries(allowed)
         if name and name not in entries:

@@ -73,7 +73,7 @@ class PrefillCost:
             costs.append(work * (load + 1) * prefill.pace.slowness)
         if hits >= _COMMON and cached * 2 > tokens:
             # Such a request has so little of its own to compute that no load would outweigh the cache.
-            limit = _PILE_UP * sum(loads) / len(loads) + 1
+            limit = max(_PILE_UP * sum(loads) / len(loads) + 0.5, 1)
             for index, load in enumerate(loads):
                 if load > limit:
                     costs[index] *= _PILE_UP_CHARGE
