@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, get_args, get_origin
 
 import pytest
+import trustme
 import yaml
 from pydantic import BaseModel, TypeAdapter
 
@@ -60,6 +61,11 @@ def thrifty(tmp_path, monkeypatch):
 @pytest.mark.parametrize("text", CONFIGS.values(), ids=CONFIGS)
 def test_every_example_config_loads(text, tmp_path, thrifty):
     (path := tmp_path / "llmproxy.yaml").write_text(text, "utf-8")
+    authority = trustme.CA()
+    issued = authority.issue_cert("localhost")
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    issued.cert_chain_pems[0].write_to_path(tmp_path / "server.pem")
+    issued.private_key_pem.write_to_path(tmp_path / "server.key")
     names = re.findall(r"\$\{(\w+)\}", text)
     environ = {name: f"http://{name.lower()}:8000" if "URL" in name else name for name in names}
     assert load_plan(ConfigSource(path, environ=environ)).pools

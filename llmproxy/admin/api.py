@@ -1,6 +1,7 @@
 """The routes under /api, and /metrics."""
 
 import asyncio
+import re
 import time
 from collections.abc import Mapping
 from itertools import islice
@@ -25,6 +26,7 @@ from llmproxy.telemetry.recorder import Recorder
 from llmproxy.telemetry.records import RECENT_REQUESTS
 
 _LISTED_DECISIONS = 50
+_COMPLETION_PREFIX = re.compile(r"^(?:chatcmpl|cmpl|embd)-")
 # Each holds a body of up to limits.max_body.
 _DRY_RUNS_AT_ONCE = 2
 
@@ -68,7 +70,9 @@ class Api:
     async def _decision(self, request: web.Request) -> web.Response:
         # A client may choose an id, such as `..`, that no URL's path can carry.
         request_id = request.match_info["id"] or request.query.get("id", "")
-        if record := self._recorder.recent.get(request_id):
+        # vLLM makes a completion's id from our request id, and an SDK shows that one more readily.
+        recent, bare = self._recorder.recent, _COMPLETION_PREFIX.sub("", request_id)
+        if record := recent.get(request_id) or recent.get(bare):
             return _json(decisions.explain(record))
         message = f"The request {quoted(request_id)} is not among this proxy's last {RECENT_REQUESTS}."
         raise Refused(404, "decision_not_found", message)

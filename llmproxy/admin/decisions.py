@@ -22,6 +22,7 @@ def summarize(record: RequestRecord) -> dict[str, Any]:
         "endpoint": record.endpoint and record.endpoint.name,
         "session": record.session if record.endpoint else None,
         "session_endpoint": record.session_endpoint or None,
+        "pinned": record.pinned,
         "estimated_prompt_tokens": record.prompt_tokens,
         "predicted_cached_tokens": record.predicted_cached,
         "usage": usage._asdict() if usage else None,

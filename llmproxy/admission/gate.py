@@ -69,6 +69,9 @@ class Gate:
             for endpoint in self._usable(ticket)
         )
 
+    def has_ready(self, ticket: Ticket) -> bool:
+        return any(endpoint.state is State.READY for endpoint in self._usable(ticket))
+
     def rehearse(self, ticket: Ticket) -> None:
         """Records the decision that `admit` would make now, and changes nothing."""
         usable = self._candidates(ticket)
@@ -124,9 +127,11 @@ class Gate:
             candidates = _with_slow_return(candidates, request, first=not ticket.record.attempts)
         decision = Decision(candidates)
         ticket.record.attempts.append(Attempt(decision))
-        if request.pinned and not request.computes:
-            decision.chosen = candidates[0]  # no filter may shed a cancel, which frees the engine
-            return decision.chosen, bindings
+        if request.pinned:
+            ticket.record.pinned = True
+            if not request.computes:
+                decision.chosen = candidates[0]  # no filter may shed a cancel, which frees the engine
+                return decision.chosen, bindings
         return self.scheduler.pick(request, decision), bindings
 
     def _usable(self, ticket: Ticket) -> Sequence[Endpoint]:

@@ -32,6 +32,8 @@ def _facts(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Model", f"{model}, sent as {target}" if target and target != model else model
     yield "Pool", decision["pool"]
     yield "Endpoint", decision["endpoint"]
+    if decision["pinned"]:
+        yield "Pinned", "only this endpoint holds the stored response"
     moved = decision["session"] == "moved"
     yield "Session", f"moved from {decision['session_endpoint']}" if moved else decision["session"]
     yield "Outcome", f"{decision['status'] or 'running'} {decision['error'] or ''}"

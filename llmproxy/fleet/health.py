@@ -12,6 +12,7 @@ from llmproxy.config.schema import Ejection
 
 _FAILED_PROBES = 2
 _FIRST_SHARE = 0.1
+_LAST_WORDS = 10.0
 
 
 class State(StrEnum):
@@ -35,6 +36,7 @@ class Health:
         self.stalled_for = 0.0  # seconds in which it had our requests and did not compute
         self.busy_until = 0.0  # it turns requests away: others go first until then
         self.tried_since = 0.0  # when its latest trial began
+        self.refusing_since = float("inf")  # when its probes began to find no listener
         self.rejections = 0  # replies in a row that say it does not know our key or the model
         self._failures = self._failed_probes = self._abandoned = 0
         self._silent_since = 0.0
@@ -54,6 +56,16 @@ class Health:
             self.reason = reason
         elif self._failed_probes >= _FAILED_PROBES:
             self.eject(reason, now)
+
+    def note_listener(self, listens: bool, now: float) -> None:
+        self.refusing_since = float("inf") if listens else min(self.refusing_since, now)
+
+    def has_stopped(self, now: float) -> bool:
+        """Told to stop, vLLM may close its listener yet leave connections open, and answer none of them.
+
+        A server that drains has no listener either, but it keeps producing.
+        """
+        return now - max(self.refusing_since, self.progress_at) > min(self.rules.stall, _LAST_WORDS)
 
     def progressed(self, now: float) -> None:
         self.progress_at, self.stalled_for = now, 0.0

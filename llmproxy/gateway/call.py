@@ -154,6 +154,10 @@ class Call:
             self._attempts = Attempts(self.routing.config.retries, way.budget, way.gate, self._ticket)
         return self._attempts.grant(failure)
 
+    def has_alternative(self) -> bool:
+        assert self._ticket is not None
+        return self._destination.gate.has_ready(self._ticket)
+
     def committing(self, endpoint: Endpoint) -> None:
         self._body.drop()
         if self.routing.names_endpoint:

@@ -44,6 +44,9 @@ class Caller(Protocol):
 
     def grant_retry(self, failure: Failure) -> bool: ...
 
+    def has_alternative(self) -> bool:
+        """Whether a retry would find a ready endpoint."""
+
     def committing(self, endpoint: Endpoint) -> None:
         """No further attempt will follow."""
 
@@ -259,13 +262,20 @@ class Relay(Exchange):
                 self._commit()
         else:
             due, limit = self.sent_at + timeouts.reply, "reply"
-        if now < due:
+        if limit and self._is_orphaned(now):
+            self.end(Failure.RESET, "it has stopped listening and sends nothing")
+        elif now < due:
             self.check_at = min(due, now + min(timeouts.idle, timeouts.commit, _LONGEST_CHECK_INTERVAL))
         elif limit:
             self.end(Failure.TIMEOUT, f"timeouts.{limit} ({getattr(timeouts, limit):g} s) ran out")
         else:
             self.end(Failure.CLIENT_LEFT)
             self._client.cut(b"")
+
+    def _is_orphaned(self, now: float) -> bool:
+        """With nowhere to move it waits on: a draining server may be working on an unstreamed reply."""
+        health = self._lease.endpoint.health
+        return health.has_stopped(now) and (self.committed or self._caller.has_alternative())
 
     def _note_progress(self) -> None:
         health = self._lease.endpoint.health

@@ -141,6 +141,7 @@ class Watcher:
             self._note_sleep(None)
         if page.failure is Failure.EXHAUSTED:
             return
+        health.note_listener(page.failure is not Failure.REFUSED, monotonic())
         if _passes(page):
             model_awaited = self._wishes.hurried and endpoint.state is State.READY
             # One that comes back may have come back with other models.

@@ -31,6 +31,7 @@ class RequestRecord:
         self.key_name = self.pool = self.target = ""
         self.model = ""  # as the client named it, if that name is known to us
         self.stream = False
+        self.pinned = False  # it had to go to the endpoint that holds a stored response
         self.endpoint: Endpoint | None = None  # of the last attempt
         self.session_endpoint = ""  # where the session was bound when the request came
         self.prompt_tokens = self.predicted_cached = 0  # our estimates

@@ -222,3 +222,17 @@ async def test_metrics_stay_on_the_admin_listener_when_the_gateway_hides_them(wi
 async def test_a_taken_port_is_a_clear_error(with_admin, backend):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(CommandError, match="--admin"):
         await with_admin(await backend(), admin={"listen": f"127.0.0.1:{taken.getsockname()[1]}"})
+
+
+async def test_a_decision_is_found_by_the_id_of_its_completion(with_admin, backend):
+    running = await with_admin(pools={"default": pool_of(await backend())})
+    await running.chat(headers={"X-Request-Id": "mine"})
+    assert (await get(running, "/api/decisions/chatcmpl-mine"))["id"] == "mine"
+
+
+async def test_a_follow_up_says_that_it_was_pinned(with_admin, backend):
+    storing = await backend(script=lambda received: received.reply({"id": "resp_1"}))
+    running = await with_admin(pools={"default": pool_of(storing)})
+    made = await running.http.post("/v1/responses", json={"model": "m", "input": "Hi"})
+    fetched = await running.http.get("/v1/responses/resp_1")
+    assert [(await decision_of(running, reply))["pinned"] for reply in (made, fetched)] == [False, True]

@@ -131,6 +131,12 @@ class Backend:
         self.url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{self.port}"
         return self
 
+    def stop_listening(self):
+        """Connections that have carried inference stay open, as on a server that was told to stop."""
+        self._server.close()
+        for writer in self._writers - {received.writer for received in self.requests}:
+            writer.close()
+
     async def stop(self):
         """As if killed."""
         self._server.close()

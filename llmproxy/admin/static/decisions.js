@@ -39,6 +39,7 @@ function outcome({ status, error, endpoint, pool }) {
 function breakdown(decision) {
   const { attempts, usage, session } = decision;
   const facts = [
+    ...(decision.pinned ? [["Pinned", "only this endpoint holds the stored response"]] : []),
     ["Session", session === "moved" ? `moved from ${decision.session_endpoint}` : (session ?? NONE)],
     ["Predicted cached", `${count(decision.predicted_cached_tokens)} of ~${count(decision.estimated_prompt_tokens)}`],
     ["Reported cached", usage?.cached == null ? NONE : `${count(usage.cached)} of ${count(usage.prompt)}`],
