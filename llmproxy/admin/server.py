@@ -1,7 +1,6 @@
 """The admin listener: its socket, its guard and the dashboard's files."""
 
 import logging
-import os
 from collections.abc import Mapping
 from importlib.resources import files
 from types import MappingProxyType
@@ -14,7 +13,7 @@ from llmproxy.admin.api import Api
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.config.schema import Admin, Config
 from llmproxy.config.values import Address
-from llmproxy.errors import CommandError
+from llmproxy.errors import cannot_listen
 from llmproxy.fleet.pool import Pool
 from llmproxy.gateway.auth import key_digest
 from llmproxy.gateway.server import Gateway
@@ -64,8 +63,7 @@ class AdminServer:
             await web.TCPSite(self._runner, *self._address).start()
         except OSError as error:
             await self._runner.cleanup()
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
-            raise CommandError(f"cannot listen on {self._address}: {cause}; choose another --admin") from None
+            raise cannot_listen(self._address, error, "--admin") from None
         self.url = f"http://{Address(self._address.host, self._runner.addresses[0][1])}"
         self._recorder.on_end.append(self._api.history.add)
         self._tasks.keep_running(self._api.history.sample_forever)

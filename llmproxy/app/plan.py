@@ -49,6 +49,10 @@ class PoolPlan:
     tls: ssl.SSLContext | None
 
     @property
+    def api_key(self) -> str | None:
+        return self.config.api_key.get_secret_value() if self.config.api_key else None
+
+    @property
     def scaling(self) -> ScaleFromZero | None:
         return next((each for each in self.pre_schedule.plugins if isinstance(each, ScaleFromZero)), None)
 

@@ -64,8 +64,7 @@ class PoolRunner:
             scheduler=_kept(self._plan.scheduler, plan.scheduler),
         )
         config = plan.config
-        key = config.api_key.get_secret_value() if config.api_key else None
-        self.monitor.connector.configure(key, plan.tls, config.monitor.timeout)
+        self.monitor.connector.configure(plan.api_key, plan.tls, config.monitor.timeout)
         # Before the first probe, which must neither pass a sleeping engine nor warn of a stopped one.
         self.monitor.wishes.ask_is_sleeping |= _sleeps(plan.scaling)
         if plan.scaling and not self.controller:
@@ -85,8 +84,7 @@ class PoolRunner:
     def switch(self, timeouts: Timeouts) -> Destination:
         """Puts the prepared plan to work, in one step."""
         plan, config = self._plan, self._plan.config
-        key = config.api_key.get_secret_value() if config.api_key else None
-        self._connector.configure(key, plan.tls, timeouts.connect)
+        self._connector.configure(plan.api_key, plan.tls, timeouts.connect)
         self._gate.plugin, self._gate.on_pick = plan.pre_schedule.value, self._hooks("picked")
         self._gate.scheduler = Scheduler(*plan.scheduler.value, self._plugin_failed)
         self._scale_by(plan.scaling)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -19,7 +18,7 @@ from llmproxy.app.plan import Plan
 from llmproxy.app.pool_runner import PoolRunner
 from llmproxy.config.schema import Config
 from llmproxy.config.values import Address
-from llmproxy.errors import CommandError
+from llmproxy.errors import cannot_listen
 from llmproxy.fleet.pool import Pool
 from llmproxy.gateway.routing import Routing
 from llmproxy.gateway.server import Gateway
@@ -162,10 +161,7 @@ class Proxy:
                 start_serving=False,
             )
         except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
-            raise CommandError(
-                f"cannot listen on {address}: {cause}; choose another --host or --port"
-            ) from None
+            raise cannot_listen(address, error, "--host or --port") from None
         self.address = Address(address.host, self._listener.sockets[0].getsockname()[1])
 
     def _use_current_certificate(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:

@@ -48,12 +48,8 @@ class Call:
     def __init__(
         self, shared: Shared, resolver: Resolver, client: Downstream, route: Route, record: RequestRecord
     ) -> None:
-        self.client, self.route, self.routing, self.watchdog = (
-            client,
-            route,
-            resolver.routing,
-            shared.watchdog,
-        )
+        self.client, self.route = client, route
+        self.routing, self.watchdog = resolver.routing, shared.watchdog
         self._shared, self._resolver, self._record = shared, resolver, record
         self._body = Body(shared.intake, client)
         self._key: ClientKey | None = None
@@ -82,20 +78,15 @@ class Call:
     async def _read_body(self) -> None:
         await self._body.read()
         data, content_type = self._body.data, self.client.headers.get("Content-Type", "")
-        if is_costly(data):
+        if is_costly(data):  # `run` would tell too, but at the price of a coroutine for every request
             self._facts = await self._shared.workers.run(read_body, data, content_type, self.route)
         else:
             self._facts = read_body(data, content_type, self.route)
         self.stream = self._facts.stream
 
     async def _resolve_model(self) -> Ticket:
-        shared, routing, facts, body, given = (
-            self._shared,
-            self.routing,
-            self._facts,
-            self._body,
-            self.client.headers,
-        )
+        shared, routing, given = self._shared, self.routing, self.client.headers
+        facts, body = self._facts, self._body
         sent = session_id(given, routing.session_header)
         session = sent or next(shared.ids)
         if shared.sessions.is_shared:

@@ -18,11 +18,10 @@ from llmproxy.state.sessions import Sessions
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry import metrics
 from llmproxy.telemetry.recorder import Recorder
-from llmproxy.telemetry.records import RequestRecord
+from llmproxy.telemetry.records import CLIENT_LEFT, RequestRecord
 
 log = logging.getLogger(__name__)
 
-CLIENT_LEFT = 499
 _JSON = "application/json"
 _MODELS = "/v1/models"
 _PROBES = ("/health", "/livez", "/metrics")
@@ -108,8 +107,7 @@ class Gateway:
         models = path == _MODELS or path.startswith(_MODELS + "/")
         methods = ("GET", "HEAD") if models else methods
         if not methods:
-            hint = "" if path.startswith("/v1/") else " An OpenAI base_url ends in /v1."
-            raise Refused(404, "unknown_route", f"There is no route {quoted(path)}.{hint}")
+            raise Refused(404, "unknown_route", f"There is no route {quoted(path)}.{_base_url_hint(path)}")
         allow = f"Allow: {', '.join(methods)}\r\n".encode()
         if client.method == "OPTIONS":
             client.send(204, _JSON, b"", allow)
@@ -138,6 +136,12 @@ class Gateway:
         else:
             client.send(503, _JSON, orjson.dumps({"status": "draining" if self.draining else "starting"}))
         return True
+
+
+def _base_url_hint(path: str) -> str:
+    if path == "/models" or find_route("/v1" + path):
+        return " An OpenAI base_url ends in /v1."
+    return " An Anthropic base_url does not end in /v1." if path.startswith("/v1/v1/messages") else ""
 
 
 def _fail(client: Downstream, record: RequestRecord, error: Refused) -> None:

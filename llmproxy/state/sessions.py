@@ -121,8 +121,8 @@ class Sessions:
 
     async def sweep_forever(self) -> None:
         while True:
-            for entries in (self._in_use, self._minted, self._responses):
-                await asyncio.sleep(_SWEEP_INTERVAL / 3)
+            for entries in self.maps.values():
+                await asyncio.sleep(_SWEEP_INTERVAL / len(self.maps))
                 entries.sweep(monotonic())
 
 

@@ -10,6 +10,7 @@ from llmproxy.scheduling.scheduler import Decision
 from llmproxy.upstream.failure import Failure
 
 RECENT_REQUESTS = 1000
+CLIENT_LEFT = 499  # the status of a request whose client left before it got one
 
 
 class Attempt:
@@ -39,13 +40,14 @@ class RequestRecord:
         self.queued = self.scheduling = 0.0
         self.first_token: float | None = None  # since `started`; streams only
         self.duration: float | None = None  # None while it runs
-        self.status = 0  # 499 when the client left before it got one
+        self.status = 0
         self.error = ""  # our own error's code, or the failure that cut the reply
 
     @property
     def failed(self) -> bool:
         """A client that leaves is no failure."""
-        return (self.status >= 400 and self.status != 499) or self.error not in ("", Failure.CLIENT_LEFT)
+        refused = self.status >= 400 and self.status != CLIENT_LEFT
+        return refused or self.error not in ("", Failure.CLIENT_LEFT)
 
     @property
     def session(self) -> str:
