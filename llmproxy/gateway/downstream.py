@@ -211,6 +211,11 @@ class Downstream:
         """The piece is not empty, and the source has not been told that the client left."""
         self._transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if self._chunked else piece)
 
+    @property
+    def chunk_writer(self) -> Callable[[bytes], None] | None:
+        """As `send_piece`, for pieces that are framed as chunks already. None if the reply has no chunks."""
+        return self._transport.write if self._chunked else None
+
     def finish(self) -> None:
         if self._chunked and self.connected:
             self._transport.write(b"0\r\n\r\n")

@@ -5,7 +5,9 @@ client has seen nothing, and the attempt can be given up for another. After that
 """
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
+from types import MappingProxyType
 from typing import Protocol
 
 from llmproxy.config.schema import Timeouts
@@ -30,6 +32,9 @@ _OPENING_HOLD = 0.05
 _LONGEST_CHECK_INTERVAL = 5.0
 _MAX_DECODED_PIECE = 16 * 2**20
 _ABORTED = "the engine aborted the request"
+_MOST_RECENT = 2 * WINDOW
+# The line that opens a chunk of HTTP/1.1, by the length of the whole chunk with its framing.
+_SIZE_LINES = MappingProxyType({len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(1, WINDOW)})
 
 
 class Caller(Protocol):
@@ -58,8 +63,8 @@ class Caller(Protocol):
 class Relay(Exchange):
     __slots__ = (
         "_caller", "_client", "_decoder", "_events", "_finder", "_flowing", "_has_token", "_head", "_held",
-        "_hold_timer", "_lease", "_lines", "_opaque", "_paused_at", "_tail", "_wants_id", "check_at",
-        "committed", "declined", "first_token_at", "heard_at", "judged",
+        "_hold_timer", "_lease", "_lines", "_opaque", "_paused_at", "_recent", "_tail", "_wants_id",
+        "_write_chunk", "check_at", "committed", "declined", "first_token_at", "heard_at", "judged",
     )  # fmt: skip
 
     def __init__(self, caller: Caller, lease: Lease) -> None:
@@ -74,7 +79,9 @@ class Relay(Exchange):
         self._flowing = False  # nothing is left to look for until the end
         self._opaque = False  # it passes in an encoding that we do not read
         self._events = self._has_token = self._wants_id = False
-        self._head = self._tail = b""  # the body's first and last WINDOW bytes
+        self._head = self._tail = b""  # the body's first and, once it has ended, last WINDOW bytes
+        self._recent = bytearray()  # what becomes the tail; cut back only now and then, to spare copies
+        self._write_chunk: Callable[[bytes], None] | None = None  # set while the parser is between chunks
         self._held = self._lines = b""
         self._decoder: Decoder | None = None
         self._finder: reply.FirstTokenFinder | None = None
@@ -103,6 +110,8 @@ class Relay(Exchange):
         self._lines = end_to_end(self.headers, dropped)
         if self._events:
             self._lines += b"X-Accel-Buffering: no\r\n"
+            if self.length is None and not self.until_close:
+                self.connection.on_data = self._read_events
         if self.status == 200 and not self._opaque:
             self._finder = reply.FirstTokenFinder() if self._events else None
             self._wants_id = self._caller.route.path == "/v1/responses"
@@ -112,14 +121,34 @@ class Relay(Exchange):
         accepted = self._client.headers.get("Accept-Encoding", "")
         return self._caller.route.stores or not accepts_encoding(accepted, coding)
 
+    def _read_events(self, data: bytes) -> None:
+        """Runs for every event of every stream.
+
+        A read is nearly always one whole chunk, which the client needs framed just so. Passing it on as it
+        is, around the parser, saves a twentieth of an event's CPU.
+        """
+        write, line = self._write_chunk, _SIZE_LINES.get(len(data))
+        if write and line and data.startswith(line) and data.endswith(b"\r\n"):
+            write(data)
+            self._passed(data[len(line) : -2])
+        else:
+            self._parser.feed_data(data)
+            # The read ends in a CRLF that is no part of the body and ends no size line: it closes a chunk.
+            between = self._flowing and data.endswith(b"\n\n\r\n") and self._recent.endswith(b"\n\n")
+            self._write_chunk = self._client.chunk_writer if between else None
+
     def on_body(self, piece: bytes) -> None:
-        """Runs for every event of every stream."""
         if self._flowing:
             self._client.send_piece(piece)
-            self._tail = (self._tail + piece)[-WINDOW:]
-            self.heard_at = monotonic()
+            self._passed(piece)
         elif not self.ended:
             self._inspect(piece)
+
+    def _passed(self, piece: bytes) -> None:
+        self.heard_at = monotonic()
+        self._recent += piece
+        if len(self._recent) > _MOST_RECENT:
+            del self._recent[:-WINDOW]
 
     def _inspect(self, piece: bytes) -> None:
         self.heard_at = monotonic()
@@ -145,7 +174,7 @@ class Relay(Exchange):
     def _look_into(self, piece: bytes) -> bool:
         """False when the attempt was given up."""
         self._head += piece[: WINDOW - len(self._head)]
-        self._tail = (self._tail + piece[-WINDOW:])[-WINDOW:]
+        self._passed(piece[-WINDOW:])
         if self._wants_id and (found := reply.response_id(self._head)):
             self._wants_id = False
             self._caller.response_created(found)
@@ -226,7 +255,7 @@ class Relay(Exchange):
         self._client.cut(error_event(error, self._caller.route.api) if speak else b"")
 
     def _stop(self) -> None:
-        self._flowing = False
+        self._flowing, self._write_chunk, self._tail = False, None, bytes(self._recent[-WINDOW:])
         self._client.feed_from(None)
         self._caller.watchdog.watched.discard(self)
         if self._hold_timer:

@@ -115,7 +115,7 @@ def in_pieces(data, cuts, chunked):
     async def script(received):
         pieces = [data[start:end] for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True)]
         if chunked:
-            pieces = [STREAM_HEAD, *(b"%x\r\n%b\r\n" % (len(p), p) for p in pieces), b"0\r\n\r\n"]
+            pieces = [STREAM_HEAD, *map(chunk, pieces), b"0\r\n\r\n"]
         for piece in pieces:
             await received.write(piece)
             await asyncio.sleep(0)
@@ -161,6 +161,44 @@ async def test_characters_and_usage_may_straddle_chunks(backend, proxy, colon, e
     assert await (await gateway.open_chat(stream=True)).read() == data
     await gateway.until_metric("llmproxy_prompt_tokens_total", 12)
     assert await gateway.metric("llmproxy_output_tokens_total") == 34
+
+
+def chunk(piece):
+    return b"%x\r\n%b\r\n" % (len(piece), piece)
+
+
+def reads_that_look_like_chunks(draw):
+    """Gives a stream's body, and its chunks as reads that end inside them, between them or not at all."""
+    parts = [event(), b"\n\n", b"\r\n", b"\n\n\r\n", b"2", chunk(event()), chunk(b"\n\n")]
+    usage = b'\n\ndata: {"usage":{"prompt_tokens":12,"completion_tokens":34}}\n\n'
+    sized = [[b"x" * (size - 2), b"\n\n"] for size in (15, 16, 255, 256, 257, 2047, 2048)]
+    contents = [draw.choices(parts, k=draw.randint(1, 3)) for _ in range(20)]
+    contents = [[event()], *draw.sample(contents + sized, 27), [usage], [DONE]]
+    reads = [b""]
+    for content in contents:
+        split = draw.random() < 0.5
+        for part in (b"%x\r\n" % len(b"".join(content)), *content, b"\r\n"):
+            reads[-1] += part
+            reads += [b""] * (split and draw.random() < 0.7)
+        reads += [b""] * (draw.random() < 0.9)
+    return b"".join(map(b"".join, contents)), [read for read in reads if read]
+
+
+@pytest.mark.parametrize("version", ["1.1", "1.0"])
+@pytest.mark.parametrize("seed", range(8))
+async def test_content_that_looks_like_framing_stays_content(backend, proxy, version, seed):
+    body, reads = reads_that_look_like_chunks(random.Random(seed))
+
+    async def script(received):
+        for read in (STREAM_HEAD, *reads, b"0\r\n\r\n"):
+            await received.write(read)
+            await asyncio.sleep(0.001)
+
+    gateway = await proxy(await backend(script=script))
+    sending = request(chat_body(stream=True), version=version)
+    reply, usage = await usage_of(gateway, lambda: exchange(gateway, sending))
+    assert reply.body == body
+    assert (usage.prompt, usage.output) == (12, 34)
 
 
 async def test_a_client_that_leaves_at_the_last_event_has_had_a_whole_reply(backend, proxy):
