@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import count
+from itertools import count, pairwise
 
 from llmproxy.protocol.prompt import BLOCK_END
 
@@ -49,16 +49,14 @@ class PrefixIndex:
 
     def touch(self, blocks: Sequence[int], capacity: float) -> int:
         """Gives the last of the prompt's blocks that was held before, or 0."""
-        sizes, deepest, after = self._sizes, 0, 1
-        for block in blocks:
+        sizes, deepest = self._sizes, 0
+        for block, before in pairwise((*blocks, 0)):
             if block in sizes:
                 sizes.move_to_end(block)
                 deepest = deepest or block
             else:
-                start = blocks[after] & BLOCK_END if after < len(blocks) else 0
-                sizes[block] = size = (block & BLOCK_END) - start
+                sizes[block] = size = (block - before) & BLOCK_END
                 self.size += size
-            after += 1
         if self.size > capacity or len(sizes) > MAX_BLOCKS:
             self._evict(capacity)
         return deepest
@@ -77,8 +75,10 @@ class PrefixIndex:
 
     def _evict(self, capacity: float) -> None:
         sizes = self._sizes
-        while sizes and (self.size > capacity or len(sizes) > MAX_BLOCKS):
-            self.size -= sizes.popitem(last=False)[1]
+        size, room = self.size, int(capacity)
+        while sizes and (size > room or len(sizes) > MAX_BLOCKS):
+            size -= sizes.popitem(False)[1]
+        self.size = size
 
     def clear(self) -> None:
         self._sizes.clear()

@@ -7,7 +7,6 @@ client has seen nothing, and the attempt can be given up for another. After that
 import asyncio
 from collections.abc import Callable
 from time import monotonic
-from types import MappingProxyType
 from typing import Protocol
 
 from llmproxy.config.schema import Timeouts
@@ -34,7 +33,7 @@ _MAX_DECODED_PIECE = 16 * 2**20
 _ABORTED = "the engine aborted the request"
 _MOST_RECENT = 2 * WINDOW
 # The line that opens a chunk of HTTP/1.1, by the length of the whole chunk with its framing.
-_SIZE_LINES = MappingProxyType({len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(1, WINDOW)})
+_SIZE_LINES = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(1, WINDOW)}
 
 
 class Caller(Protocol):
@@ -128,9 +127,9 @@ class Relay(Exchange):
         is, around the parser, saves a twentieth of an event's CPU.
         """
         write, line = self._write_chunk, _SIZE_LINES.get(len(data))
-        if write and line and data.startswith(line) and data.endswith(b"\r\n"):
-            write(data)
+        if write and line and data[: len(line)] == line and data[-2:] == b"\r\n":  # faster than startswith
             self._passed(data[len(line) : -2])
+            write(data)
         else:
             self._parser.feed_data(data)
             # The read ends in a CRLF that is no part of the body and ends no size line: it closes a chunk.

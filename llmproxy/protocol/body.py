@@ -1,7 +1,8 @@
 """Reads from a request body the few facts that routing needs."""
 
 import json
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import orjson
 
@@ -15,10 +16,11 @@ MAX_NAME = 1024
 _MAX_OUTPUT_TOKENS = 2**31
 
 
-class BodyFacts(NamedTuple):
+@dataclass(slots=True)  # its fields are read faster than those of a named tuple
+class BodyFacts:
     model: str = ""
     stream: bool = False
-    prompt: Prompt = Prompt()
+    prompt: Prompt = field(default_factory=Prompt)
     max_tokens: int = 0  # 0 when the request sets no limit
     previous_response: str = ""
 
@@ -39,11 +41,11 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
     )
 
 
-def _name(value: object, field: str) -> str:
+def _name(value: object, key: str) -> str:
     if value is None:
         return ""
     if not isinstance(value, str) or len(value) > MAX_NAME:
-        raise Refused(400, "invalid_body", f"`{field}` must be a string of at most {MAX_NAME} characters.")
+        raise Refused(400, "invalid_body", f"`{key}` must be a string of at most {MAX_NAME} characters.")
     return value
 
 

@@ -7,7 +7,8 @@ JSON spelling, key order and sampling settings have no part in it.
 
 from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import orjson
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
@@ -33,7 +34,8 @@ _STRUCTURED_PARTS = frozenset({"tool_use", "thinking", "reasoning_text", "refusa
 _NOT_CONTENT = frozenset({"role", "content", "type", "cache_control", "id", "status", "annotations"})
 
 
-class Prompt(NamedTuple):
+@dataclass(slots=True)
+class Prompt:
     blocks: Sequence[int] = ()
     size: int = 0  # bytes of text, or their equivalent
     # All of it is text that we saw, so the reply's token count tells how long a token is.
@@ -44,12 +46,12 @@ class _Content:
     __slots__ = ("media", "messages", "pieces")
 
     def __init__(self) -> None:
-        self.messages: list[str] = []
+        self.messages: list[bytes] = []
         self.pieces: list[str] = []  # of the message that is being read
         self.media = 0
 
     def end_message(self) -> None:
-        self.messages.append("".join(self.pieces))
+        self.messages.append(_encode("".join(self.pieces)))
         self.pieces.clear()
 
     def add_structure(self, value: Any) -> None:
@@ -63,7 +65,7 @@ class _Content:
         for message in messages:
             role, content = message.get("role"), message.get("content")
             if type(content) is str and len(message) == 2:  # the usual message, read the quick way
-                self.messages.append(f"\0{role}\0{content}")
+                self.messages.append(f"\0{role}\0{content}".encode("utf-8", "surrogatepass"))
             else:
                 self.pieces.append(f"\0{role}\0")
                 self.add_parts(content)
@@ -108,9 +110,8 @@ def _conversation(body: dict[str, Any], api: Api) -> tuple[list[bytes], bool]:
         # A tool's output can hold images, so it is read as content.
         messages = [{"content": item["output"]} if "output" in item else item for item in messages]
     content.add_messages(messages[:_MAX_BLOCKS])
-    encoded = [message.encode("utf-8", "surrogatepass") for message in content.messages]
     unseen = content.media or len(messages) > _MAX_BLOCKS or body.get("previous_response_id")
-    return encoded, not unseen
+    return content.messages, not unseen
 
 
 def _encode(text: str) -> bytes:

@@ -25,7 +25,7 @@ _ERROR_EVENT = re.compile(rb'(?:^|[\r\n])(?:data: ?\{\s*"error":|event: ?error)'
 _ENGINE_FAULT = re.compile(_ERROR_EVENT.pattern + rb'[^\r\n]*"code":\s*5\d\d')
 _LAST_EVENT = re.compile(rb'data: ?\[DONE\]|"type":\s*"(?:message_stop|error)"|"finish_reason":\s*"')
 _RESPONSE_ID = re.compile(rb'"id":\s*"((?!msg_|rs_|fc_)[^"\\]{1,256})"')
-_TOKEN_COUNT = re.compile(rb'"(\w+)_tokens":\s*(\d{1,12})')
+_TOKEN_COUNT = re.compile(rb'"(prompt|completion|(?:in|out)put|cached|cache_\w+_input)_tokens":\s*(\d{1,12})')
 
 
 class Usage(NamedTuple):

@@ -103,7 +103,8 @@ def test_the_facts_of_a_form(content_type):
     body = form(
         part(b"model", b"first"), part(b"file", b"\0\r\n"), part(b"model", b"m"), part(b"stream", b"True")
     )
-    assert read_body(body, content_type, AUDIO)[:2] == ("m", True)
+    facts = read_body(body, content_type, AUDIO)
+    assert (facts.model, facts.stream) == ("m", True)
 
 
 def test_a_files_name_cannot_pass_for_a_field():
