@@ -15,11 +15,11 @@ from benchmarks.growth.load import chat_bodies
 from benchmarks.growth.rig import LARGE_FLEET, Figure, Rig
 from benchmarks.processes import HOST, BenchmarkError
 from benchmarks.report import percentile
-from llmproxy.admission.ticket import Ticket
 from llmproxy.app.plan import load_plan
 from llmproxy.app.process import tune_collector
 from llmproxy.app.proxy import Proxy
 from llmproxy.config.loading import ConfigSource, Overrides
+from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.pool import Pool
 from llmproxy.gateway.resolve import Resolver
 from llmproxy.protocol.body import read_body
@@ -48,30 +48,29 @@ def _fill(pool: Pool, bodies: Iterator[bytes]) -> None:
             endpoint.prefixes.touch(blocks_for_model(prompt, SimSettings.model), capacity)
 
 
-async def _decide(resolver: Resolver, body: bytes) -> Ticket:
+async def _decide(resolver: Resolver, body: bytes) -> tuple[RequestRecord, Lease]:
     """The steps of `Call.serve` between the body and the relay. Nothing in them yields to the loop."""
     record = RequestRecord("benchmark", "POST", _CHAT.path)
     ticket = resolver.resolve(record, _CHAT, {}, read_body(body, _JSON, _CHAT), None, str(uuid.uuid4()), True)
     gate = resolver.routing.destinations[record.pool].gate
     await gate.pre_schedule(ticket)
-    await gate.admit(ticket)
-    return ticket
+    return record, await gate.admit(ticket)
 
 
 async def _time_decisions(resolver: Resolver, bodies: Iterator[bytes], seconds: float) -> list[Figure]:
-    whole, without_parse, running = [], [], deque[Ticket]()
+    whole, without_parse, running = [], [], deque[Lease]()
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         body, started = next(bodies), time.thread_time()
-        ticket = await _decide(resolver, body)
+        record, lease = await _decide(resolver, body)
         decided = time.thread_time()
         orjson.loads(body)
         parse = time.thread_time() - decided
         whole.append((decided - started) * 1000)
         without_parse.append((decided - started - parse) * 1000)
-        if len(ticket.record.attempts[0].decision.trail[-1][1]) != LARGE_FLEET:
+        if len(record.attempts[0].decision.trail[-1][1]) != LARGE_FLEET:
             raise BenchmarkError("not every endpoint was scored")
-        running.append(ticket)
+        running.append(lease)
         if len(running) > _IN_FLIGHT:
             running.popleft().release()
     return [
