@@ -14,13 +14,16 @@ _READY = State.READY
 
 
 class Lease:
-    __slots__ = ("_blocks", "_deepest", "_prefill", "cached_tokens", "endpoint", "pool", "was_ready")
+    __slots__ = (
+        "_behind_peers", "_blocks", "_deepest", "_prefill", "cached_tokens", "endpoint", "pool", "was_ready",
+    )  # fmt: skip
 
     def __init__(
         self, pool: Pool, endpoint: Endpoint, blocks: Sequence[int], tokens: int, streamed: bool, now: float
     ) -> None:
         self.pool, self.endpoint, self._blocks = pool, endpoint, blocks
         self.was_ready = endpoint.state is _READY
+        self._behind_peers = endpoint.peer_prefill > 0
         # At once, so that a burst with one new prefix sees where the first of it went.
         deepest = self._deepest = endpoint.prefixes.touch(blocks, pool.cache_size(endpoint))
         if deepest:
@@ -41,7 +44,8 @@ class Lease:
 
     def first_token(self, now: float) -> None:
         """Only a stream shows this moment."""
-        self.endpoint.prefill.done(self._prefill, now)
+        # Time spent behind another replica's prompts would make the endpoint look slow.
+        self.endpoint.prefill.done(self._prefill, now, timed=not self._behind_peers)
         self.endpoint.health.progressed(now)
 
     def completed(self, output_tokens: int) -> None:

@@ -94,10 +94,11 @@ class PrefillQueue:
             self.drop(unseen.popleft())
         return self.tokens
 
-    def done(self, prefill: Prefill, now: float) -> None:
+    def done(self, prefill: Prefill, now: float, timed: bool = True) -> None:
         """Prompts are computed in order, so this one had the engine since the one before it was done."""
         if prefill.tokens:
-            self.pace.observe(now - max(prefill.queued_at, self._last_done), prefill.tokens, now)
+            if timed:
+                self.pace.observe(now - max(prefill.queued_at, self._last_done), prefill.tokens, now)
             self._last_done = now
             self.drop(prefill)
 

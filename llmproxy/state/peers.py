@@ -110,5 +110,7 @@ class Peers:
         endpoint = self._find(prompt.pool, prompt.endpoint)
         if not endpoint or endpoint.state is State.STARTING:  # its cache's size is not known yet
             return False
-        endpoint.prefixes.touch(prompt.blocks, self.pools[prompt.pool].cache_size(endpoint))
+        pool = self.pools[prompt.pool]
+        if deepest := endpoint.prefixes.touch(prompt.blocks, pool.cache_size(endpoint)):
+            pool.popularity.count(deepest, monotonic())
         return True

@@ -1,6 +1,8 @@
 import pytest
 
+from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.prefill import Pace, PrefillQueue
+from tests.support.fleet import make_pool
 
 
 def test_a_stream_is_queued_until_its_first_token_however_long_that_takes():
@@ -58,3 +60,15 @@ def test_speed_is_learned_from_whole_replies_too():
         fast.observe_whole_reply(2, 1000, 200, now)
         slow.observe_whole_reply(7, 1000, 200, now)
     assert slow.slowness / fast.slowness > 2
+
+
+@pytest.mark.parametrize(("peer_tokens", "looks_slow"), [(0, True), (50_000, False)])
+def test_time_spent_behind_another_replicas_prompts_is_not_taken_for_slowness(peer_tokens, looks_slow):
+    pool = make_pool(None, None)
+    quick, late = pool.endpoints
+    late.set_peer_load(1, peer_tokens)
+    for now in range(10, 200, 10):
+        for endpoint, seconds in ((quick, 0.5), (late, 3)):
+            Lease(pool, endpoint, (), 10_000, True, now).first_token(now + seconds)
+    assert (late.prefill.pace.slowness > 1) == looks_slow
+    assert late.prefill.tokens == 0

@@ -90,6 +90,15 @@ async def test_prefixes_draw_requests_on_a_peer_and_on_a_new_replica(fleet):
             assert await replica.served_by(document(number)) == expected
 
 
+async def test_a_prefix_is_as_popular_on_a_peer_as_where_it_was_hit(fleet):
+    first, second = await fleet.pair()
+    for _ in range(4):
+        await first.served_by(document(1), session="s")
+    hits = first.proxy.pools[0].popularity.hits
+    assert list(hits.values()) == [3]
+    await eventually(lambda: second.proxy.pools[0].popularity.hits == hits)
+
+
 async def test_prefixes_wait_for_a_pool_that_a_reload_adds(fleet):
     first = await fleet.replica()
     second = await fleet.replica(pools={"other": pool_of(fleet.backends[0])})
