@@ -145,14 +145,20 @@ class Downstream:
         self.path, mark, query = target.partition("?")  # with no escape decoded
         self.query = mark + query
         self.content = content
-        self.task = task  # the connection's: cancelling it cancels the handler
-        self._task: object = None  # aiohttp clears this
+        # aiohttp clears this after the request. Any other reference would make a cycle with the traceback
+        # of a cancelled task, and all that the request held would wait for the collector.
+        self._task = task
         self.keep_alive = not (message.should_close or client._upgraded)
         self.own_headers = ""  # lines that every reply to this request carries
         self.sent_status = 0
         self._client, self._writer = client, writer
         self._transport: asyncio.Transport = client.transport  # type: ignore[assignment]  # see `connected`
         self._modern, self._chunked = message.version >= HttpVersion11, False
+
+    @property
+    def task(self) -> "asyncio.Task[None]":
+        """The connection's, while the request lasts: cancelling it cancels the handler."""
+        return self._task
 
     async def wait_until_read(self) -> None:
         try:

@@ -21,7 +21,9 @@ class Watchdog:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
-            now = monotonic()
-            for timed in [timed for timed in self.watched if timed.check_at <= now]:
-                if timed in self.watched:
-                    timed.check_time(now)
+            self._check(monotonic())
+
+    def _check(self, now: float) -> None:
+        for timed in [timed for timed in self.watched if timed.check_at <= now]:
+            if timed in self.watched:
+                timed.check_time(now)
