@@ -1,9 +1,11 @@
 """The docs, the examples and the JSON Schema agree with the code."""
 
 import argparse
+import asyncio
 import json
 import re
 import sys
+import uuid
 from pathlib import Path
 from typing import Annotated, get_args, get_origin
 
@@ -18,10 +20,12 @@ from llmproxy.app.plan import load_plan
 from llmproxy.cli.options import add_config_arguments
 from llmproxy.config.loading import ConfigSource
 from llmproxy.config.schema import Config
+from llmproxy.protocol.routes import find_route
 from tests.support.fleet import make_pool, make_request, spec
 
 ROOT = Path(__file__).parents[1]
-REFERENCE, PLUGINS = ROOT / "docs/configuration.md", ROOT / "docs/plugins.md"
+README, REFERENCE, PLUGINS = ROOT / "README.md", ROOT / "docs/configuration.md", ROOT / "docs/plugins.md"
+PAGES = (README, *sorted(ROOT.glob("docs/*.md")))
 
 
 def blocks(page, language):
@@ -44,7 +48,7 @@ def sections(page):
 
 CONFIGS = {path.name: path.read_text("utf-8") for path in sorted(ROOT.glob("config/examples/*.yaml"))} | {
     f"{page.name}-{number}": block
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for page in PAGES
     for number, block in enumerate(blocks(page, "yaml"), 1)
     if re.search(r"^pools:", block, re.MULTILINE)
 }
@@ -140,3 +144,32 @@ def test_the_json_schema_has_the_plugins_parameters_and_no_loose_reference():
     assert filters["low-queue"]["threshold"]["default"] == 128
     assert filters["branch"]["then"]["items"] == {"$ref": "#/$defs/filter"}
     assert set(re.findall(r'"#/\$defs/([^"]+)"', json.dumps(schema))) == set(schema["$defs"])
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_within_the_project_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), (path, anchor)
+
+
+def test_every_documented_inference_route_exists():
+    routes = sections(ROOT / "docs/api.md")["Routes"].partition("| Models")[0]
+    paths = [path.replace("{id}", "resp_1") for path in code(routes) if not path.endswith("/")]
+    assert paths
+    assert [path for path in paths if not find_route(path)] == []
+
+
+async def test_the_readmes_program_gets_a_reply_in_its_session(backend, proxy, capsys):
+    server = await backend()
+    program = blocks(README, "python")[0].replace("http://127.0.0.1:8080", (await proxy(server)).url)
+    await asyncio.to_thread(exec, program, names := {})
+    names["client"].close()
+    assert capsys.readouterr().out.strip()
+    assert uuid.UUID(server.requests[-1].headers["session-id"])
