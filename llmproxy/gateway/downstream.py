@@ -8,15 +8,15 @@ import asyncio
 import socket
 import struct
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from email.utils import formatdate
 from http import HTTPStatus
 from types import MappingProxyType
 from typing import Any, Protocol
 
 from aiohttp import HttpVersion11, StreamReader, web
-from aiohttp.abc import AbstractStreamWriter
-from aiohttp.http import RawRequestMessage
-from aiohttp.http_exceptions import LineTooLong
+from aiohttp.http import RawRequestMessage, StreamWriter
+from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 from aiohttp.web_protocol import RequestHandler
 
 from llmproxy.protocol.errors import Refused, error_body
@@ -25,6 +25,8 @@ MAX_HEADER_LINE = 16 * 1024
 MAX_HEADERS = 128
 # Longer than load balancers keep an idle connection, so that it is they who close it.
 KEEP_ALIVE = 650
+# Closing on a client that is still sending resets the connection, and it may lose our answer.
+_LINGER = 10
 _STATUS_LINES = MappingProxyType({int(s): f"HTTP/1.1 {int(s)} {s.phrase}\r\n".encode() for s in HTTPStatus})
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -38,13 +40,14 @@ class Source(Protocol):
 
 
 class _ClientProtocol(RequestHandler):
-    __slots__ = ("body_is_broken", "first_request_timer", "source", "unread_body")
+    __slots__ = ("body_is_broken", "first_request_timer", "server", "source", "unread_body", "was_paused")
 
     def __init__(self, server: "HttpServer", **options: Any) -> None:
         super().__init__(server, **options)
+        self.server = server
         self.source: Source | None = None
         self.unread_body: StreamReader | None = None
-        self.body_is_broken = False
+        self.body_is_broken = self.was_paused = False
         timer = self._loop.call_later(server.request_timeout, self.force_close)
         self.first_request_timer: asyncio.TimerHandle | None = timer
 
@@ -64,14 +67,64 @@ class _ClientProtocol(RequestHandler):
             self.body_is_broken = True
             body.feed_eof()
 
+    async def start(self) -> None:
+        """Serves requests that come one at a time, without the task that aiohttp's loop makes for each.
+
+        That loop takes the connection over at the first request that is malformed or sent ahead. So its
+        flow control, whose fields change even between patch releases, stays its own.
+        """
+        messages = self._messages
+        self.keep_alive(True)
+        try:
+            while self._parser and not (self._force_close or self._close):
+                if not messages:
+                    self._waiter = self._loop.create_future()
+                    await self._waiter
+                    self._waiter = None
+                message, content = messages[0]
+                if len(messages) > 1 or not isinstance(message, RawRequestMessage):
+                    await super().start()
+                    return
+                messages.clear()
+                self._parser.message_consumed()
+                request = Downstream(message, content, self)
+                await self._handle_request(request, None, self.server.request_handler)
+                if not content.is_eof():
+                    await _discard(content)
+                    return
+                if not request.keep_alive:
+                    return
+                self._next_keepalive_close_time = idle_until = self._loop.time() + KEEP_ALIVE
+                if self._keepalive_handle is None:
+                    self._keepalive_handle = self._loop.call_at(idle_until, self._process_keepalive)
+        finally:
+            if self.transport:
+                self.transport.close()
+
     async def _handle_request(self, request: Any, start_time: float | None, request_handler: Any) -> Any:
         """The handler writes its own reply. aiohttp needs only an object with `keep_alive` back."""
         await request_handler(request)
         if self._paused:  # a client that sends requests ahead and reads no reply must not fill our buffer
-            await request.wait_until_read()
+            await self._wait_until_read()
         if self._upgraded:  # what follows a declined upgrade has not been parsed
             request.keep_alive = False
         return request, False
+
+    async def _wait_until_read(self) -> None:
+        try:
+            await asyncio.wait_for(StreamWriter(self, self._loop).drain(), KEEP_ALIVE)
+        except TimeoutError:
+            if self.transport:
+                self.transport.abort()
+
+    def pause_reading(self) -> None:
+        self.was_paused = True
+        super().pause_reading()
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        """aiohttp calls this twice for every body, and runs its parser again even if nothing was paused."""
+        if self.was_paused:
+            super().resume_reading(resume_parser)
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -104,6 +157,13 @@ class _ClientProtocol(RequestHandler):
         return refuse
 
 
+async def _discard(body: StreamReader) -> None:
+    with suppress(TimeoutError, Refused, HttpProcessingError, web.RequestPayloadError):
+        async with asyncio.timeout(_LINGER):
+            while await body.readany():
+                pass
+
+
 class HttpServer(web.Server):
     def __init__(self, handler: Callable[["Downstream"], Awaitable[None]]) -> None:
         super().__init__(handler, request_factory=Downstream, handler_cancellation=True)  # type: ignore[arg-type]
@@ -131,12 +191,7 @@ class Downstream:
     """One request and its reply. It stands in for aiohttp's two objects, which take far longer to make."""
 
     def __init__(
-        self,
-        message: RawRequestMessage,
-        content: StreamReader,
-        client: _ClientProtocol,
-        writer: AbstractStreamWriter,
-        task: "asyncio.Task[None]",
+        self, message: RawRequestMessage, content: StreamReader, client: _ClientProtocol, *_: object
     ) -> None:
         if client.first_request_timer:
             client.heard_request()
@@ -145,26 +200,17 @@ class Downstream:
         self.path, mark, query = target.partition("?")  # with no escape decoded
         self.query = mark + query
         self.content = content
-        # aiohttp clears this after the request. Any other reference would make a cycle with the traceback
-        # of a cancelled task, and all that the request held would wait for the collector.
-        self._task = task
         self.keep_alive = not (message.should_close or client._upgraded)
         self.own_headers = ""  # lines that every reply to this request carries
         self.sent_status = 0
-        self._client, self._writer = client, writer
+        self._client = client
         self._transport: asyncio.Transport = client.transport  # type: ignore[assignment]  # see `connected`
         self._modern, self._chunked = message.version >= HttpVersion11, False
 
     @property
-    def task(self) -> "asyncio.Task[None]":
-        """The connection's, while the request lasts: cancelling it cancels the handler."""
-        return self._task
-
-    async def wait_until_read(self) -> None:
-        try:
-            await asyncio.wait_for(self._writer.drain(), KEEP_ALIVE)
-        except TimeoutError:
-            self._transport.abort()
+    def task(self) -> "asyncio.Task[None] | None":
+        """Cancelling it cancels the handler. None once the loss of the connection has done so."""
+        return self._client._task_handler
 
     @property
     def connected(self) -> bool:

@@ -39,7 +39,7 @@ class Gateway:
         self.draining = False
         # Once False the listener stays open only for `/livez`, so that a long drain is not killed.
         self.accepting = True
-        self._running: set[asyncio.Task[None]] = set()
+        self._running: set[Downstream] = set()
         self._tasks = Tasks()
         self._tasks.keep_running(self._shared.watchdog.run)
 
@@ -55,9 +55,10 @@ class Gateway:
 
     async def close(self) -> None:
         """Whatever still runs ends with an error that its client can see."""
-        for task in self._running:
+        handlers = [task for client in self._running if (task := client.task)]
+        for task in handlers:
             task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
+        await asyncio.gather(*handlers, return_exceptions=True)
         await self.server.shutdown(timeout=0.1)
         await self._tasks.close()
         self._shared.workers.close()
@@ -77,7 +78,7 @@ class Gateway:
             record.traceparent = client.headers.get("traceparent", "")[:_LOGGED_PATH]
         if routing.allows_origins:
             client.own_headers += cors_headers(routing.config, client.headers, client.method == "OPTIONS")
-        self._running.add(client.task)
+        self._running.add(client)
         try:
             if not self.ready.is_set():
                 await self.ready.wait()
@@ -98,7 +99,7 @@ class Gateway:
             log.exception("Request %s failed", record.id)
             _fail(client, record, Refused(500, "internal_error", "The proxy failed; see its log."))
         finally:
-            self._running.discard(client.task)
+            self._running.discard(client)
             record.status = client.sent_status or CLIENT_LEFT
             self._recorder.ended(record)
 

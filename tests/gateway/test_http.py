@@ -8,6 +8,7 @@ import socket
 
 import pytest
 
+from llmproxy.gateway import downstream
 from tests.gateway.wire import (
     Held,
     arrived,
@@ -86,6 +87,51 @@ async def test_pipelined_requests_are_answered_in_order(backend, proxy):
         for body in bodies:
             reply = await read_reply(reader)
             assert json.loads(reply.body) == body if body["model"] == "m" else reply.status == 404
+
+
+async def test_a_connection_serves_any_mix_of_single_large_and_pipelined_requests(backend, proxy):
+    gateway = await proxy(await backend(script=lambda received: received.reply(received.body)))
+    small = [chat_body(n=n) for n in range(100)]
+    large = chat_body(padding="x" * 1_500_000)
+    rounds = [*([body] for body in small), [large], small[:1], [large, *small], small[:1]]
+    async with connected(gateway) as (reader, writer):
+        for bodies in rounds:
+            writer.write(b"".join(map(request, bodies)))
+            assert [json.loads((await read_reply(reader)).body) for _ in bodies] == bodies
+
+
+async def test_requests_sent_during_a_reply_are_answered_after_it(backend, proxy):
+    held = Held()
+    a = await backend(script=held)
+    async with connected(await proxy(a), request()) as (reader, writer):
+        await arrived(1, a)
+        writer.write(request() * 80)
+        await asyncio.sleep(0.05)
+        held.release()
+        assert {(await read_reply(reader)).status for _ in range(81)} == {200}
+        writer.write(b"not HTTP\r\n\r\n")
+        assert (await read_reply(reader)).code == "invalid_http"
+
+
+async def test_only_an_idle_connection_is_closed_for_its_age(backend, proxy, monkeypatch):
+    async def slow(received):
+        await asyncio.sleep(0.6 * received.json["slow"])
+        await received.reply(b"{}")
+
+    monkeypatch.setattr(downstream, "KEEP_ALIVE", 0.4)
+    async with connected(await proxy(await backend(script=slow))) as (reader, writer):
+        for is_slow in (False, True, False):
+            writer.write(request(chat_body(slow=is_slow)))
+            assert (await read_reply(reader)).status == 200
+        assert await reader.read() == b""
+
+
+async def test_a_client_that_is_refused_may_finish_sending_before_it_reads(backend, proxy):
+    gateway = await proxy(await backend(), limits={"max_body": 1000})
+    async with connected(gateway, request(b"x" * 20_000_000)) as (reader, writer):
+        await writer.drain()
+        assert (await read_reply(reader)).code == "body_too_large"
+        assert await reader.read() == b""
 
 
 async def test_a_body_is_invited_only_if_it_would_be_taken(backend, proxy):
