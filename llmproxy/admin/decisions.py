@@ -56,11 +56,11 @@ def _decision(decision: Decision, cached: dict[str, int]) -> dict[str, Any]:
     removed_by = {name: step["type"] for step in filters for name in step["removed"]}
     scored = decision.trail[-1][1] if decision.trail else decision.candidates
     scores: dict[str, list[float | None]] = {endpoint.name: [] for endpoint in scored}
-    for _, given in decision.scores:
+    for given in decision.scores:
         for index, endpoint in enumerate(scored):
             score = None if isinstance(given, str) else 0.0 if given is None else float(given[index])
             scores[endpoint.name].append(score)
-    weights = [weighted.weight for weighted, _ in decision.scores]
+    weights = [weighted.weight for weighted in decision.scorers]
     candidates = []
     for endpoint in decision.candidates:
         own = scores.get(endpoint.name) if decision.chosen else None
@@ -79,7 +79,7 @@ def _decision(decision: Decision, cached: dict[str, int]) -> dict[str, Any]:
     candidates.sort(key=_rank)
     scorers = [
         {"type": type_name(scorer), "weight": weight, "error": given if isinstance(given, str) else None}
-        for (scorer, weight), given in decision.scores
+        for (scorer, weight), given in zip(decision.scorers, decision.scores, strict=True)
     ]
     chosen = decision.chosen and decision.chosen.name
     return {"endpoint": chosen, "filters": filters, "scorers": scorers, "candidates": candidates}

@@ -1,6 +1,7 @@
 """Which pool serves a model name, and under what name its endpoints know it."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from llmproxy.config.schema import Criticality, ModelConfig, Target
@@ -10,6 +11,7 @@ from llmproxy.protocol.errors import Refused, quoted
 # The metric label of every name that neither the config nor a back end gave us.
 UNLISTED = "(unlisted)"
 _NAMES_IN_ERROR = 50
+_CACHED_NAMES = 1024
 
 
 class Resolution(NamedTuple):
@@ -23,6 +25,10 @@ class Catalog:
     def __init__(self, models: Mapping[str, ModelConfig], pools: Mapping[str, Pool]) -> None:
         self._pools = pools
         self._exposed = [pool for pool in pools.values() if pool.config.expose_models]
+        # Making one takes longer than all the rest of a look-up.
+        self._listed = lru_cache(_CACHED_NAMES)(
+            lambda pool, name: Resolution(pool, name, Criticality.STANDARD, name)
+        )
         self._configured = {
             alias: model if model.targets else model.model_copy(update={"targets": (Target(name=name),)})
             for name, model in models.items()
@@ -44,7 +50,7 @@ class Catalog:
             return Resolution(self._pool_of(model, target), target.name, model.criticality, name)
         for pool in self._exposed:
             if name in pool.models:
-                return Resolution(pool, name, Criticality.STANDARD, name)
+                return self._listed(pool, name)
         unlisted = self._pool_for_unlisted(name)
         return Resolution(unlisted, name, Criticality.STANDARD, UNLISTED) if unlisted else None
 

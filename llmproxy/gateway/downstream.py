@@ -14,7 +14,7 @@ from http import HTTPStatus
 from types import MappingProxyType
 from typing import Any, Protocol
 
-from aiohttp import HttpVersion11, StreamReader, web
+from aiohttp import EMPTY_PAYLOAD, HttpVersion11, StreamReader, web
 from aiohttp.http import RawRequestMessage, StreamWriter
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 from aiohttp.web_protocol import RequestHandler
@@ -40,11 +40,11 @@ class Source(Protocol):
 
 
 class _ClientProtocol(RequestHandler):
-    __slots__ = ("body_is_broken", "first_request_timer", "server", "source", "unread_body", "was_paused")
+    __slots__ = ("body_is_broken", "first_request_timer", "handler", "source", "unread_body", "was_paused")
 
     def __init__(self, server: "HttpServer", **options: Any) -> None:
         super().__init__(server, **options)
-        self.server = server
+        self.handler = server.handler
         self.source: Source | None = None
         self.unread_body: StreamReader | None = None
         self.body_is_broken = self.was_paused = False
@@ -81,19 +81,20 @@ class _ClientProtocol(RequestHandler):
                     self._waiter = self._loop.create_future()
                     await self._waiter
                     self._waiter = None
-                message, content = messages[0]
-                if len(messages) > 1 or not isinstance(message, RawRequestMessage):
+                if len(messages) > 1 or not isinstance(messages[0][0], RawRequestMessage):
                     await super().start()
                     return
-                messages.clear()
                 self._parser.message_consumed()
-                request = Downstream(message, content, self)
-                await self._handle_request(request, None, self.server.request_handler)
-                if not content.is_eof():
-                    await _discard(content)
+                request = Downstream(*messages.pop(), self)  # type: ignore[arg-type]
+                await self.handler(request)
+                if self._paused or self._upgraded:
+                    await self._settle(request)
+                if not request.content.is_eof():
+                    await _discard(request.content)
                     return
                 if not request.keep_alive:
                     return
+                del request  # while it is in the CPU's cache, and so that an idle connection holds nothing
                 self._next_keepalive_close_time = idle_until = self._loop.time() + KEEP_ALIVE
                 if self._keepalive_handle is None:
                     self._keepalive_handle = self._loop.call_at(idle_until, self._process_keepalive)
@@ -104,14 +105,15 @@ class _ClientProtocol(RequestHandler):
     async def _handle_request(self, request: Any, start_time: float | None, request_handler: Any) -> Any:
         """The handler writes its own reply. aiohttp needs only an object with `keep_alive` back."""
         await request_handler(request)
-        if self._paused:  # a client that sends requests ahead and reads no reply must not fill our buffer
-            await self._wait_until_read()
-        if self._upgraded:  # what follows a declined upgrade has not been parsed
-            request.keep_alive = False
+        await self._settle(request)
         return request, False
 
-    async def _wait_until_read(self) -> None:
-        try:
+    async def _settle(self, request: "Downstream") -> None:
+        if self._upgraded:  # what follows a declined upgrade has not been parsed
+            request.keep_alive = False
+        if not self._paused:
+            return
+        try:  # a client that sends requests ahead and reads no reply must not fill our buffer
             await asyncio.wait_for(StreamWriter(self, self._loop).drain(), KEEP_ALIVE)
         except TimeoutError:
             if self.transport:
@@ -167,7 +169,7 @@ async def _discard(body: StreamReader) -> None:
 class HttpServer(web.Server):
     def __init__(self, handler: Callable[["Downstream"], Awaitable[None]]) -> None:
         super().__init__(handler, request_factory=Downstream, handler_cancellation=True)  # type: ignore[arg-type]
-        self.request_timeout = float(KEEP_ALIVE)
+        self.handler, self.request_timeout = handler, float(KEEP_ALIVE)
 
     def __call__(self) -> RequestHandler:
         return _ClientProtocol(
@@ -218,6 +220,16 @@ class Downstream:
 
     def feed_from(self, source: Source | None) -> None:
         self._client.source = source
+
+    def whole_body(self) -> bytes | None:
+        """None while some of it is still to come."""
+        content = self.content
+        if not content.is_eof():
+            return None
+        if self._client.was_paused or not content.total_bytes:
+            return content.read_nowait()
+        self.content = EMPTY_PAYLOAD
+        return b"".join(content._buffer)  # with nothing to resume, the reader's five calls come down to this
 
     async def read_piece(self) -> bytes:
         """Of a body that came in parts; empty at its end."""

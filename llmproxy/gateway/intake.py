@@ -39,9 +39,9 @@ class Body:
 
     async def read(self) -> None:
         client = self._client
-        if client.content.is_eof():
-            self.data = client.content.read_nowait()
-            self._count(len(self.data))
+        if (whole := client.whole_body()) is not None:
+            self.data = whole
+            self._count(len(whole))
         else:
             self.data = await self._receive()
         if (coding := client.headers.get("Content-Encoding")) and self.data:

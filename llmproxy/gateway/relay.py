@@ -16,7 +16,7 @@ from llmproxy.gateway.downstream import Downstream
 from llmproxy.gateway.headers import accepts_encoding, end_to_end
 from llmproxy.gateway.outcomes import explain, judge
 from llmproxy.gateway.routing import Routing
-from llmproxy.gateway.watchdog import Watchdog
+from llmproxy.gateway.watchdog import TICK, Watchdog
 from llmproxy.protocol import reply
 from llmproxy.protocol.compression import CODINGS, Decoder
 from llmproxy.protocol.errors import Refused, error_event
@@ -90,7 +90,7 @@ class Relay(Exchange):
         return reply.read_usage(self._head, self._tail, self._caller.route.api)
 
     def on_sent(self) -> None:
-        self.heard_at = self.sent_at
+        self.heard_at, self.check_at = self.sent_at, self.sent_at + TICK
         self._client.feed_from(self)
         self._caller.watchdog.watched.add(self)
 
@@ -140,7 +140,13 @@ class Relay(Exchange):
         if self._flowing:
             self._client.send_piece(piece)
             self._passed(piece)
-        elif not self.ended:
+        elif self.ended:
+            return
+        elif len(piece) == self.length and not (self._events or self._wants_id or reply.was_aborted(piece)):
+            # The usual unstreamed reply: all in one piece. It commits as it ends, within this read.
+            self._held, self._head, self._tail = piece, piece[:WINDOW], piece[-WINDOW:]
+            self.heard_at = monotonic()
+        else:
             self._inspect(piece)
 
     def _passed(self, piece: bytes) -> None:
@@ -233,7 +239,7 @@ class Relay(Exchange):
         self._client.finish()
         if self.status >= 500:
             self.failure, self.detail = _status_failure(self.status), f"status {self.status}"
-        elif reply.was_aborted(self._tail):
+        elif self._recent and reply.was_aborted(self._tail):  # one that came in one piece was checked then
             self.failure, self.detail = Failure.ABORTED, _ABORTED
         elif self._events and reply.reports_fault(self._tail):
             self.failure, self.detail = Failure.SERVER_ERROR, "the engine reported an error in a stream"
@@ -254,7 +260,9 @@ class Relay(Exchange):
         self._client.cut(error_event(error, self._caller.route.api) if speak else b"")
 
     def _stop(self) -> None:
-        self._flowing, self._write_chunk, self._tail = False, None, bytes(self._recent[-WINDOW:])
+        self._flowing, self._write_chunk = False, None
+        if self._recent:
+            self._tail = bytes(self._recent[-WINDOW:])
         self._client.feed_from(None)
         self._caller.watchdog.watched.discard(self)
         if self._hold_timer:

@@ -51,12 +51,13 @@ class Resolver:
             record.prompt_tokens,
             facts.max_tokens,
             record.key_name,
-            label=label,
-            blocks=blocks_for_model(facts.prompt, target),
-            place=(place and parse_place(place[:_MAX_TOPOLOGY_KEY])) or self.routing.place,
-            pinned=owner.endpoint if owner and owner.pool == pool.name else "",
-            computes=route.computes,
         )
+        # Not as keywords: a class that is called with any takes twice as long to make.
+        request.label, request.computes = label, route.computes
+        request.blocks = blocks_for_model(facts.prompt, target)
+        request.place = (place and parse_place(place[:_MAX_TOPOLOGY_KEY])) or self.routing.place
+        if owner and owner.pool == pool.name:
+            request.pinned = owner.endpoint
         return Ticket(request, record, session_key, minted)
 
     def _owner(self, response: str, record: RequestRecord, key: ClientKey | None) -> Binding | None:

@@ -4,7 +4,7 @@ import asyncio
 from time import monotonic
 from typing import Protocol
 
-_TICK = 0.1
+TICK = 0.1
 
 
 class Timed(Protocol):
@@ -20,7 +20,7 @@ class Watchdog:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_TICK)
+            await asyncio.sleep(TICK)
             self._check(monotonic())
 
     def _check(self, now: float) -> None:

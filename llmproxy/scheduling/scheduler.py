@@ -1,6 +1,5 @@
 """Filter, score, pick."""
 
-import math
 import random
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -22,14 +21,15 @@ class WeightedScorer(NamedTuple):
 class Decision:
     """Holds what the scheduler computed anyway, so that recording it is free. It holds no prompt."""
 
-    __slots__ = ("candidates", "chosen", "refused_by", "scores", "trail")
+    __slots__ = ("candidates", "chosen", "refused_by", "scorers", "scores", "trail")
 
     def __init__(self, candidates: Sequence[Endpoint]) -> None:
         self.candidates = candidates
         self.trail: list[tuple[object, Sequence[Endpoint]]] = []  # each filter, with what it kept
         self.refused_by: Filter | None = None
-        # None for a scorer that gave 0 to all, an exception's name for one that failed.
-        self.scores: list[tuple[WeightedScorer, Sequence[float] | str | None]] = []
+        self.scorers: Sequence[WeightedScorer] = ()
+        # For each scorer: None if it gave 0 to all, an exception's name if it failed.
+        self.scores: list[Sequence[float] | str | None] = []
         self.chosen: Endpoint | None = None
 
 
@@ -46,16 +46,16 @@ class Scheduler:
         """Chooses among `decision.candidates`, which is not empty, and fills in the rest of `decision`."""
         candidates = self.narrow(request, decision)
         totals: Sequence[float] | None = None
-        for weighted in self.scorers:
-            scorer, weight = weighted
+        decision.scorers = self.scorers
+        for scorer, weight in self.scorers:
             try:
                 scores = scorer.score(request, candidates)
                 if scores is not None:
                     totals = _add(totals, scores, weight, len(candidates))
-                decision.scores.append((weighted, scores))
+                decision.scores.append(scores)
             except Exception as error:  # any plugin's fault: routing goes on without it
                 self._on_plugin_error(scorer, error)
-                decision.scores.append((weighted, type(error).__name__))
+                decision.scores.append(type(error).__name__)
         if totals is not None:
             good_enough = max(totals) - _TIE
             candidates = [candidates[index] for index, total in enumerate(totals) if total >= good_enough]
@@ -89,8 +89,11 @@ class Scheduler:
 def _add(
     totals: Sequence[float] | None, scores: Sequence[float], weight: float, count: int
 ) -> Sequence[float]:
-    if len(scores) != count or min(scores) < 0 or max(scores) > 1 or math.isnan(sum(scores)):
-        raise ValueError("it must give one score from 0 to 1 for each candidate")
+    if len(scores) != count:
+        raise ValueError("it must give one score for each candidate")
+    for score in scores:
+        if not 0.0 <= score <= 1.0:
+            raise ValueError("it must give scores from 0 to 1")
     if totals is None:
         return scores if weight == 1 else [score * weight for score in scores]
     return [total + score * weight for total, score in zip(totals, scores, strict=True)]

@@ -1,7 +1,7 @@
 """What is kept of a request: enough for its metrics, its log line and an explanation. No prompt text."""
 
 import time
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Iterator
 
 from llmproxy.fleet.endpoint import Endpoint
@@ -57,19 +57,19 @@ class RequestRecord:
 
 
 class RecentRequests:
-    def __init__(self) -> None:
-        self._records: OrderedDict[str, RequestRecord] = OrderedDict()
+    """Every request adds and only an operator reads, so it is the reader who searches."""
 
-    def add(self, record: RequestRecord) -> None:
-        """Of two with one id, the later stays."""
-        records = self._records
-        records.pop(record.id, None)
-        records[record.id] = record
-        if len(records) > RECENT_REQUESTS:
-            records.popitem(last=False)
+    def __init__(self) -> None:
+        self._records: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
+        self.add = self._records.appendleft
 
     def get(self, request_id: str) -> RequestRecord | None:
-        return self._records.get(request_id)
+        return next((record for record in self._records if record.id == request_id), None)
 
     def newest_first(self) -> Iterator[RequestRecord]:
-        return reversed(self._records.values())
+        """Of two with one id, only the later."""
+        seen = set()
+        for record in self._records:
+            if record.id not in seen:
+                seen.add(record.id)
+                yield record

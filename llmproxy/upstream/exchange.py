@@ -69,7 +69,6 @@ class Exchange(ABC):
             self.end(Failure.RESET, "the connection was closed at once")
             return
         self._ended = connection.loop.create_future()
-        self._parser = HttpResponseParser(self)
         connection.on_data, connection.on_close = self._feed_head, self._closed
         try:
             self.sent_at = monotonic()
@@ -79,7 +78,8 @@ class Exchange(ABC):
             self.on_sent()
             await self._ended
         finally:
-            del self._parser  # it refers back to us, and a cycle would wait for the collector
+            if self._received:
+                del self._parser  # it refers back to us, and a cycle would wait for the collector
             connection.on_data = connection.on_close = None
             # A back end may answer before it has read the whole request; the rest would poison the next.
             transport = connection.transport
@@ -87,8 +87,8 @@ class Exchange(ABC):
                 connector.keep(url, connection)
             else:
                 connection.close()
-            if self.failure is Failure.STALE:
-                connector.drop_idle(url)  # the others are older still
+                if self.failure is Failure.STALE:
+                    connector.drop_idle(url)  # the others are older still
 
     def _send(self, message: list[bytes]) -> None:
         transport = self.connection.transport
@@ -105,6 +105,8 @@ class Exchange(ABC):
         self.on_end()
 
     def _feed_head(self, data: bytes) -> None:
+        if not self._received:
+            self._parser = HttpResponseParser(self)  # only now, so that it is used while in the CPU's cache
         self._received += len(data)
         self._parser.feed_data(data)
         if not self.status and self._received > _MAX_HEAD:

@@ -8,6 +8,7 @@ cache from every later request, which the product alone does not see.
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.prefix_index import PrefixIndex
@@ -29,12 +30,13 @@ _WORTH_KEEPING = 64
 # A prefix with this many recent hits is common. Its requests are kept from piling up on one endpoint.
 _COMMON = 8
 _PILE_UP, _PILE_UP_CHARGE = 1.2, 1000
+_PREFIXES = attrgetter("prefixes")
 
 
 class PrefillCost:
     def score(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[float]:
         pool, tokens, now = request.pool, request.prompt_tokens, request.now
-        deepest = PrefixIndex.search([endpoint.prefixes for endpoint in candidates], request.blocks)
+        deepest = PrefixIndex.search(map(_PREFIXES, candidates), request.blocks)
         warmest = most = 0
         for block in deepest:
             if block & BLOCK_END > most:
@@ -73,9 +75,9 @@ class PrefillCost:
             costs.append(work * (load + 1) * prefill.pace.slowness)
         if hits >= _COMMON and cached * 2 > tokens:
             # Such a request has so little of its own to compute that no load would outweigh the cache.
-            limit = max(_PILE_UP * sum(loads) / len(loads) + 0.5, 1)
+            limit = _PILE_UP * sum(loads) / len(loads) + 0.5
             for index, load in enumerate(loads):
-                if load > limit:
+                if load > limit and load > 1:
                     costs[index] *= _PILE_UP_CHARGE
         return scores_from_costs(costs)
 
