@@ -42,7 +42,7 @@ class Gate:
         request, plugin = ticket.request, self.plugin
         if request.pinned and not request.computes:
             return  # looking up a stored response is no reason to wake a pool
-        if type(plugin) is Ready:  # it neither waits nor fails, so there is nothing to time or to catch
+        if type(plugin) is Ready:  # the default's one line, without a coroutine to time and to guard
             ticket.offered = self.pool.serving(request.model)
             return
         started = monotonic()

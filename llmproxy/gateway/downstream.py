@@ -1,6 +1,6 @@
 """The client's connection. All that reaches past aiohttp's public interface is in this module.
 
-aiohttp runs the connection and parses requests, but replies are written straight to its transport: its
+aiohttp keeps the connection and parses requests, but replies are written straight to its transport: its
 own writer costs a task switch for every event, and ends even a cut reply with a clean last chunk.
 """
 
@@ -9,6 +9,7 @@ import socket
 import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import copy_context
 from email.utils import formatdate
 from http import HTTPStatus
 from types import MappingProxyType
@@ -40,14 +41,17 @@ class Source(Protocol):
 
 
 class _ClientProtocol(RequestHandler):
-    __slots__ = ("body_is_broken", "first_request_timer", "handler", "source", "unread_body", "was_paused")
+    __slots__ = (
+        "body_is_broken", "first_request_timer", "handler", "reading_ever_paused", "source", "unread_body",
+    )  # fmt: skip
 
     def __init__(self, server: "HttpServer", **options: Any) -> None:
         super().__init__(server, **options)
         self.handler = server.handler
         self.source: Source | None = None
         self.unread_body: StreamReader | None = None
-        self.body_is_broken = self.was_paused = False
+        self.body_is_broken = self.reading_ever_paused = False
+        self._keepalive = True  # or an idle connection is never closed
         timer = self._loop.call_later(server.request_timeout, self.force_close)
         self.first_request_timer: asyncio.TimerHandle | None = timer
 
@@ -70,62 +74,72 @@ class _ClientProtocol(RequestHandler):
     async def start(self) -> None:
         """Serves requests that come one at a time, without the task that aiohttp's loop makes for each.
 
-        That loop takes the connection over at the first request that is malformed or sent ahead. So its
-        flow control, whose fields change even between patch releases, stays its own.
+        That loop takes over for good at the first request that is malformed or sent ahead. Holding back a
+        queue of requests needs fields that change even between aiohttp's patch releases.
         """
-        messages = self._messages
-        self.keep_alive(True)
+        messages, clean = self._messages, copy_context()
         try:
-            while self._parser and not (self._force_close or self._close):
+            while (parser := self._parser) and not (self._force_close or self._close):
                 if not messages:
                     self._waiter = self._loop.create_future()
                     await self._waiter
                     self._waiter = None
                 if len(messages) > 1 or not isinstance(messages[0][0], RawRequestMessage):
                     await super().start()
-                    return
-                self._parser.message_consumed()
+                    break
+                parser.message_consumed()
                 request = Downstream(*messages.pop(), self)  # type: ignore[arg-type]
                 await self.handler(request)
-                if self._paused or self._upgraded:
-                    await self._settle(request)
+                if self._paused:
+                    await self._wait_until_read()
                 if not request.content.is_eof():
                     await _discard(request.content)
-                    return
-                if not request.keep_alive:
-                    return
+                    break
+                if self._upgraded or not request.keep_alive:
+                    break
                 del request  # while it is in the CPU's cache, and so that an idle connection holds nothing
                 self._next_keepalive_close_time = idle_until = self._loop.time() + KEEP_ALIVE
                 if self._keepalive_handle is None:
                     self._keepalive_handle = self._loop.call_at(idle_until, self._process_keepalive)
-        finally:
-            if self.transport:
-                self.transport.close()
+                if copy_context() != clean:  # a plugin set a variable, which the next request must not see
+                    self._task_handler = self._loop.create_task(self.start(), context=clean)
+                    return
+        except asyncio.CancelledError:
+            self.force_close()
+            raise
+        except Exception:
+            self.log_exception("Unhandled exception")
+        if self.transport:
+            self.transport.close()
 
     async def _handle_request(self, request: Any, start_time: float | None, request_handler: Any) -> Any:
-        """The handler writes its own reply. aiohttp needs only an object with `keep_alive` back."""
+        """For aiohttp's loop, which needs back only an object with `keep_alive`."""
         await request_handler(request)
-        await self._settle(request)
-        return request, False
-
-    async def _settle(self, request: "Downstream") -> None:
+        if self._paused:
+            await self._wait_until_read()
         if self._upgraded:  # what follows a declined upgrade has not been parsed
             request.keep_alive = False
-        if not self._paused:
-            return
-        try:  # a client that sends requests ahead and reads no reply must not fill our buffer
+        elif not self._messages:
+            # After a body that came apart from its head, the parser miscounts, and holds requests back
+            # without aiohttp knowing.
+            self.data_received(b"")
+        return request, False
+
+    async def _wait_until_read(self) -> None:
+        """A client that sends requests ahead and reads no reply must not fill our buffer."""
+        try:
             await asyncio.wait_for(StreamWriter(self, self._loop).drain(), KEEP_ALIVE)
         except TimeoutError:
             if self.transport:
                 self.transport.abort()
 
     def pause_reading(self) -> None:
-        self.was_paused = True
+        self.reading_ever_paused = True
         super().pause_reading()
 
     def resume_reading(self, resume_parser: bool = True) -> None:
-        """aiohttp calls this twice for every body, and runs its parser again even if nothing was paused."""
-        if self.was_paused:
+        """aiohttp calls this for every body, though only a large one pauses anything."""
+        if self.reading_ever_paused:
             super().resume_reading(resume_parser)
 
     def pause_writing(self) -> None:
@@ -221,15 +235,17 @@ class Downstream:
     def feed_from(self, source: Source | None) -> None:
         self._client.source = source
 
-    def whole_body(self) -> bytes | None:
+    def take_whole_body(self) -> bytes | None:
         """None while some of it is still to come."""
         content = self.content
         if not content.is_eof():
             return None
-        if self._client.was_paused or not content.total_bytes:
+        if self._client.reading_ever_paused or content is EMPTY_PAYLOAD:
             return content.read_nowait()
-        self.content = EMPTY_PAYLOAD
-        return b"".join(content._buffer)  # with nothing to resume, the reader's five calls come down to this
+        # With nothing to resume, reading comes down to this. The reader is freed while in the CPU's cache.
+        body, self.content = b"".join(content._buffer), EMPTY_PAYLOAD
+        content._buffer.clear()
+        return body
 
     async def read_piece(self) -> bytes:
         """Of a body that came in parts; empty at its end."""

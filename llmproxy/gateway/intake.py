@@ -39,7 +39,7 @@ class Body:
 
     async def read(self) -> None:
         client = self._client
-        if (whole := client.whole_body()) is not None:
+        if (whole := client.take_whole_body()) is not None:
             self.data = whole
             self._count(len(whole))
         else:

@@ -90,7 +90,8 @@ class Relay(Exchange):
         return reply.read_usage(self._head, self._tail, self._caller.route.api)
 
     def on_sent(self) -> None:
-        self.heard_at, self.check_at = self.sent_at, self.sent_at + TICK
+        self.heard_at = self.sent_at
+        self.check_at = self.sent_at + TICK  # so a quick reply is never checked
         self._client.feed_from(self)
         self._caller.watchdog.watched.add(self)
 
@@ -239,7 +240,7 @@ class Relay(Exchange):
         self._client.finish()
         if self.status >= 500:
             self.failure, self.detail = _status_failure(self.status), f"status {self.status}"
-        elif self._recent and reply.was_aborted(self._tail):  # one that came in one piece was checked then
+        elif reply.was_aborted(self._tail):
             self.failure, self.detail = Failure.ABORTED, _ABORTED
         elif self._events and reply.reports_fault(self._tail):
             self.failure, self.detail = Failure.SERVER_ERROR, "the engine reported an error in a stream"
@@ -261,7 +262,7 @@ class Relay(Exchange):
 
     def _stop(self) -> None:
         self._flowing, self._write_chunk = False, None
-        if self._recent:
+        if self._recent:  # a reply that came in one piece has its tail already
             self._tail = bytes(self._recent[-WINDOW:])
         self._client.feed_from(None)
         self._caller.watchdog.watched.discard(self)

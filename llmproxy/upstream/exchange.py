@@ -78,7 +78,7 @@ class Exchange(ABC):
             self.on_sent()
             await self._ended
         finally:
-            if self._received:
+            if hasattr(self, "_parser"):
                 del self._parser  # it refers back to us, and a cycle would wait for the collector
             connection.on_data = connection.on_close = None
             # A back end may answer before it has read the whole request; the rest would poison the next.

@@ -1,6 +1,7 @@
 """The proxy as an HTTP intermediary: framing, connections, disconnects and back-pressure."""
 
 import asyncio
+import contextvars
 import json
 import os
 import select
@@ -9,6 +10,7 @@ import socket
 import pytest
 
 from llmproxy.gateway import downstream
+from llmproxy.plugins import Refused
 from tests.gateway.wire import (
     Held,
     arrived,
@@ -111,6 +113,44 @@ async def test_requests_sent_during_a_reply_are_answered_after_it(backend, proxy
         assert {(await read_reply(reader)).status for _ in range(81)} == {200}
         writer.write(b"not HTTP\r\n\r\n")
         assert (await read_reply(reader)).code == "invalid_http"
+
+
+@pytest.mark.parametrize("pipelined", [request(), request(b"", target="/health", method="GET")])
+async def test_a_burst_is_answered_after_a_body_that_came_apart_from_its_head(backend, proxy, pipelined):
+    async with connected(await proxy(await backend()), request()[:-5]) as (reader, writer):
+        await asyncio.sleep(0.05)
+        writer.write(request()[-5:])
+        assert (await read_reply(reader)).status == 200
+        writer.write(pipelined * 70)
+        assert {(await read_reply(reader)).status for _ in range(70)} == {200}
+
+
+TENANT = contextvars.ContextVar("tenant", default="")
+
+
+class OneTenant:
+    async def candidates(self, request):
+        if TENANT.get():
+            raise Refused(409, "leaked", "This request sees another's variable.")
+        TENANT.set("set")
+        return request.pool.endpoints
+
+
+async def test_a_plugins_context_variable_ends_with_its_request(backend, proxy):
+    gateway = await proxy(await backend(), pool={"pre_schedule": {"type": f"{__name__}:OneTenant"}})
+    async with connected(gateway) as (reader, writer):
+        for count in (1, 1, 1, 3, 1):
+            writer.write(request() * count)
+            assert [(await read_reply(reader)).status for _ in range(count)] == [200] * count
+
+
+async def test_a_fault_that_escapes_the_handler_is_logged(backend, proxy, caplog):
+    gateway = await proxy(await backend())
+    gateway.proxy.recorder.page.sources.append(lambda: {}["missing"])
+    async with connected(gateway, request(b"", target="/metrics", method="GET")) as (reader, _):
+        assert await reader.read() == b""
+    assert "KeyError: 'missing'" in caplog.text
+    caplog.clear()
 
 
 async def test_only_an_idle_connection_is_closed_for_its_age(backend, proxy, monkeypatch):
