@@ -111,7 +111,7 @@ class Gate:
         ticket.lease, record.endpoint, record.predicted_cached = lease, endpoint, lease.cached_tokens
         # Binding at the pick keeps a new session's concurrent requests together. A retry binds anew.
         if request.computes:
-            binding = Binding(request.label, self.pool.name, record.target, endpoint.name)
+            binding = (request.label, self.pool.name, record.target, endpoint.name)
             self._sessions.bind(ticket.session_key, binding, earlier, ticket.minted, now)
         for hook in self.on_pick:
             hook(request, endpoint)

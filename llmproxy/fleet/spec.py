@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class EndpointSpec:
     @property
     def url(self) -> str:
         return f"{'https' if self.tls else 'http'}://{authority(self.host, self.port)}{self.path}"
+
+    @cached_property
+    def host_header(self) -> str:
+        return authority(self.server_name or self.host, self.port)
 
 
 def authority(host: str, port: int) -> str:

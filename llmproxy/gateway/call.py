@@ -95,6 +95,7 @@ class Call:
         ticket = self._resolver.resolve(self._record, self.route, given, facts, self._key, session, not sent)
         self.client.own_headers += f"{routing.session_header}: {session}\r\n"
         request = ticket.request
+        facts.prompt.blocks = ()  # the request has its own, and these would be held until the reply ends
         if request.model != facts.model:
             content_type = given.get("Content-Type", "")
             body.data = await shared.workers.run(rewrite_model, body.data, content_type, request.model)

@@ -8,6 +8,7 @@ JSON spelling, key order and sampling settings have no part in it.
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import orjson
@@ -165,7 +166,12 @@ def _seed(name: str) -> int:
     return xxh3_64_intdigest(_encode(name))
 
 
+@lru_cache(maxsize=256)
+def _model_seed(model: str) -> int:
+    return _seed(model) & _BLOCK_HASH
+
+
 def blocks_for_model(prompt: Prompt, model: str) -> list[int]:
     """Last first, as the prefix index takes them. Every model and adapter has a cache of its own."""
-    seed = _seed(model) & _BLOCK_HASH
+    seed = _model_seed(model)
     return [block ^ seed for block in prompt.blocks[::-1]]

@@ -91,7 +91,7 @@ def response_id(head: bytes) -> str:
 
 def _token_counts(text: bytes) -> dict[bytes, bytes]:
     """Of two with one name the first counts: the later belongs to something else."""
-    return dict(_TOKEN_COUNT.findall(text)[::-1])
+    return dict(reversed(_TOKEN_COUNT.findall(text)))
 
 
 def read_usage(head: bytes, tail: bytes, api: Api) -> Usage | None:

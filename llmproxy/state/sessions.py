@@ -96,10 +96,13 @@ class Sessions:
         stored = self._in_use.get(key, now) or self._minted.get(key, now)
         return [Binding(*fields) for fields in orjson.loads(stored)] if stored else []
 
-    def bind(self, key: bytes, binding: Binding, earlier: list[Binding], minted: bool, now: float) -> None:
+    def bind(
+        self, key: bytes, binding: tuple[str, str, str, str], earlier: list[Binding], minted: bool, now: float
+    ) -> None:
+        """`binding` has the fields of a `Binding`, which is too slow to make for every request."""
         bindings = [binding[:]]  # as plain tuples, which orjson takes
         if earlier:
-            bindings += [other[:] for other in earlier if other.model != binding.model][: _MAX_BINDINGS - 1]
+            bindings += [other[:] for other in earlier if other.model != binding[0]][: _MAX_BINDINGS - 1]
         value = orjson.dumps(bindings)
         if minted:
             self._minted.put(key, value, now)

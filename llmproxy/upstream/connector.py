@@ -7,7 +7,7 @@ import ssl
 from collections import deque
 from time import monotonic
 
-from llmproxy.fleet.spec import EndpointSpec, authority
+from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.upstream.connection import Connection
 from llmproxy.upstream.failure import ConnectError, Failure
 
@@ -39,7 +39,7 @@ class Connector:
 
     def head(self, spec: EndpointSpec, method: str, target: str, lines: str) -> bytes:
         """A request's head, without the empty line that ends it."""
-        host = authority(spec.server_name or spec.host, spec.port)
+        host = spec.host_header
         head = f"{method} {spec.path}{target} HTTP/1.1\r\nHost: {host}\r\n{self.authorization}{lines}"
         return head.encode("utf-8", "surrogateescape")
 
