@@ -130,7 +130,8 @@ async def test_the_outbox_is_bounded_while_frozen_and_no_session_is_lost(fleet, 
     for number in range(20):
         await replica.served_by("A prompt. " * 100, session=f"s{number}")
     await replica.until_metric(UP, 0)
-    assert len(replica.proxy.services[0].outbox) == 55
+    # A batch that was on its way comes back at its own timeout, which may be after the store is known down.
+    await eventually(lambda: len(replica.proxy.services[0].outbox) == 55)
     fleet.store.thaw()
     await until_sessions_stored(fleet, 500)
 
