@@ -179,8 +179,10 @@ async def test_a_leader_that_dies_while_activating_is_replaced(backend, replicas
 async def test_a_replica_that_does_not_confirm_the_drain_prevents_it(backend, replicas, store, notice):
     a = await machine(backend, running=True)
 
+    silenced = asyncio.Event()  # on Python 3.11 this client can swallow a cancellation
+
     async def keep_posting():
-        while True:
+        while not silenced.is_set():
             seconds, microseconds = await store.client.time()
             await store.client.hset(KEY, "other", f"{seconds * 1000 + microseconds // 1000} {notice}")
             await polls_pass(a.server, 4)
@@ -192,7 +194,8 @@ async def test_a_replica_that_does_not_confirm_the_drain_prevents_it(backend, re
     assert await replica.served_by() == "a"
     assert not a.moves
     assert replica.log.count("cannot be read") == (notice == "unreadable")
-    posting.cancel()
+    silenced.set()
+    await posting
     await eventually(lambda: a.moves == ["a down"])
     await replica.proxy.close()
     [left] = await store.client.hvals(KEY)
