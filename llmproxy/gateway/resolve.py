@@ -52,7 +52,7 @@ class Resolver:
             facts.max_tokens,
             record.key_name,
         )
-        # Not as keywords: a class that is called with any takes twice as long to make.
+        # Not as keywords, for which every call of a class builds a dict.
         request.label, request.computes = label, route.computes
         request.blocks = blocks_for_model(facts.prompt, target)
         request.place = (place and parse_place(place[:_MAX_TOPOLOGY_KEY])) or self.routing.place
