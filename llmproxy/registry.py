@@ -33,13 +33,13 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = MappingProxyType(
         },
         "pre_schedule": {
             "ready": "llmproxy.admission.contracts:Ready",
-            "scale-from-zero": "llmproxy.admission.scale_from_zero:ScaleFromZero",
+            "scale-from-zero": "llmproxy.scale_from_zero.plugin:ScaleFromZero",
         },
         "activator": {
-            "command": "llmproxy.admission.activators.command:CommandActivator",
-            "webhook": "llmproxy.admission.activators.webhook:WebhookActivator",
-            "vllm-sleep": "llmproxy.admission.activators.vllm_sleep:VllmSleepActivator",
-            "kubernetes": "llmproxy.admission.activators.kubernetes:KubernetesActivator",
+            "command": "llmproxy.scale_from_zero.activators.command:CommandActivator",
+            "webhook": "llmproxy.scale_from_zero.activators.webhook:WebhookActivator",
+            "vllm-sleep": "llmproxy.scale_from_zero.activators.vllm_sleep:VllmSleepActivator",
+            "kubernetes": "llmproxy.scale_from_zero.activators.kubernetes:KubernetesActivator",
         },
         "filter": {
             "low-queue": "llmproxy.scheduling.filters.load:LowQueue",

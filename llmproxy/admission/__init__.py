@@ -1,1 +1,1 @@
-"""Decides when a request may be scheduled: pre-schedule plugins and the wait queue."""
+"""Decides when a request may be scheduled: the pre-schedule contract and the wait queue."""

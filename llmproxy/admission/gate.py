@@ -60,10 +60,21 @@ class Gate:
 
     async def admit(self, ticket: Ticket) -> Lease:
         ticket.lease = None
-        if not self._try_lease(ticket):
-            await self._wait_for_room(ticket)
-        assert ticket.lease is not None
+        while ticket.lease is None:
+            try:
+                if not self._try_lease(ticket):
+                    await self._wait_for_room(ticket)
+            except Refused as refusal:
+                if refusal.code != "no_endpoint" or not self._may_wait_again(ticket):
+                    raise
+                await self.pre_schedule(ticket)
         return ticket.lease
+
+    def _may_wait_again(self, ticket: Ticket) -> bool:
+        hook = getattr(self.plugin, "may_wait_again", None)
+        ticket.request.waited = ticket.record.queued
+        # Nothing was offered if the plugin gave up, or was passed over.
+        return bool(hook and ticket.offered and hook(ticket.request))
 
     def has_untried(self, ticket: Ticket, not_busy_at: float = math.inf) -> bool:
         """Whether a retry could go to an endpoint on which the request has not failed."""

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from llmproxy.admission.contracts import PreSchedule
-from llmproxy.admission.scale_from_zero import ScaleFromZero
 from llmproxy.config.errors import ConfigError, suggest, under, validate
 from llmproxy.config.loading import ConfigSource
 from llmproxy.config.schema import Config, PoolConfig, SchedulerConfig, Tls
@@ -18,6 +17,7 @@ from llmproxy.config.values import Section
 from llmproxy.discovery.contract import Discovery
 from llmproxy.fleet.pool import Extractor
 from llmproxy.registry import Builder
+from llmproxy.scale_from_zero.plugin import ScaleFromZero
 from llmproxy.scheduling.contracts import Filter
 from llmproxy.scheduling.presets import PRESETS
 from llmproxy.scheduling.scheduler import WeightedScorer

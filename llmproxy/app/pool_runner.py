@@ -5,13 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from llmproxy.admission.activators.vllm_sleep import VllmSleepActivator
-from llmproxy.admission.board import Board
-from llmproxy.admission.controller import Controller
-from llmproxy.admission.groups import Groups
-from llmproxy.admission.phases import Phase
+from llmproxy.admission.gate import Gate
 from llmproxy.admission.queue import WaitQueue
-from llmproxy.admission.scale_from_zero import HoldingGate, ScaleFromZero
 from llmproxy.app.plan import Part, PoolPlan
 from llmproxy.config.schema import Timeouts
 from llmproxy.discovery.membership import Membership
@@ -23,6 +18,12 @@ from llmproxy.gateway.retries import RetryBudget
 from llmproxy.gateway.routing import Destination
 from llmproxy.monitor.monitor import Monitor
 from llmproxy.registry import type_name
+from llmproxy.scale_from_zero.activators.vllm_sleep import VllmSleepActivator
+from llmproxy.scale_from_zero.board import Board
+from llmproxy.scale_from_zero.controller import Controller
+from llmproxy.scale_from_zero.groups import Groups
+from llmproxy.scale_from_zero.phases import Phase
+from llmproxy.scale_from_zero.plugin import ScaleFromZero
 from llmproxy.scheduling.scheduler import Scheduler
 from llmproxy.state.sessions import Sessions
 from llmproxy.telemetry.recorder import Recorder
@@ -49,7 +50,7 @@ class PoolRunner:
         self.controller: Controller | None = None
         self._stopped_controller: Controller | None = None
         self._queue, self._groups, self._board = queue, groups, board
-        self._gate = HoldingGate(self.pool, queue, sessions, self._plugin_failed)
+        self._gate = Gate(self.pool, queue, sessions, self._plugin_failed)
         self._membership = Membership(name, self._set_members, self._discovery_failed)
         self._connector, self._budget = Connector(), RetryBudget()
         self._started: list[object] = []

@@ -9,11 +9,7 @@ from typing import Protocol
 
 from prometheus_client import Metric
 
-from llmproxy.admission.board import Board
-from llmproxy.admission.controller import Controller
-from llmproxy.admission.groups import Groups
 from llmproxy.admission.queue import WaitQueue
-from llmproxy.admission.scale_from_zero import scaling_metrics
 from llmproxy.app.plan import Plan
 from llmproxy.app.pool_runner import PoolRunner
 from llmproxy.config.schema import Config
@@ -22,6 +18,10 @@ from llmproxy.errors import cannot_listen
 from llmproxy.fleet.pool import Pool
 from llmproxy.gateway.routing import Routing
 from llmproxy.gateway.server import Gateway
+from llmproxy.scale_from_zero.board import Board
+from llmproxy.scale_from_zero.controller import Controller
+from llmproxy.scale_from_zero.groups import Groups
+from llmproxy.scale_from_zero.plugin import scaling_metrics
 from llmproxy.state.sessions import Sessions
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry import metrics

@@ -32,6 +32,7 @@ class Request:
     computes: bool = True
     dry_run: bool = False
     now: float = 0.0
+    waited: float = 0.0  # seconds spent in pre-schedule and admission so far
     # The filters that ran in the current decision, each with what it kept.
     trail: list[tuple[object, Sequence[Endpoint]]] = field(default_factory=list)
 

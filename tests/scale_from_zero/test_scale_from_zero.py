@@ -6,7 +6,7 @@ from llmproxy.app.plan import load_plan
 from llmproxy.config.errors import ConfigError
 from llmproxy.config.loading import ConfigSource
 from llmproxy.scheduling.request import Request
-from tests.admission.scaled import Slow, ask, machine, polls_pass, refusal, until_phase
+from tests.scale_from_zero.scaled import Slow, ask, machine, polls_pass, refusal, until_phase
 from tests.support.backend import answer, vllm_metrics
 from tests.support.proxy import pool_of, write_config
 from tests.support.waiting import eventually
@@ -178,7 +178,7 @@ async def test_after_a_failed_down_the_pool_serves_and_is_stopped_later(backend,
 
 
 async def test_an_endpoint_that_still_answers_after_down_gets_nothing_until_up(backend, proxy, monkeypatch):
-    monkeypatch.setattr("llmproxy.admission.controller._LONGEST_EXIT", 0.1)
+    monkeypatch.setattr("llmproxy.scale_from_zero.controller._LONGEST_EXIT", 0.1)
     a = await machine(backend, running=True)
     a.obeys = False
     a.go["up"].clear()

@@ -14,16 +14,16 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, Literal
 
-from llmproxy.admission.activators.contract import ActivationError, Activator, Site
-from llmproxy.admission.board import UNKNOWN, Board, View
-from llmproxy.admission.groups import Groups
-from llmproxy.admission.phases import Phase, Standing
-from llmproxy.admission.policy import Backoff, Policy
-from llmproxy.admission.presence import Presence, Probes
 from llmproxy.admission.queue import WaitQueue
-from llmproxy.admission.reports import Report
-from llmproxy.admission.waiting_room import WaitingRoom
 from llmproxy.fleet.pool import Pool
+from llmproxy.scale_from_zero.activators.contract import ActivationError, Activator, Site
+from llmproxy.scale_from_zero.board import UNKNOWN, Board, View
+from llmproxy.scale_from_zero.groups import Groups
+from llmproxy.scale_from_zero.phases import Phase, Standing
+from llmproxy.scale_from_zero.policy import Backoff, Policy
+from llmproxy.scale_from_zero.presence import Presence, Probes
+from llmproxy.scale_from_zero.reports import Report
+from llmproxy.scale_from_zero.waiting_room import WaitingRoom
 from llmproxy.tasks import Tasks
 
 log = logging.getLogger(__name__)

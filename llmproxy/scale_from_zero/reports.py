@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from llmproxy.admission.phases import Phase
+from llmproxy.scale_from_zero.phases import Phase
 
 _Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 

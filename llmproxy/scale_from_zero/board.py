@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple, Protocol
 
-from llmproxy.admission.phases import Phase
-from llmproxy.admission.reports import Notice, Report
+from llmproxy.scale_from_zero.phases import Phase
+from llmproxy.scale_from_zero.reports import Notice, Report
 from llmproxy.state.store import Store, StoreDown
 from llmproxy.tasks import Tasks
 

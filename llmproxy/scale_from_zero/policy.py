@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from time import monotonic
 
-from llmproxy.admission.activators.contract import Activator
+from llmproxy.scale_from_zero.activators.contract import Activator
 
 _FIRST_BACKOFF, _MAX_BACKOFF = 1.0, 60.0
 

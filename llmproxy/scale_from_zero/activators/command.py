@@ -12,8 +12,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
 
-from llmproxy.admission.activators.contract import ActivationError, Site
 from llmproxy.config.values import Context, Duration
+from llmproxy.scale_from_zero.activators.contract import ActivationError, Site
 
 log = logging.getLogger(__name__)
 

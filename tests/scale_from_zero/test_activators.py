@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from llmproxy.sim.server import SimServer, SimSettings
-from tests.admission.scaled import ask, polls_pass, refusal, until_phase
+from tests.scale_from_zero.scaled import ask, polls_pass, refusal, until_phase
 from tests.support.backend import answer
 from tests.support.kubernetes import cluster  # noqa: F401
 from tests.support.programs import free_port

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from llmproxy.admission.activators.contract import ActivationError, Site
 from llmproxy.config.values import ConfigPath, Count, Name
 from llmproxy.kubernetes.api import KubernetesApi
 from llmproxy.kubernetes.errors import KubernetesError
+from llmproxy.scale_from_zero.activators.contract import ActivationError, Site
 
 _NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
 _NOT_OURS_TO_SCALE = (403, 404)

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 
-from llmproxy.admission.activators.contract import ActivationError, Site
 from llmproxy.config.values import Duration
+from llmproxy.scale_from_zero.activators.contract import ActivationError, Site
 from llmproxy.upstream.failure import Failure
 from llmproxy.upstream.fetch import Page, fetch
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from time import monotonic
 
-from llmproxy.admission.phases import Phase, Standing
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
 from llmproxy.protocol.errors import Refused, quoted
+from llmproxy.scale_from_zero.phases import Phase, Standing
 from llmproxy.scheduling.request import Request
 
 _RETRY_AFTER = 2

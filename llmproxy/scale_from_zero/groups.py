@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from llmproxy.admission.phases import Phase, Standing
 from llmproxy.config.schema import Group
+from llmproxy.scale_from_zero.phases import Phase, Standing
 
 _STAYING = (Phase.STARTING, Phase.WAKING, Phase.AWAKE, Phase.UNREADY)
 _LEAVING = (Phase.DRAINING, Phase.STOPPING)

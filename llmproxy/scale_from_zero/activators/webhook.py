@@ -9,8 +9,8 @@ from typing import Annotated
 import httpx
 from pydantic import AfterValidator, SecretStr
 
-from llmproxy.admission.activators.contract import ActivationError, Site
 from llmproxy.config.values import Duration, Key
+from llmproxy.scale_from_zero.activators.contract import ActivationError, Site
 
 
 def _check_url(secret: SecretStr) -> SecretStr:

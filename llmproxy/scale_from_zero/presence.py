@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from llmproxy.admission.phases import Phase
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.scale_from_zero.phases import Phase
 from llmproxy.upstream.connector import Connector
 
 _HOLDER = "scale-from-zero"

@@ -1,9 +1,9 @@
 import asyncio
 
-from llmproxy.admission.groups import Groups
-from llmproxy.admission.phases import Phase, Standing
 from llmproxy.config.schema import Group
-from tests.admission.scaled import Slow, ask, machine, polls_pass, refusal, until_phase
+from llmproxy.scale_from_zero.groups import Groups
+from llmproxy.scale_from_zero.phases import Phase, Standing
+from tests.scale_from_zero.scaled import Slow, ask, machine, polls_pass, refusal, until_phase
 from tests.support.backend import answer
 from tests.support.waiting import eventually
 

@@ -1,0 +1,1 @@
+"""Wakes pools on demand and scales them down again, behind the pre-schedule contract."""
