@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from llmproxy.config.errors import ConfigError
+from llmproxy.plugins import Refused
 from tests.support.fleet import plugin
 from tests.support.proxy import pool_of, write_config
 from tests.support.waiting import eventually
@@ -183,3 +184,17 @@ def test_parameters_are_read_as_their_annotation_or_default_says(acme):
 def test_a_plugin_that_cannot_be_built_is_a_config_error(acme, kind, name, parameters, message):
     with pytest.raises(ConfigError, match=message):
         plugin(kind, name, **parameters)
+
+
+class SaysSession:
+    async def candidates(self, request):
+        if request.headers.get("X-Tell"):
+            raise Refused(409, "told", request.session_endpoint)
+        return request.pool.endpoints
+
+
+async def test_a_pre_schedule_plugin_sees_the_sessions_endpoint(backend, proxy):
+    gateway = await proxy(await backend("home"), pool={"pre_schedule": f"{__name__}:SaysSession"})
+    await gateway.served_by(session="s")
+    reply = await gateway.chat(session="s", headers={"X-Tell": "1"})
+    assert (await reply.json())["error"]["message"] == "home"

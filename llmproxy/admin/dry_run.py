@@ -5,7 +5,7 @@ from typing import Any
 
 from llmproxy.admin.decisions import explain
 from llmproxy.config.schema import ClientKey, Config
-from llmproxy.gateway.ids import session_id, uuids
+from llmproxy.gateway.ids import new_id, session_id
 from llmproxy.gateway.resolve import Resolver
 from llmproxy.protocol.body import BodyFacts
 from llmproxy.protocol.errors import Refused, quoted
@@ -20,14 +20,14 @@ async def dry_run(
     config, record = resolver.routing.config, RequestRecord("dry-run", "POST", route.path)
     record.key_name = key_name
     key, session = _client_key(config, key_name), session_id(headers, config.sessions.header)
-    ticket = resolver.resolve(record, route, headers, facts, key, session or next(uuids()), not session)
+    ticket = resolver.resolve(record, route, headers, facts, key, session or new_id(), not session)
     request, message = ticket.request, None
     request.dry_run = True
     gate = resolver.routing.destinations[request.pool.name].gate
     would_wait = False
     try:
         await gate.pre_schedule(ticket)
-        gate.rehearse(ticket)
+        gate.dry_run(ticket)
     except Refused as refusal:
         would_wait = refusal.code == "no_endpoint" and request.pool.phase not in ("", "awake")
         if would_wait:

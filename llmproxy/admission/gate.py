@@ -1,7 +1,6 @@
 """Takes a request from its pool's candidates to a lease: pre-schedule, admit, filter, score, pick."""
 
 import asyncio
-import math
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -42,10 +41,8 @@ class Gate:
         request, plugin = ticket.request, self.plugin
         if request.pinned and not request.computes:
             return  # looking up a stored response is no reason to wake a pool
-        if type(plugin) is Ready:  # the default's one line, without a coroutine to time and to guard
-            ticket.offered = self.pool.serving(request.model)
-            return
         started = monotonic()
+        self._find_session(ticket, started)
         try:
             ticket.offered = await plugin.candidates(request) or ()
         except Refused:
@@ -76,17 +73,14 @@ class Gate:
         # Nothing was offered if the plugin gave up, or was passed over.
         return bool(hook and ticket.offered and hook(ticket.request))
 
-    def has_untried(self, ticket: Ticket, not_busy_at: float = math.inf) -> bool:
-        """Whether a retry could go to an endpoint on which the request has not failed."""
-        return any(
-            endpoint not in ticket.avoid and endpoint.health.busy_until <= not_busy_at
-            for endpoint in self._usable(ticket)
-        )
+    def untried(self, ticket: Ticket) -> list[Endpoint]:
+        """The endpoints that a retry could go to, and on which the request has not failed."""
+        return [endpoint for endpoint in self._usable(ticket) if endpoint not in ticket.avoid]
 
     def has_ready(self, ticket: Ticket) -> bool:
         return any(endpoint.state is State.READY for endpoint in self._usable(ticket))
 
-    def rehearse(self, ticket: Ticket) -> None:
+    def dry_run(self, ticket: Ticket) -> None:
         """Records the decision that `admit` would make now, and changes nothing."""
         usable = self._candidates(ticket)
         self._decide(ticket, self._with_room(ticket.request, usable) or usable)
@@ -132,11 +126,7 @@ class Gate:
     def _decide(self, ticket: Ticket, candidates: Sequence[Endpoint]) -> tuple[Endpoint, list[Binding]]:
         request, pool = ticket.request, self.pool
         now = request.now = monotonic()
-        bindings = [] if ticket.minted else self._sessions.bindings(ticket.session_key, now)
-        if bindings:
-            request.session_endpoint = _home(bindings, request)
-            if not ticket.record.attempts:
-                ticket.record.session_endpoint = request.session_endpoint
+        bindings = self._find_session(ticket, now)
         if pool.returning:
             candidates = _with_slow_return(candidates, request, first=not ticket.record.attempts)
         decision = Decision(candidates)
@@ -147,6 +137,15 @@ class Gate:
                 decision.chosen = candidates[0]  # no filter may shed a cancel, which frees the engine
                 return decision.chosen, bindings
         return self.scheduler.pick(request, decision), bindings
+
+    def _find_session(self, ticket: Ticket, now: float) -> list[Binding]:
+        """The session may move while a request waits, so this is asked again at each decision."""
+        bindings = [] if ticket.minted else self._sessions.bindings(ticket.session_key, now)
+        if bindings:
+            ticket.request.session_endpoint = _home(bindings, ticket.request)
+            if not ticket.record.attempts:
+                ticket.record.session_endpoint = ticket.request.session_endpoint
+        return bindings
 
     def _usable(self, ticket: Ticket) -> Sequence[Endpoint]:
         request = ticket.request
@@ -166,7 +165,7 @@ class Gate:
         # Before room is looked at: waiting for a sound endpoint beats being turned away by this one.
         now = monotonic()
         if self.pool.returning or self.pool.busy_until > now:
-            return [endpoint for endpoint in usable if _welcomes(endpoint, now)] or usable
+            return [endpoint for endpoint in usable if _accepts_new_work(endpoint, now)] or usable
         return usable
 
     def _wake_when_not_busy(self) -> None:
@@ -194,7 +193,7 @@ def _home(bindings: list[Binding], request: Request) -> str:
     return in_pool[0].endpoint if in_pool else ""
 
 
-def _welcomes(endpoint: Endpoint, now: float) -> bool:
+def _accepts_new_work(endpoint: Endpoint, now: float) -> bool:
     """Not while it turns requests away, or has its one trial request."""
     health = endpoint.health
     in_trial = health.on_trial and any(lease.queued_at >= health.tried_since for lease in endpoint.leases)
@@ -204,7 +203,11 @@ def _welcomes(endpoint: Endpoint, now: float) -> bool:
 def _with_slow_return(candidates: Sequence[Endpoint], request: Request, first: bool) -> Sequence[Endpoint]:
     """A due trial takes the next request with no session, since a cold cache might never win one."""
     home, now = request.session_endpoint, request.now
-    if first and not home and (due := [e for e in candidates if e.health.on_trial and _welcomes(e, now)]):
+    if (
+        first
+        and not home
+        and (due := [e for e in candidates if e.health.on_trial and _accepts_new_work(e, now)])
+    ):
         return due
     return [e for e in candidates if e.name == home or random.random() < e.health.share(now)] or candidates
 

@@ -129,7 +129,7 @@ class Proxy:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeouts.drain):
                 await asyncio.sleep(timeouts.grace if grace else 0)
-                self.gateway.accepting = False
+                self.gateway.stop_accepting()
                 if self._first_plan.config.reuse_port:
                     self._listener.close()  # or the kernel would go on sending us our share of connections
                 while self.gateway.busy:

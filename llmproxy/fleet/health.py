@@ -6,6 +6,7 @@ trial --a token arrives--> ready, with a share that grows to full over `slow_sta
 trial --a failure--> ejected, for twice as long
 """
 
+import math
 from enum import StrEnum
 
 from llmproxy.config.schema import Ejection
@@ -37,6 +38,7 @@ class Health:
         self.busy_until = 0.0  # it turns requests away: others go first until then
         self.tried_since = 0.0  # when its latest trial began
         self.refusing_since = float("inf")  # when its probes began to find no listener
+        self.server_error_at = -math.inf  # When it last answered with a 500.
         self.rejections = 0  # replies in a row that say it does not know our key or the model
         self._failures = self._failed_probes = self._abandoned = 0
         self._silent_since = 0.0
@@ -60,12 +62,12 @@ class Health:
     def note_listener(self, listens: bool, now: float) -> None:
         self.refusing_since = float("inf") if listens else min(self.refusing_since, now)
 
-    def has_stopped(self, now: float) -> bool:
+    def has_stopped(self, now: float, heard_at: float = -math.inf) -> bool:
         """Told to stop, vLLM may close its listener yet leave connections open, and answer none of them.
 
         A server that drains has no listener either, but it keeps producing.
         """
-        return now - max(self.refusing_since, self.progress_at) > min(self.rules.stall, _LAST_WORDS)
+        return now - max(self.refusing_since, self.progress_at, heard_at) > min(self.rules.stall, _LAST_WORDS)
 
     def progressed(self, now: float) -> None:
         self.progress_at, self.stalled_for = now, 0.0
@@ -86,8 +88,8 @@ class Health:
         if self.on_trial or self._failures >= self.rules.failures:
             self.eject(reason, now)
 
-    def erred(self, reason: str, now: float) -> None:
-        """A 500, which a bad request can earn from a sound engine: any work in between breaks the row."""
+    def record_5xx(self, reason: str, now: float) -> None:
+        """A bad request can earn a 500 from a sound engine, so any progress in between resets the count."""
         if self.progress_at > self._failed_at:
             self._failures = 0
         self.failed(reason, now)

@@ -146,6 +146,11 @@ class Pool:
             self.changed()
             self._announce(endpoint, earlier)
 
+    def pass_over(self, endpoint: Endpoint, until: float) -> None:
+        """Lets the others go first. The endpoint still gets the requests that no other can take."""
+        endpoint.health.busy_until = until
+        self.busy_until = max(self.busy_until, until)
+
     def released(self, endpoint: Endpoint) -> None:
         if self.leaving and not endpoint.in_flight and endpoint in self.leaving:
             self.leaving.remove(endpoint)

@@ -19,7 +19,7 @@ class EndpointSpec:
     # The machine it runs on, as far as the source knows. A hostname label wins over this.
     hostname: str = ""
 
-    @property
+    @cached_property
     def url(self) -> str:
         return f"{'https' if self.tls else 'http'}://{authority(self.host, self.port)}{self.path}"
 

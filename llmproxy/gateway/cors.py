@@ -17,6 +17,6 @@ def cors_headers(config: Config, headers: Mapping[str, str], preflight: bool) ->
         )
         lines += "Access-Control-Max-Age: 600\r\n"
     else:
-        exposed = f"{config.sessions.header}, X-Request-Id, X-LLMProxy-Endpoint, Retry-After"
+        exposed = f"{config.sessions.header}, X-Request-Id, request-id, X-LLMProxy-Endpoint, Retry-After"
         lines += f"Access-Control-Expose-Headers: {exposed}\r\n"
     return lines

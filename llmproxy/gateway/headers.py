@@ -1,18 +1,28 @@
-"""Which headers pass the proxy, in each direction."""
+"""Which headers pass the proxy in each direction, and those that it adds."""
 
+import time
 from collections.abc import Iterable
+from email.utils import formatdate
+from functools import lru_cache
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade content-length".split()
 )
+# These describe a body's exact bytes, so they are false once it is decompressed or rewritten (RFC 9530).
+DIGESTS = frozenset({b"content-digest", b"repr-digest", b"digest", b"content-md5", b"etag"})
+CREDENTIALS = frozenset({b"authorization", b"x-api-key"})
 # Content-Encoding goes because a compressed body is sent on decompressed: engines do not decode one.
-NOT_FORWARDED = _HOP_BY_HOP | {b"host", b"expect", b"content-encoding", b"x-request-id", b"accept-encoding"}
-NOT_FORWARDED_WITH_KEYS = NOT_FORWARDED | {b"authorization", b"x-api-key"}
+NOT_FORWARDED = _HOP_BY_HOP | frozenset(
+    b"host expect content-encoding accept-encoding x-request-id x-forwarded-for".split()
+)
 # vLLM allows every origin. Who may call from a browser is for our `cors` setting to say.
 _CORS = (b"allow-origin", b"allow-credentials", b"allow-methods", b"allow-headers", b"expose-headers")
-NOT_RETURNED = _HOP_BY_HOP | {b"x-request-id", b"x-llmproxy-endpoint", b"x-accel-buffering", b"alt-svc"}
-NOT_RETURNED |= {b"access-control-" + name for name in _CORS}
+NOT_RETURNED = (
+    _HOP_BY_HOP
+    | {b"x-request-id", b"request-id", b"x-llmproxy-endpoint", b"x-accel-buffering", b"alt-svc"}
+    | {b"access-control-" + name for name in _CORS}
+)
 
 
 def end_to_end(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]) -> bytes:
@@ -35,3 +45,12 @@ def accepts_encoding(accept_encoding: str, coding: str) -> bool:
         name, _, weight = item.partition(";q=")
         weights[name] = not weight or bool(weight.strip("0."))
     return weights.get(coding, weights.get("*", False))
+
+
+def date_line() -> bytes:
+    return _date_line_at(int(time.time()))
+
+
+@lru_cache(maxsize=1)
+def _date_line_at(second: int) -> bytes:
+    return f"Date: {formatdate(second, usegmt=True)}\r\n".encode()

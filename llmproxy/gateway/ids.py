@@ -2,29 +2,24 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from llmproxy.protocol.errors import Refused
 
 MAX_SESSION_ID = 256
 # A request id must stand as one word in a log line and a URL.
-REQUEST_ID = re.compile(r"[!-~]{1,128}")
-
-_UUID = b"xxxxxxxx-xxxx-4xxx-yxxx-xxxxxxxxxxxx "
-_VARIANTS = bytes.maketrans(b"0123456789abcdef", b"89ab" * 4)
-_BATCH = 256
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
-def uuids() -> Iterator[str]:
-    """Version 4 UUIDs. A request takes two, so they are made in batches, a column of digits at a time."""
-    while True:
-        batch = bytearray(_UUID * _BATCH)
-        digits = os.urandom(len(batch) // 2).hex().encode()
-        for column, mark in enumerate(_UUID):
-            if mark in b"xy":
-                random = digits[column :: len(_UUID)]
-                batch[column :: len(_UUID)] = random.translate(_VARIANTS) if mark in b"y" else random
-        yield from batch.decode().split()
+def new_id() -> str:
+    """A version 4 UUID. A request takes two, and the `uuid` module takes four times as long."""
+    digits = os.urandom(16).hex()
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
+
+
+def request_id(headers: Mapping[str, str]) -> str:
+    given = headers.get("X-Request-Id")
+    return given if given and _REQUEST_ID.fullmatch(given) else new_id()
 
 
 def session_id(headers: Mapping[str, str], name: str) -> str:

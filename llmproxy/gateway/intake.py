@@ -23,56 +23,75 @@ class Intake:
         self.decoding = asyncio.Lock()
 
     def configure(self, config: Config) -> None:
-        self.max_body, self.max_buffered = config.limits.max_body, config.limits.max_buffered
-        self.largest, self.timeout = min(self.max_body, self.max_buffered), config.timeouts.request
+        self.max_body = config.limits.max_body
+        self.max_buffered = config.limits.max_buffered
+        self.largest = min(self.max_body, self.max_buffered)
+        self.timeout = config.timeouts.request
 
 
 class Body:
     """One request's body, counted from its first byte until `drop`."""
 
-    __slots__ = ("_client", "_counted", "_intake", "check_at", "data")
-
     def __init__(self, intake: Intake, client: Downstream) -> None:
-        self._intake, self._client = intake, client
-        self._counted = 0
         self.data = b""
+        self.is_changed = False  # It is no longer the bytes that the client sent.
+        self.check_at = 0.0
+        self._intake = intake
+        self._client = client
+        self._counted = 0
 
     async def read(self) -> None:
-        client = self._client
-        if (whole := client.take_whole_body()) is not None:
-            self.data = whole
-            self._count(len(whole))
+        content = self._client.request.content
+        if content.is_eof():
+            self.data = content.read_nowait()
+            self._count(len(self.data))
         else:
             self.data = await self._receive()
-        if (coding := client.headers.get("Content-Encoding")) and self.data:
+        if (coding := self._client.headers.get("Content-Encoding")) and self.data:
             await self._decompress(coding.strip().lower())
+
+    def replace(self, data: bytes) -> None:
+        self.data = data
+        self.is_changed = True
 
     def drop(self) -> None:
         self._intake.held -= self._counted
-        self._counted, self.data = 0, b""
+        self._counted = 0
+        self.data = b""
 
     async def _receive(self) -> bytes:
-        client, intake, pieces = self._client, self._intake, []
+        client, intake = self._client, self._intake
         if int(client.headers.get("Content-Length", 0)) > intake.largest:
             raise self._too_large()
+        if client.connection.has_broken_body:
+            self._interrupt(_badly_framed())
         client.invite_body()
         self.check_at = monotonic() + intake.timeout
         intake.watchdog.watched.add(self)
+        client.connection.on_broken_body = lambda: self._interrupt(_badly_framed())
+        pieces = []
         try:
-            while piece := await client.read_piece():
+            while piece := await client.request.content.readany():
                 self._count(len(piece))
                 pieces.append(piece)
         except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
             raise _badly_framed() from None
         finally:
+            client.connection.on_broken_body = None
             intake.watchdog.watched.discard(self)
-        if client.body_is_broken:
-            raise _badly_framed()
         return b"".join(pieces)
 
     def check_time(self, now: float) -> None:
         message = f"The request was not sent within {self._intake.timeout:g} s."
-        self._client.content.set_exception(Refused(408, "request_timeout", message))
+        self._interrupt(Refused(408, "request_timeout", message))
+
+    def postpone(self, seconds: float, now: float) -> None:
+        self.check_at += seconds
+
+    def _interrupt(self, error: Refused) -> None:
+        """Answers at once and hangs up, since no more of this body is worth waiting for."""
+        self._client.hang_up_after_reply = True
+        self._client.request.content.set_exception(error)
 
     async def _decompress(self, coding: str) -> None:
         if coding == "identity":
@@ -93,7 +112,7 @@ class Body:
             raise Refused(400, "invalid_encoding", f"The request's body is not valid {coding}.")
         self.drop()
         self._count(len(data))
-        self.data = data
+        self.replace(data)
 
     def _count(self, size: int) -> None:
         self._counted += size

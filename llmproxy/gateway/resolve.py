@@ -7,6 +7,7 @@ from llmproxy.config.schema import ClientKey, Criticality
 from llmproxy.fleet.catalog import UNLISTED, Resolution
 from llmproxy.fleet.topology import parse_place
 from llmproxy.gateway.auth import capped, check_model
+from llmproxy.gateway.owners import Owners
 from llmproxy.gateway.routing import Routing
 from llmproxy.protocol.body import BodyFacts
 from llmproxy.protocol.errors import Refused, quoted
@@ -21,7 +22,10 @@ _MAX_TOPOLOGY_KEY = 1024
 
 class Resolver:
     def __init__(self, routing: Routing, sessions: Sessions) -> None:
-        self.routing, self._catalog, self._sessions = routing, routing.catalog, sessions
+        self.routing = routing
+        self.owners = Owners(routing.config.auth, sessions)
+        self._catalog = routing.catalog
+        self._sessions = sessions
 
     def resolve(
         self,
@@ -36,26 +40,28 @@ class Resolver:
         session_key = state_key(record.key_name, session)
         response = route.stored_response or facts.previous_response
         owner = self._owner(response, record, key) if response else None
-        pool, target, criticality, label = self._model(facts.model, owner, session_key, record, key)
-        record.model, record.pool, record.stream = label, pool.name, facts.stream
+        pool, target, criticality, label = self._model(facts.model, route, owner, session_key, record, key)
+        record.model = label
+        record.pool = pool.name
+        record.stream = facts.stream
         record.target = "" if label is UNLISTED else target
         record.prompt_tokens = int(facts.prompt.size / pool.token_length.bytes_per_token) + 1
         place = headers.get("X-Topology-Key")
         request = Request(
-            pool,
-            target,
-            route.path,
-            headers,
-            capped(criticality, key) if key else criticality,
-            facts.stream,
-            record.prompt_tokens,
-            facts.max_tokens,
-            record.key_name,
+            pool=pool,
+            model=target,
+            path=route.path,
+            headers=headers,
+            criticality=capped(criticality, key) if key else criticality,
+            stream=facts.stream,
+            prompt_tokens=record.prompt_tokens,
+            max_tokens=facts.max_tokens,
+            key_name=record.key_name,
+            label=label,
+            blocks=blocks_for_model(facts.prompt, target),
+            place=(place and parse_place(place[:_MAX_TOPOLOGY_KEY])) or self.routing.place,
+            computes=route.computes,
         )
-        # Not as keywords, for which every call of a class builds a dict.
-        request.label, request.computes = label, route.computes
-        request.blocks = blocks_for_model(facts.prompt, target)
-        request.place = (place and parse_place(place[:_MAX_TOPOLOGY_KEY])) or self.routing.place
         if owner and owner.pool == pool.name:
             request.pinned = owner.endpoint
         return Ticket(request, record, session_key, minted)
@@ -74,6 +80,7 @@ class Resolver:
     def _model(
         self,
         name: str,
+        route: Route,
         owner: Binding | None,
         session_key: bytes,
         record: RequestRecord,
@@ -95,8 +102,8 @@ class Resolver:
         else:
             found = self._catalog.resolve(name)
         if found is None:
-            if not name and record.path.startswith("/v1/responses/"):
-                raise _no_response(record.path.split("/")[3], "No endpoint is known to hold it.")
+            if not name and route.stored_response:
+                raise _no_response(route.stored_response, "No endpoint is known to hold it.")
             raise self._catalog.not_found(name, key.models if key else None)
         return found
 

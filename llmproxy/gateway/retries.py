@@ -1,16 +1,20 @@
-"""When a failed attempt is followed by another. This is asked only before a reply has committed."""
+"""The one rule for whether a failed attempt is followed by another."""
 
 from time import monotonic
 
 from llmproxy.admission.gate import Gate
 from llmproxy.admission.ticket import Ticket
-from llmproxy.config.schema import Retries
 from llmproxy.fleet.health import State
+from llmproxy.fleet.lease import Lease
+from llmproxy.gateway.attempt import Outcome
+from llmproxy.gateway.judge import needs_second_opinion
 from llmproxy.upstream.failure import Failure
 
-_FIRST_TOKENS, _MAX_TOKENS = 20.0, 100.0
+_FIRST_TOKENS = 20.0
+_MAX_TOKENS = 100.0
 _NEVER_SENT = (Failure.REFUSED, Failure.UNREACHABLE)
-_FINAL = (Failure.CLIENT_LEFT, Failure.EXHAUSTED)
+_FINAL = (None, Failure.CLIENT_LEFT, Failure.EXHAUSTED)
+_RECENT = 1.0
 
 
 class RetryBudget:
@@ -33,44 +37,59 @@ class RetryBudget:
         return True
 
 
-class Attempts:
-    """One request's, from its first failure on."""
+class Retries:
+    """One request's, in one pool."""
 
-    __slots__ = ("_budget", "_charged", "_gate", "_left", "_ticket")
+    def __init__(self, attempts: int, budget: RetryBudget, gate: Gate, ticket: Ticket) -> None:
+        self._attempts_left = attempts
+        self._budget = budget
+        self._gate = gate
+        self._ticket = ticket
+        self._was_charged = False
+        self._had_second_opinion = False
 
-    def __init__(self, rules: Retries, budget: RetryBudget, gate: Gate, ticket: Ticket) -> None:
-        self._budget, self._gate, self._ticket = budget, gate, ticket
-        self._left, self._charged = rules.attempts, False
-
-    def grant(self, failure: Failure) -> bool:
-        ticket, request, lease = self._ticket, self._ticket.request, self._ticket.lease
-        assert lease is not None
-        endpoint = lease.endpoint
+    def grant(self, lease: Lease, outcome: Outcome) -> bool:
+        """The outcome has been judged, so the endpoint's state already reflects it."""
+        ticket, endpoint, failure = self._ticket, lease.endpoint, outcome.failure
         if failure in _FINAL:
             return False
         # A stale connection says nothing against the endpoint, so a session stays on it.
-        if failure is not Failure.STALE or endpoint.name != request.session_endpoint:
+        if failure is not Failure.STALE or endpoint.name != ticket.request.session_endpoint:
             ticket.avoid += (endpoint,)
-        elsewhere = self._gate.has_untried(ticket)
-        if failure in _NEVER_SENT and elsewhere:
-            return True  # no engine has seen it, and each endpoint is tried once at most
-        # A reply that took too long would take as long again. A missing first token is the endpoint's fault.
-        if failure is Failure.TIMEOUT and not (request.stream and elsewhere):
+        others = self._gate.untried(ticket)
+        if failure in _NEVER_SENT and others:
+            return True  # No engine has seen the request, and each endpoint is tried once at most.
+        if not self._could_help(outcome, bool(others)):
             return False
-        self._left -= 1
-        if self._left <= 0:
+        self._attempts_left -= 1
+        if self._attempts_left <= 0:
             return False
+        now = monotonic()
         # All that was on a server when it was lost moves at once, which no budget could cover.
-        lost = lease.was_ready and endpoint.state is not State.READY and elsewhere
-        if lost or failure is Failure.STALE or failure in _NEVER_SENT:
-            return True
-        # So does all that one server turns away. When the whole fleet is busy, the budget holds.
-        if failure is Failure.BUSY and self._gate.has_untried(ticket, not_busy_at=monotonic()):
-            return True
-        granted = self._budget.withdraw()
-        self._charged |= granted
-        return granted
+        is_free = bool(others) and lease.was_ready and endpoint.state is not State.READY
+        is_free |= failure is Failure.STALE or failure in _NEVER_SENT
+        # A 503 or a 500 is retried free of budget if another endpoint has not just answered likewise.
+        is_free |= failure is Failure.BUSY and any(other.health.busy_until <= now for other in others)
+        is_free |= failure is Failure.SERVER_ERROR and any(
+            now - other.health.server_error_at > _RECENT for other in others
+        )
+        return is_free or self._charge()
 
-    def succeeded(self) -> None:
-        if self._charged:
+    def settle(self, last: Outcome) -> None:
+        if self._was_charged and last.failure is None:
             self._budget.deposit(1)
+
+    def _could_help(self, outcome: Outcome, has_others: bool) -> bool:
+        if outcome.failure is Failure.TIMEOUT:
+            # An unstreamed reply that took too long would take as long again.
+            return self._ticket.request.stream and has_others
+        if needs_second_opinion(outcome):
+            # A request that two endpoints fail on is taken to be poisonous, and goes no further.
+            is_first, self._had_second_opinion = not self._had_second_opinion, True
+            return is_first and has_others
+        return outcome.failure is not Failure.SERVER_ERROR or has_others
+
+    def _charge(self) -> bool:
+        granted = self._budget.withdraw()
+        self._was_charged |= granted
+        return granted

@@ -14,7 +14,7 @@ from llmproxy.upstream.connector import Connector
 
 @dataclass(frozen=True, slots=True)
 class Destination:
-    """The way into one pool."""
+    """All that it takes to send a request to one pool."""
 
     gate: Gate
     connector: Connector
@@ -24,12 +24,10 @@ class Destination:
 
 class Routing:
     def __init__(self, config: Config, destinations: Mapping[str, Destination]) -> None:
-        self.config, self.destinations = config, destinations
-        self.catalog = Catalog(config.models, {name: way.gate.pool for name, way in destinations.items()})
+        self.config = config
+        self.destinations = destinations
+        pools = {name: destination.gate.pool for name, destination in destinations.items()}
+        self.catalog = Catalog(config.models, pools)
         place = Place(**config.topology.model_dump())
         self.place = place if any(place) else None
         self.not_returned = NOT_RETURNED | {config.sessions.header.lower().encode()}
-        # Every request reads these, and a config section's attributes are several times slower to read.
-        self.session_header, self.names_endpoint = config.sessions.header, config.expose.endpoint_header
-        self.traces, self.allows_origins = config.tracing is not None, bool(config.cors.origins)
-        self.retry_share = config.retries.budget

@@ -5,11 +5,14 @@ import logging
 from urllib.parse import unquote
 
 import orjson
+from aiohttp import web
 
-from llmproxy.gateway.call import SHUTTING_DOWN, Call, Shared
+from llmproxy.gateway.call import Call, Shared
 from llmproxy.gateway.cors import cors_headers
-from llmproxy.gateway.downstream import Downstream, HttpServer
-from llmproxy.gateway.ids import REQUEST_ID
+from llmproxy.gateway.downstream import AlreadySent, Downstream
+from llmproxy.gateway.ids import request_id
+from llmproxy.gateway.listener import Listener
+from llmproxy.gateway.reply import ClientReply
 from llmproxy.gateway.resolve import Resolver
 from llmproxy.gateway.routing import Routing
 from llmproxy.protocol.errors import Refused, quoted
@@ -32,16 +35,24 @@ class Gateway:
     resolver: Resolver
 
     def __init__(self, sessions: Sessions, recorder: Recorder) -> None:
-        self._shared, self._recorder = Shared(sessions), recorder
+        self._shared = Shared(sessions)
+        self._recorder = recorder
         self.keyring = self._shared.keyring
-        self.server = HttpServer(self._handle)
-        self.ready = asyncio.Event()  # discovery and the first poll were tried
+        self.server = Listener(self._handle)
+        self.ready = asyncio.Event()  # Discovery and the first poll were tried.
         self.draining = False
-        # Once False the listener stays open only for `/livez`, so that a long drain is not killed.
-        self.accepting = True
         self._running: set[Downstream] = set()
+        self._kept = AlreadySent(keep_alive=True)
+        self._closing = AlreadySent(keep_alive=False)
         self._tasks = Tasks()
         self._tasks.keep_running(self._shared.watchdog.run)
+
+    def stop_accepting(self) -> None:
+        """New connections then get only the probes, so that a long drain is not taken for a hang.
+
+        A request on a connection that was open before is still served, and that connection then closes.
+        """
+        self.server.accepting = False
 
     def route_by(self, routing: Routing) -> None:
         self.resolver = Resolver(routing, self._shared.sessions)
@@ -55,7 +66,7 @@ class Gateway:
 
     async def close(self) -> None:
         """Whatever still runs ends with an error that its client can see."""
-        handlers = [task for client in self._running if (task := client.task)]
+        handlers = [client.request.task for client in self._running]
         for task in handlers:
             task.cancel()
         await asyncio.gather(*handlers, return_exceptions=True)
@@ -63,47 +74,68 @@ class Gateway:
         await self._tasks.close()
         self._shared.workers.close()
 
-    async def _handle(self, client: Downstream) -> None:
-        routing, path = self.resolver.routing, client.path
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        client = Downstream(request)
+        client.connection.first_request_timer.cancel()
         if self.draining:
             client.keep_alive = False
-        route = find_route(path)
-        if not route and path in _PROBES and await self._probe(client):
-            return
-        given = client.headers.get("X-Request-Id")
-        request_id = given if given and REQUEST_ID.fullmatch(given) else next(self._shared.ids)
-        record = RequestRecord(request_id, client.method, path[:_LOGGED_PATH])
-        client.own_headers = f"X-Request-Id: {request_id}\r\n"
-        if routing.traces:
-            record.traceparent = client.headers.get("traceparent", "")[:_LOGGED_PATH]
-        if routing.allows_origins:
-            client.own_headers += cors_headers(routing.config, client.headers, client.method == "OPTIONS")
+        if not (client.path in _PROBES and await self._probe(client)):
+            await self._serve(client)
+        if client.hang_up_after_reply:
+            client.connection.force_close()
+        await client.connection.prepare_for_next_request()
+        return self._kept if client.keep_alive else self._closing
+
+    async def _serve(self, client: Downstream) -> None:
+        """However a request ends, it ends here, with one answer and one record."""
+        record = self._new_record(client)
+        route, reply = find_route(client.path), None
         self._running.add(client)
         try:
             if not self.ready.is_set():
                 await self.ready.wait()
-            if not self.accepting:
-                raise Refused(*SHUTTING_DOWN)
-            if route and client.method in route.methods:
+            if not client.connection.opened_in_time:
+                raise _shutting_down()
+            if route and client.method in route.methods and not _is_websocket_handshake(client):
                 self._recorder.recent.add(record)
-                await Call(self._shared, self.resolver, client, route, record).serve()
+                reply = ClientReply(client, route, self.resolver.routing.not_returned, self._shared.watchdog)
+                await Call(self._shared, self.resolver, client, reply, route, record).serve()
             else:
                 self._answer_locally(client, route.methods if route else ())
         except Refused as error:
-            _fail(client, record, error)
+            _fail(client, reply, record, error)
         except asyncio.CancelledError:
-            if client.connected or (self.draining and record.error):
-                _fail(client, record, Refused(*SHUTTING_DOWN))
+            if client.connected:
+                _fail(client, reply, record, _shutting_down())
             raise
         except Exception:
             log.exception("Request %s failed", record.id)
-            _fail(client, record, Refused(500, "internal_error", "The proxy failed; see its log."))
+            _fail(client, reply, record, Refused(500, "internal_error", "The proxy failed; see its log."))
         finally:
+            if reply:
+                reply.close()
             self._running.discard(client)
             record.status = client.sent_status or CLIENT_LEFT
             self._recorder.ended(record)
 
+    def _new_record(self, client: Downstream) -> RequestRecord:
+        config = self.resolver.routing.config
+        record = RequestRecord(request_id(client.headers), client.method, client.path[:_LOGGED_PATH])
+        client.own_headers = f"X-Request-Id: {record.id}\r\n"
+        if client.speaks_anthropic:
+            client.own_headers += f"request-id: {record.id}\r\n"
+        if config.tracing:
+            record.traceparent = client.headers.get("traceparent", "")[:_LOGGED_PATH]
+        if config.cors.origins:
+            client.own_headers += cors_headers(config, client.headers, client.method == "OPTIONS")
+        return record
+
     def _answer_locally(self, client: Downstream, methods: tuple[str, ...]) -> None:
+        if _is_websocket_handshake(client):
+            # At this status, coding agents that prefer a WebSocket fall back to HTTP.
+            error = Refused(426, "websocket_not_supported", "This gateway has no WebSockets; use HTTP.")
+            client.refuse(error, b"Upgrade: HTTP/1.1\r\nConnection: Upgrade\r\n")
+            return
         path = client.path
         models = path == _MODELS or path.startswith(_MODELS + "/")
         methods = ("GET", "HEAD") if models else methods
@@ -145,9 +177,17 @@ def _base_url_hint(path: str) -> str:
     return " An Anthropic base_url does not end in /v1." if path.startswith("/v1/v1/messages") else ""
 
 
-def _fail(client: Downstream, record: RequestRecord, error: Refused) -> None:
+def _is_websocket_handshake(client: Downstream) -> bool:
+    return client.offers_websocket and client.method == "GET"
+
+
+def _shutting_down() -> Refused:
+    return Refused(503, "shutting_down", "The proxy is shutting down.", retry_after=1)
+
+
+def _fail(client: Downstream, reply: ClientReply | None, record: RequestRecord, error: Refused) -> None:
     record.error = error.code
-    if client.sent_status:
-        client.cut(b"")
+    if reply:
+        reply.fail(error)
     else:
         client.refuse(error)

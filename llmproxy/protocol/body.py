@@ -16,13 +16,16 @@ MAX_NAME = 1024
 _MAX_OUTPUT_TOKENS = 2**31
 
 
-@dataclass(slots=True)  # its fields are read faster than those of a named tuple
+@dataclass(slots=True)
 class BodyFacts:
     model: str = ""
     stream: bool = False
     prompt: Prompt = field(default_factory=Prompt)
-    max_tokens: int = 0  # 0 when the request sets no limit
+    max_tokens: int = 0  # 0 when the request sets no limit.
+    # These three belong to the Responses API.
     previous_response: str = ""
+    chosen_id: str = ""  # vLLM lets a client name its response.
+    stores: bool = True
 
 
 def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
@@ -32,13 +35,23 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
         return _read_form(body, boundary)
     fields = _load_object(body)
     limit = fields.get("max_completion_tokens") or fields.get("max_tokens") or fields.get("max_output_tokens")
-    return BodyFacts(
-        _name(fields.get("model"), "model"),
-        bool(fields.get("stream")),
-        read_prompt(fields, route.api, len(body)) if route.computes else Prompt(),
-        limit if type(limit) is int and 0 < limit < _MAX_OUTPUT_TOKENS else 0,
-        _name(fields.get("previous_response_id"), "previous_response_id") if route.stores else "",
+    facts = BodyFacts(
+        model=_name(fields.get("model"), "model"),
+        stream=bool(fields.get("stream")),
+        prompt=read_prompt(fields, route.api, len(body)) if route.computes else Prompt(),
+        max_tokens=limit if type(limit) is int and 0 < limit < _MAX_OUTPUT_TOKENS else 0,
     )
+    if route.api is Api.RESPONSES:
+        facts.previous_response = _name(fields.get("previous_response_id"), "previous_response_id")
+        facts.chosen_id = _name(fields.get("request_id"), "request_id")
+        facts.stores = fields.get("store") is None or _is_true(fields["store"])
+        facts.stores |= _is_true(fields.get("background"))
+    return facts
+
+
+def _is_true(value: object) -> bool:
+    """vLLM reads its booleans with pydantic, which also takes numbers and words."""
+    return str(value).lower() in ("true", "1", "1.0", "t", "y", "yes", "on")
 
 
 def _name(value: object, key: str) -> str:

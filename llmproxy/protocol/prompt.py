@@ -28,8 +28,7 @@ MEDIA_SIZE = 4096
 _MAX_MEDIA = _MAX_HASHED // MEDIA_SIZE
 _TOKEN_ID = "I"  # four bytes, which is about what a token of text takes
 _UNREAD_SIZE_LIMIT = 64 * 1024
-_WITHOUT_PREFIX = (Api.AUDIO, Api.POOLING)
-_COMPLETIONS, _RESPONSES = Api.COMPLETIONS, Api.RESPONSES  # Python 3.11 is slow to look up an enum's member
+_WITHOUT_PREFIX = (Api.AUDIO, Api.POOLING, Api.OTHER)
 _TEXT_PARTS = frozenset({"text", "input_text", "output_text"})
 _STRUCTURED_PARTS = frozenset({"tool_use", "thinking", "reasoning_text", "refusal"})
 # Fields that clients add and move between turns, and that no chat template reads.
@@ -99,7 +98,7 @@ def _content_fields(item: dict[str, Any]) -> dict[str, Any]:
 
 
 def _conversation(body: dict[str, Any], api: Api) -> tuple[list[bytes], bool]:
-    content, responses = _Content(), api is _RESPONSES
+    content, responses = _Content(), api is Api.RESPONSES
     for tool in body.get("tools") or ():
         content.add_fields(tool)
         content.end_message()
@@ -154,7 +153,9 @@ def read_prompt(body: dict[str, Any], api: Api, body_size: int) -> Prompt:
     """Never raises: a shape that we cannot read has no blocks, and so is routed by load."""
     if api not in _WITHOUT_PREFIX:
         try:
-            content, plain = _completion(body["prompt"]) if api is _COMPLETIONS else _conversation(body, api)
+            content, plain = (
+                _completion(body["prompt"]) if api is Api.COMPLETIONS else _conversation(body, api)
+            )
             salt = body.get("cache_salt")
             return Prompt(hash_blocks(content, _seed(salt) if salt else 0), sum(map(len, content)), plain)
         except (AttributeError, LookupError, OverflowError, RecursionError, TypeError):

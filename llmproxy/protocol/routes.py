@@ -1,12 +1,12 @@
 """The inference routes: the only paths that are ever sent to a back end."""
 
 import re
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from dataclasses import dataclass
+from enum import StrEnum, auto
 from types import MappingProxyType
 
 
-class Api(Enum):
+class Api(StrEnum):
     """The shape of a route's bodies and events."""
 
     CHAT = auto()
@@ -15,7 +15,7 @@ class Api(Enum):
     MESSAGES = auto()
     POOLING = auto()
     AUDIO = auto()
-    TOKENIZER = auto()
+    OTHER = auto()  # Its prompt is not read, so it is routed by load.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,35 +25,56 @@ class Route:
     methods: tuple[str, ...] = ("POST",)
     # Whether the engine runs the model for it. Only such a request is load, or a sign of health.
     computes: bool = True
-    stored_response: str = ""  # the id in the path of a retrieve, a cancel and the like
-
-    # Python 3.11 is slow to look up an enum's member, and every request asks these several times.
-    stores: bool = field(init=False)  # it belongs to the Responses API
-    usage_in_head: bool = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "stores", self.api is Api.RESPONSES)
-        object.__setattr__(self, "usage_in_head", self.api is Api.MESSAGES)
+    # Whether it generates text, which `stream: true` turns into events of a known shape.
+    generates: bool = False
+    # Whether its reply is a response that the engine may store.
+    creates_response: bool = False
+    stored_response: str = ""  # The id in the path of a retrieve, a cancel and the like.
 
 
-_FIXED = MappingProxyType(
-    {
-        route.path: route
-        for route in (
-            Route("/v1/chat/completions", Api.CHAT),
-            Route("/v1/completions", Api.COMPLETIONS),
-            Route("/v1/responses", Api.RESPONSES),
-            Route("/v1/messages", Api.MESSAGES),
-            Route("/v1/messages/count_tokens", Api.TOKENIZER, computes=False),
-            Route("/tokenize", Api.TOKENIZER, computes=False),
-            Route("/detokenize", Api.TOKENIZER, computes=False),
-            *(Route(path, Api.POOLING) for path in ("/v1/embeddings", "/pooling", "/classify")),
-            *(Route(path, Api.POOLING) for path in ("/score", "/v1/score")),
-            *(Route(path, Api.POOLING) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
-        )
-    }
+_POOLING = (
+    "/v1/embeddings",
+    "/v2/embed",
+    "/pooling",
+    "/classify",
+    "/score",
+    "/v1/score",
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
+    "/generative_scoring",
 )
-# No `%`, and no segment that starts with a dot: nothing that a back end could resolve to another route.
+_OTHER_INFERENCE = (
+    "/v1/chat/completions/batch",
+    "/inference/v1/generate",
+    "/cohere/v2/chat",
+    "/v1/systemone",
+)
+_TOKENIZER = (
+    "/tokenize",
+    "/detokenize",
+    "/v1/messages/count_tokens",
+    "/v1/chat/completions/render",
+    "/v1/completions/render",
+    "/v1/messages/render",
+    "/v1/chat/completions/derender",
+    "/v1/completions/derender",
+)
+_ROUTES = (
+    Route("/v1/chat/completions", Api.CHAT, generates=True),
+    Route("/v1/completions", Api.COMPLETIONS, generates=True),
+    Route("/v1/messages", Api.MESSAGES, generates=True),
+    Route("/v1/responses", Api.RESPONSES, generates=True, creates_response=True),
+    # These three can name a `previous_response_id`, which only its owner may use.
+    Route("/v1/responses/compact", Api.RESPONSES),
+    Route("/v1/responses/input_tokens", Api.RESPONSES, computes=False),
+    Route("/v1/responses/render", Api.RESPONSES, computes=False),
+    *(Route(path, Api.POOLING) for path in _POOLING),
+    *(Route(path, Api.OTHER) for path in _OTHER_INFERENCE),
+    *(Route(path, Api.OTHER, computes=False) for path in _TOKENIZER),
+)
+_FIXED = MappingProxyType({route.path: route for route in _ROUTES})
+# A segment has no `%` and does not start with a dot, so no back end can resolve it to another route.
 _SEGMENT = r"[A-Za-z0-9_-][A-Za-z0-9_.:-]{0,255}"
 _AUDIO = re.compile(rf"/v1/audio(?:/{_SEGMENT}){{1,3}}")
 _STORED = re.compile(rf"/v1/responses/({_SEGMENT})(/cancel|/input_items)?")
@@ -65,7 +86,9 @@ def find_route(path: str) -> Route | None:
     if route := _FIXED.get(path):
         return route
     if stored := _STORED.fullmatch(path):
-        return Route(path, Api.RESPONSES, _STORED_METHODS[stored[2]], False, stored[1])
+        return Route(
+            path, Api.RESPONSES, _STORED_METHODS[stored[2]], computes=False, stored_response=stored[1]
+        )
     if _AUDIO.fullmatch(path):
         return Route(path, Api.AUDIO, ("POST", "GET"))
     return None

@@ -93,6 +93,12 @@ class Replica:
                         await self._archive.fetch(names)
                     pause, session = pause * 2, None
 
+    async def recall_owners(self, responses: list[bytes]) -> None:
+        if self.store.up:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._timeout):
+                    await self._archive.fetch([("response", key) for key in responses])
+
     def _unknown(self, session: bytes | None, response: bytes | None) -> list[Name]:
         maps, now, names = self._sessions.maps, monotonic(), list[Name]()
         if session and not (maps["session"].get(session, now) or maps["minted"].get(session, now)):

@@ -39,6 +39,8 @@ class Mirror(Protocol):
 
     async def recall(self, session: bytes | None, response: bytes | None) -> None: ...
 
+    async def recall_owners(self, responses: list[bytes]) -> None: ...
+
 
 def state_key(key_name: str, client_id: str) -> bytes:
     """The same id under another client key is another session or response."""
@@ -79,6 +81,11 @@ class Sessions:
                 state_key(key_name, session) if session else None,
                 state_key(key_name, response) if response else None,
             )
+
+    async def recall_owners(self, responses: list[bytes]) -> None:
+        """Fetches these responses' owners from the shared store, once, since most will not exist."""
+        if self._mirror and responses:
+            await self._mirror.recall_owners(responses)
 
     def merge(self, entry: Entry) -> None:
         """Takes in another replica's entry, unless ours is later."""

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from llmproxy.fleet.endpoint import Endpoint
-from llmproxy.protocol.reply import Usage
+from llmproxy.protocol.replies.facts import Usage
 from llmproxy.scheduling.scheduler import Decision
 from llmproxy.upstream.failure import Failure
 

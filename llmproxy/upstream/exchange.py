@@ -20,16 +20,12 @@ log = logging.getLogger(__name__)
 _MAX_HEAD = 256 * 1024
 # A close that crossed our request arrives within a round trip. A later one happened during the work.
 _STALE_WITHIN = 1.0
+_CUT = "the connection was closed before the reply was whole"
 
 
 class Exchange(ABC):
-    __slots__ = (
-        "_ended", "_keep_alive", "_parser", "_received", "_reusable", "connection", "detail", "ended",
-        "failure", "headers", "length", "sent_at", "status", "until_close",
-    )  # fmt: skip
-
     connection: Connection
-    _parser: HttpResponseParser
+    parser: HttpResponseParser
     _ended: "asyncio.Future[None]"
 
     def __init__(self) -> None:
@@ -42,7 +38,7 @@ class Exchange(ABC):
         self.detail = ""
         self.sent_at = 0.0
         self._received = 0
-        self._keep_alive = self._reusable = False
+        self.keep_alive = self._reusable = False
 
     def on_sent(self) -> None:  # noqa: B027 - optional
         """The request is on its way."""
@@ -55,11 +51,16 @@ class Exchange(ABC):
     def on_body(self, piece: bytes) -> None:
         """May still be called after `end`, with the rest of the same read."""
 
+    def on_message_end(self) -> Failure | None:
+        """The body has ended as HTTP frames it. Gives a failure if its content shows that it was cut."""
+        return None
+
     def on_end(self) -> None:  # noqa: B027 - optional
         """Called once, with `failure` set or None."""
 
-    async def run(self, connector: Connector, spec: EndpointSpec, url: str, message: list[bytes]) -> None:
+    async def exchange(self, connector: Connector, spec: EndpointSpec, message: list[bytes]) -> None:
         """Returns when the exchange has ended. Empties `message`, so that a long reply pins no request."""
+        url = spec.url
         try:
             connection = self.connection = connector.reuse(url) or await connector.open(spec)
         except ConnectError as error:
@@ -69,17 +70,17 @@ class Exchange(ABC):
             self.end(Failure.RESET, "the connection was closed at once")
             return
         self._ended = connection.loop.create_future()
-        connection.on_data, connection.on_close = self._feed_head, self._closed
+        self.parser = HttpResponseParser(self)
+        connection.on_data = self._feed_head
+        connection.on_close = self._closed
         try:
             self.sent_at = monotonic()
-            # So requests that arrived together are all routed before any is sent. The network stack then
-            # does not push our code out of the CPU's caches between them, which saves a twentieth.
-            connection.loop.call_soon(self._send, message)
+            connection.transport.writelines(message)
+            message.clear()
             self.on_sent()
             await self._ended
         finally:
-            if hasattr(self, "_parser"):
-                del self._parser  # it refers back to us, and a cycle would wait for the collector
+            del self.parser  # It refers back to us, and a cycle would wait for the collector.
             connection.on_data = connection.on_close = None
             # A back end may answer before it has read the whole request; the rest would poison the next.
             transport = connection.transport
@@ -90,25 +91,19 @@ class Exchange(ABC):
                 if self.failure is Failure.STALE:
                     connector.drop_idle(url)  # the others are older still
 
-    def _send(self, message: list[bytes]) -> None:
-        transport = self.connection.transport
-        if not (self.ended or transport.is_closing()):
-            transport.writelines(message)
-        message.clear()
-
     def end(self, failure: Failure | None, detail: str = "") -> None:
         if self.ended:
             return
-        self.ended, self.failure, self.detail = True, failure, detail
+        self.ended = True
+        self.failure = failure
+        self.detail = detail
         if self.sent_at and not self._ended.done():
             self._ended.set_result(None)
         self.on_end()
 
     def _feed_head(self, data: bytes) -> None:
-        if not self._received:
-            self._parser = HttpResponseParser(self)  # only now, so that it is used while in the CPU's cache
         self._received += len(data)
-        self._parser.feed_data(data)
+        self.parser.feed_data(data)
         if not self.status and self._received > _MAX_HEAD:
             self.end(Failure.MALFORMED, "the reply's headers do not end")
 
@@ -121,35 +116,41 @@ class Exchange(ABC):
             self.headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
-        status = self._parser.get_status_code()
+        status = self.parser.get_status_code()
         if self.ended:
             return
         if status < 200:
             self.headers.clear()
             return
-        self.status, self._keep_alive = status, self._parser.should_keep_alive()
+        self.status = status
+        self.keep_alive = self.parser.should_keep_alive()
         self.until_close = status not in (204, 304)
         for name, value in self.headers:
             if name == b"content-length":
-                self.length, self.until_close = int(value), False
+                self.length = int(value)
+                self.until_close = False
             elif name == b"transfer-encoding" and value.strip().lower().endswith(b"chunked"):
                 self.until_close = False
-        self.connection.on_data = self._parser.feed_data
+        self.connection.on_data = self.parser.feed_data
         self.on_head()
 
     def on_message_complete(self) -> None:
         if self.status and not self.ended:
-            self._reusable = self._keep_alive
-            self.end(None)
+            self._end_of_body()
+            self._reusable = self.keep_alive
+
+    def _end_of_body(self) -> None:
+        failure = self.on_message_end()
+        self.end(failure, _CUT if failure else "")
 
     def _closed(self, error: BaseException | None) -> None:
         if isinstance(error, HttpParserCallbackError):
             log.error("Reading a reply failed", exc_info=error)
         if isinstance(error, HttpParserError | HttpParserUpgrade):
             self.end(Failure.MALFORMED, "the reply is not valid HTTP/1.1")
-        elif self.until_close and error is None:
-            self.end(None)
+        elif self.until_close and error is None and not self.ended:
+            self._end_of_body()
         elif self.connection.idle_since and not self._received and monotonic() - self.sent_at < _STALE_WITHIN:
             self.end(Failure.STALE, "a kept connection was closed")
         else:
-            self.end(Failure.RESET, "the connection was closed before the reply was whole")
+            self.end(Failure.RESET, _CUT)

@@ -50,7 +50,7 @@ async def fetch(
         async with asyncio.timeout(timeout):
             while True:
                 reply = _Collector()
-                await reply.run(connector, spec, spec.url, [head])
+                await reply.exchange(connector, spec, [head])
                 if reply.failure is not Failure.STALE:
                     break
     except TimeoutError:

@@ -157,7 +157,7 @@ async def test_a_drained_proxy_leaves_a_shared_port_to_the_others(backend, proxy
     stream = await old.open_chat(stream=True)
     await proxy(a, reuse_port=True, listen=f"127.0.0.1:{old.port}")
     draining = asyncio.create_task(old.proxy.drain(grace=False))
-    await eventually(lambda: not old.proxy.gateway.accepting)
+    await eventually(lambda: not old.proxy.gateway.server.accepting)
     statuses = {
         (await exchange(old, request(b"", method="GET", target="/v1/models"))).status for _ in range(20)
     }

@@ -11,7 +11,6 @@ from tests.gateway.wire import (
     ABORT,
     IN_ORDER,
     NO_POLLS,
-    RECORDINGS,
     ROLE,
     Held,
     arrived,
@@ -26,6 +25,7 @@ from tests.gateway.wire import (
 )
 from tests.support.backend import DONE, answer, event
 from tests.support.proxy import chat_body
+from tests.support.recordings import RECORDINGS
 
 A_FIRST = {"scheduler": IN_ORDER, "monitor": NO_POLLS}
 MESSAGES = chat_body()["messages"]
@@ -172,7 +172,7 @@ async def test_the_sdks_raise_on_a_cut_stream_and_only_then(backend, proxy, api,
         if ending == "whole":
             return await received.stream(*events)
         await received.start_stream()
-        await received.send(*events[:4], *[events[4][:-30]] * (ending == "inside an event"))
+        await received.send(*events[:5], *[events[5][:-30]] * (ending == "inside an event"))
         return await (hanging if ending == "silence" else closing)(received)
 
     a, b = await backend("a", script=script), await backend("b")
@@ -181,11 +181,9 @@ async def test_the_sdks_raise_on_a_cut_stream_and_only_then(backend, proxy, api,
         await sdk_events(gateway, api, seen)
         assert len(seen) == len(events) - (api == "chat")
         return
-    # With no place for an error event, the SDK's HTTP library is what raises.
-    expected = "(?i)connection|incomplete" if ending == "inside an event" else "The back end"
-    with pytest.raises(Exception, match=expected):
+    with pytest.raises(Exception, match="The back end"):
         await sdk_events(gateway, api, seen)
-    assert (len(seen), b.requests) == (4, [])
+    assert (len(seen), b.requests) == (5, [])
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -239,12 +237,3 @@ async def test_a_stream_with_no_first_token_moves(backend, proxy):
     a, b = await backend("a", script=lambda received: received.start_stream()), await backend("b")
     gateway = await proxy(a, b, pool=A_FIRST, timeouts={"first_token": 0.5})
     assert await gateway.served_by(stream=True) == "b"
-
-
-async def test_a_silent_stream_commits_all_the_same(backend, proxy):
-    a = await backend(script=lambda received: received.start_stream())
-    gateway = await proxy(a, timeouts={"commit": 0.05})
-    reply = await gateway.open_chat(stream=True)
-    await a.requests[0].send(event(), DONE)
-    await a.requests[0].end_stream()
-    assert await reply.read() == event() + DONE

@@ -5,9 +5,10 @@ import gc
 
 import pytest
 
+from llmproxy.gateway.attempt import Attempt
 from llmproxy.gateway.call import Call
 from llmproxy.gateway.downstream import Downstream
-from llmproxy.gateway.relay import Relay
+from llmproxy.gateway.reply import ClientReply
 from tests.gateway.wire import arrived, connected, hanging, hanging_after_an_event, request, resetting
 from tests.support.backend import answer, event
 from tests.support.proxy import chat_body
@@ -24,7 +25,7 @@ async def cut_after_an_event(received):
 @pytest.fixture
 def left_behind():
     def found():
-        return [each for each in gc.get_objects() if type(each) in (Call, Downstream, Relay)]
+        return [each for each in gc.get_objects() if type(each) in (Call, Downstream, Attempt, ClientReply)]
 
     gc.collect()
     gc.disable()

@@ -2,14 +2,17 @@
 
 import asyncio
 import contextvars
+import gzip
 import json
 import os
 import select
 import socket
+from email.utils import parsedate_to_datetime
 
+import anthropic
 import pytest
 
-from llmproxy.gateway import downstream
+from llmproxy.gateway import listener
 from llmproxy.plugins import Refused
 from tests.gateway.wire import (
     Held,
@@ -26,6 +29,7 @@ from tests.gateway.wire import (
 )
 from tests.support.backend import DONE, event
 from tests.support.proxy import chat_body
+from tests.support.recordings import recorded
 from tests.support.waiting import eventually
 
 STREAM = chat_body(stream=True)
@@ -158,7 +162,7 @@ async def test_only_an_idle_connection_is_closed_for_its_age(backend, proxy, mon
         await asyncio.sleep(0.6 * received.json["slow"])
         await received.reply(b"{}")
 
-    monkeypatch.setattr(downstream, "KEEP_ALIVE", 0.4)
+    monkeypatch.setattr(listener, "KEEP_ALIVE", 0.4)
     async with connected(await proxy(await backend(script=slow))) as (reader, writer):
         for is_slow in (False, True, False):
             writer.write(request(chat_body(slow=is_slow)))
@@ -331,3 +335,72 @@ async def test_connections_have_no_cap_and_polls_go_on_meanwhile(backend, proxy)
     assert await gateway.metric("llmproxy_in_flight_requests") == 300
     held.release()
     assert all([(await reply.read()).endswith(DONE) for reply in replies])
+
+
+async def test_each_proxy_adds_itself_after_those_before_it(backend, proxy):
+    a = await backend()
+    lines = "Via: 1.1 edge", "X-Forwarded-For: 192.0.2.1", "X-Forwarded-For: 192.0.2.2"
+    await exchange(await proxy(a), request(None, *lines, version="1.0"))
+    assert a.requests[0].headers.getall("Via") == ["1.1 edge", "1.0 llmproxy"]
+    assert a.requests[0].headers.getall("X-Forwarded-For") == ["192.0.2.1, 192.0.2.2, 127.0.0.1"]
+
+
+@pytest.mark.parametrize("sent", [{}, {"date": "Sun, 06 Nov 1994 08:49:37 GMT"}])
+async def test_every_reply_has_one_date(backend, proxy, sent):
+    reply = await exchange(await proxy(await backend(script=replying(200, headers=sent))), request())
+    [date] = reply.headers.getall("Date")
+    assert (parsedate_to_datetime(date).year == 1994) == bool(sent)
+
+
+async def test_a_digest_passes_only_with_the_bytes_that_it_describes(backend, proxy):
+    sent = {"content-digest": "sha-256=:YQ==:", "content-encoding": "gzip"}
+    a = await backend(script=replying(200, gzip.compress(b"{}"), sent))
+    gateway = await proxy(a, models={"alias": {"targets": [{"name": "m"}]}})
+    digest = "Content-Digest: sha-256=:Yg==:"
+    replies = [
+        await exchange(gateway, request(BODY, digest, "Accept-Encoding: gzip")),
+        await exchange(gateway, request(gzip.compress(BODY), digest, "Content-Encoding: gzip")),
+        await exchange(gateway, request(chat_body(model="alias"), digest)),
+    ]
+    for messages in (a.requests, replies):
+        assert ["Content-Digest" in message.headers for message in messages] == [True, False, False]
+
+
+async def test_anthropics_sdk_finds_the_request_id(backend, proxy):
+    gateway = await proxy(await backend(script=recorded("vllm/messages")))
+    async with anthropic.AsyncAnthropic(base_url=gateway.url, api_key="unused") as client:
+        message = await client.messages.create(
+            **chat_body(), max_tokens=9, extra_headers={"X-Request-Id": "r1"}
+        )
+    assert message._request_id == "r1"
+
+
+@pytest.mark.parametrize("target", ["/v1/responses", "/v1/realtime"])
+async def test_a_websocket_handshake_gets_426(backend, proxy, target):
+    offer = request(
+        b"", "Connection: Upgrade", "Upgrade: websocket", method="GET", target=target, length=False
+    )
+    reply = await exchange(await proxy(await backend()), offer)
+    assert (reply.status, reply.code, reply.headers["Upgrade"]) == (
+        426,
+        "websocket_not_supported",
+        "HTTP/1.1",
+    )
+
+
+async def test_a_kept_connection_is_served_once_more_during_a_drain(backend, proxy):
+    a = await backend(script=(held := Held()))
+    gateway = await proxy(a)
+    stream = await gateway.open_chat(stream=True)
+    a.script = replying(200)
+    async with connected(gateway, request()) as (reader, writer):
+        await read_reply(reader)
+        draining = asyncio.create_task(gateway.proxy.drain(grace=False))
+        await eventually(lambda: not gateway.proxy.gateway.server.accepting)
+        assert (await exchange(gateway, request())).code == "shutting_down"
+        writer.write(request())
+        reply = await read_reply(reader)
+        assert (reply.status, reply.headers["Connection"]) == (200, "close")
+    held.release()
+    await stream.read()
+    await draining

@@ -8,13 +8,15 @@ import zlib
 
 import pytest
 
-from tests.gateway.wire import CHAT, RECORDINGS, connected, exchange, parse_reply, replying, request
+from tests.gateway.wire import CHAT, connected, exchange, parse_reply, replying, request
 from tests.support.backend import DONE, STREAM_HEAD, event
 from tests.support.proxy import chat_body
+from tests.support.recordings import RECORDINGS
 
 STREAMING = [CHAT, "/v1/completions", "/v1/responses", "/v1/messages?beta=true"]
 OTHERS = ["/v1/embeddings", "/v1/messages/count_tokens", "/v1/audio/speech", "/tokenize", "/detokenize"]
 OTHERS += ["/pooling", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"]
+OTHERS += ["/v2/embed", "/v1/responses/compact", "/v1/chat/completions/batch", "/inference/v1/generate"]
 ALIAS = {"chat": {"targets": [{"name": "m"}]}}
 
 
@@ -223,7 +225,7 @@ async def test_a_huge_event_passes(backend, proxy, place):
     assert await (await gateway.open_chat(stream=True)).read() == b"".join(events)
 
 
-@pytest.mark.parametrize("status", [400, 401, 404, 422, 429, 500])
+@pytest.mark.parametrize("status", [400, 401, 404, 422, 429])
 async def test_an_error_for_a_stream_passes_unchanged_and_is_not_retried(backend, proxy, status):
     script = replying(status, b'{"why": 1}', {"retry-after": 7, "content-type": "application/problem+json"})
     a, b = await backend("a", script=script), await backend("b", script=script)

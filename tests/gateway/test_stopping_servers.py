@@ -29,7 +29,7 @@ async def test_a_silent_stream_is_cut_with_the_cause(backend, proxy):
     reply = await (await proxy(a, pool=WATCHFUL)).open_chat(stream=True)
     await reply.content.readuntil(b"\n\n")
     a.stop_listening()
-    assert b"stopped listening" in await reply.content.readuntil(b"\n\n")
+    await reply.content.readuntil(b"stopped listening")
     with pytest.raises(aiohttp.ClientPayloadError):
         await reply.content.read()
 

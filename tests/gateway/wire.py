@@ -5,7 +5,6 @@ import json
 import socket
 import struct
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from multidict import CIMultiDict
@@ -15,7 +14,6 @@ from tests.support.proxy import chat_body
 from tests.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"
-RECORDINGS = Path(__file__).parent.parent / "recordings"
 ROLE = b'data: {"choices":[{"index":0,"delta":{"role":"assistant","content":""},"finish_reason":null}]}\n\n'
 ABORT = event("", "abort")
 # The first endpoint is picked whenever it is a candidate.

@@ -4,9 +4,10 @@ import os
 
 import pytest
 
-from tests.gateway.wire import RECORDINGS, Held, hanging, parse_reply, until_state
+from tests.gateway.wire import Held, hanging, parse_reply, until_state
 from tests.support.backend import DONE, Backend, vllm_metrics
 from tests.support.dns import mock_dns
+from tests.support.recordings import RECORDINGS
 from tests.support.waiting import eventually
 
 QUEUE = "vllm:num_requests_waiting 2\nvllm:num_requests_running 1\n"

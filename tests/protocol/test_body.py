@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from llmproxy.protocol.body import read_body
 from llmproxy.protocol.errors import Refused, error_body
-from llmproxy.protocol.rewrite import rewrite_model
+from llmproxy.protocol.rewrite import edit_members, rewrite_model
 from llmproxy.protocol.routes import find_route
 
 JSON, FORM = "application/json", "multipart/form-data; boundary=b0undary"
@@ -171,3 +171,18 @@ def test_a_rewrite_of_a_deep_body_works_or_is_refused():
     body = b'{"a":%b{"model":"inner"}%b,"model":"old"}' % (b"[" * 1000, b"]" * 1000)
     with suppress(Refused):  # how deep Python's own parser goes depends on its version
         assert rewrite_model(body, JSON, "new") == body.replace(b"old", b"new")
+
+
+@pytest.mark.parametrize(
+    ("body", "changes", "expected"),
+    [
+        (b'{ "a" : 1.0e0 , "b":{"a":2} }', {"a": [3]}, b'{ "a" : [3] , "b":{"a":2} }'),
+        (b'{"a":1, "b":"\xc3\xa9", "a":3}', {"a": None}, b'{"b":"\xc3\xa9"}'),
+        (b'{"a":1,\n"b":2\n}', {"b": None, "c": "\xe9"}, b'{"a":1,"c":"\\u00e9"\n}'),
+        (b'{"\\u0061":1}', {"a": None, "b": True}, b'{"b":true}'),
+        (b"{ }", {"a": 1, "b": None}, b'{"a":1 }'),
+        ('{"a":"\xe9"}'.encode("utf-16"), {"b": 1}, '{"a":"\xe9","b":1}'.encode("utf-16")),
+    ],
+)
+def test_editing_members_leaves_the_other_bytes(body, changes, expected):
+    assert edit_members(body, changes) == expected

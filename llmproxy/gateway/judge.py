@@ -1,0 +1,99 @@
+"""What an attempt's outcome says of its endpoint. Requests affect health nowhere else.
+
+A 500 alone does not tell a sick server from a poisonous request. It is held against the endpoint only
+once another has served the same request, or when the server itself says that its engine is down.
+"""
+
+from time import monotonic
+
+from llmproxy.fleet.lease import Lease
+from llmproxy.gateway.attempt import Outcome
+from llmproxy.protocol.errors import Refused
+from llmproxy.upstream.failure import Failure
+
+_BUSY_FOR = 1.0
+_OVERDUE_FOR = 5.0
+_LONG_SILENCE = 1.0
+_NOT_ITS_FAULT = (Failure.EXHAUSTED, Failure.STALE)
+# From an endpoint with another key or model, these come so quickly that it would draw all the traffic.
+_REJECTIONS = (401, 403, 404)
+
+
+def needs_second_opinion(outcome: Outcome) -> bool:
+    is_admitted = outcome.error is not None and outcome.error.engine_is_down
+    return outcome.failure is Failure.SERVER_ERROR and not is_admitted and not outcome.has_output
+
+
+class Judge:
+    """One request's."""
+
+    def __init__(self) -> None:
+        self._suspect: tuple[Lease, str] | None = None
+
+    def judge(self, lease: Lease, outcome: Outcome) -> None:
+        now, health = monotonic(), lease.endpoint.health
+        failure = outcome.failure
+        status = outcome.error.status if outcome.error and outcome.status < 300 else outcome.status
+        if failure is None and status < 400:
+            health.succeeded(now)
+        elif failure is Failure.BUSY or status == 429:
+            lease.pool.pass_over(lease.endpoint, now + _BUSY_FOR)
+        elif failure is None:
+            health.rejections = health.rejections + 1 if status in _REJECTIONS else 0
+            if health.rejections >= health.rules.failures:
+                lease.pool.pass_over(lease.endpoint, now + _BUSY_FOR)
+        elif needs_second_opinion(outcome):
+            self._suspect_of(lease, outcome, now)
+        elif failure not in _NOT_ITS_FAULT and not lease.predates_trial:
+            _blame(lease, outcome, now)
+        lease.pool.refresh(lease.endpoint)
+        if failure is None and status < 400:
+            self.convict_suspect()
+
+    def convict_suspect(self) -> None:
+        """Another endpoint serves the request, so the fault was the server's."""
+        if self._suspect:
+            (lease, detail), self._suspect = self._suspect, None
+            now = monotonic()
+            if not lease.predates_trial:
+                lease.endpoint.health.failed(detail, now)
+                lease.pool.refresh(lease.endpoint)
+
+    def _suspect_of(self, lease: Lease, outcome: Outcome, now: float) -> None:
+        health = lease.endpoint.health
+        health.server_error_at = now
+        self._suspect = lease, outcome.detail
+        may_be_bad_request = outcome.error is not None and outcome.error.may_be_bad_request
+        if len(lease.pool.by_name) == 1 and not may_be_bad_request and not lease.predates_trial:
+            health.record_5xx(outcome.detail, now)  # No second opinion can ever be had.
+
+
+def _blame(lease: Lease, outcome: Outcome, now: float) -> None:
+    endpoint, health = lease.endpoint, lease.endpoint.health
+    failure, detail, heard_at = outcome.failure, outcome.detail, outcome.heard_at
+    if failure is Failure.CLIENT_LEFT:
+        counts_its_work = endpoint.metrics and endpoint.metrics.work is not None
+        if heard_at and now - heard_at > _LONG_SILENCE and not counts_its_work:
+            health.abandoned(heard_at, now)
+    elif failure in (Failure.REFUSED, Failure.UNREACHABLE):
+        health.eject(detail, now)
+        if failure is Failure.REFUSED:
+            endpoint.prefixes.clear()
+    elif failure is Failure.TIMEOUT and health.progress_at > heard_at:
+        # It worked for others meanwhile, so this was a long queue and not a fault.
+        lease.pool.pass_over(endpoint, now + _OVERDUE_FOR)
+    elif failure is Failure.SERVER_ERROR and not (outcome.error and outcome.error.engine_is_down):
+        health.record_5xx(detail, now)
+    else:
+        health.failed(detail, now)
+
+
+def explain(outcome: Outcome) -> Refused:
+    """The error that a client gets for an attempt which left no whole reply to pass on."""
+    if outcome.failure is Failure.TIMEOUT:
+        return Refused(504, "upstream_timeout", f"The back end was silent for too long: {outcome.detail}.")
+    if outcome.failure is Failure.EXHAUSTED:
+        message = "The proxy cannot open another connection now."
+        return Refused(503, "out_of_descriptors", message, retry_after=1)
+    message = f"The back end failed: {outcome.detail}."
+    return Refused(502, f"upstream_{outcome.failure}", message, retry_after=1)

@@ -1,0 +1,66 @@
+"""Reads OpenAI's chat completions and text completions."""
+
+from llmproxy.protocol.replies.facts import Json, Kind, as_object, read_error
+from llmproxy.protocol.replies.reader import Reader
+
+
+class CompletionsReader(Reader):
+    text_member = b"text"
+
+    def read_body(self, body: Json) -> None:
+        super().read_body(body)
+        for choice in _choices(body):
+            self._read_finish(choice)
+
+    def text_of(self, data: Json) -> str | None:
+        choices = _choices(data)
+        if len(choices) != 1 or choices[0].get("finish_reason") or data.get("usage"):
+            return None
+        return self._plain_text(choices[0])
+
+    def _read_event(self, data: Json) -> Kind:
+        if "choices" not in data:
+            return super()._read_event(data)
+        self._read_usage(data.get("usage"))
+        for choice in _choices(data):
+            self._read_finish(choice)
+            if not self.failed and self._has_content(choice):
+                self.has_output = True
+        return Kind.CONTENT if self.has_output or self.finished else Kind.PRELUDE
+
+    def _read_finish(self, choice: Json) -> None:
+        reason = choice.get("finish_reason")
+        if reason == "abort":
+            self.aborted = True
+        elif reason == "error":
+            self.error = read_error("The engine ended the request with an error.")
+        elif reason:
+            self.finished = True
+
+    def _has_content(self, choice: Json) -> bool:
+        return bool(choice.get("text") or choice.get("token_ids") or choice.get("delta"))
+
+    def _plain_text(self, choice: Json) -> str | None:
+        text = choice.get("text")
+        return text if isinstance(text, str) else None
+
+
+class ChatReader(CompletionsReader):
+    text_member = b"content"
+
+    def _has_content(self, choice: Json) -> bool:
+        delta = as_object(choice.get("delta"))
+        return any(value for name, value in delta.items() if name != "role") or bool(
+            choice.get("token_ids") or choice.get("text")
+        )
+
+    def _plain_text(self, choice: Json) -> str | None:
+        delta = as_object(choice.get("delta"))
+        text = delta.get("content")
+        has_more = any(value for name, value in delta.items() if name not in ("role", "content"))
+        return text if isinstance(text, str) and not has_more else None
+
+
+def _choices(data: Json) -> list[Json]:
+    choices = data.get("choices")
+    return [as_object(choice) for choice in choices] if type(choices) is list else []

@@ -1,0 +1,86 @@
+"""The contract of a reply reader, and what all APIs have in common."""
+
+from typing import ClassVar
+
+from llmproxy.protocol.replies.facts import EngineError, Json, Kind, Usage, as_count, as_object, read_error
+
+
+class Reader:
+    """Collects the facts of one reply from its parsed body or events.
+
+    This class itself reads the routes that generate no text, where only usage and errors are known.
+    """
+
+    # The member whose string is a text event's text. See `EventPattern`.
+    text_member: ClassVar[bytes] = b""
+
+    def __init__(self) -> None:
+        self.id = ""  # Only a response that can be stored has one.
+        self.usage: Usage | None = None
+        self.error: EngineError | None = None
+        self.aborted = False  # The engine ended the request early, as it does when it is told to stop.
+        self.has_output = False  # The first token has come.
+        self.finished = False  # The engine has said why generation ended.
+        self.ended = False  # The stream's last event has come.
+
+    @property
+    def failed(self) -> bool:
+        return self.aborted or (self.error is not None and self.error.status >= 500)
+
+    @property
+    def may_end_here(self) -> bool:
+        """Whether a stream that stops now is whole. It matters where HTTP does not mark the end."""
+        return not self.text_member or self.finished or self.ended or self.error is not None
+
+    def read_body(self, body: Json) -> None:
+        """Takes a reply that is not streamed."""
+        if body.get("error"):
+            self.error = read_error(body["error"])
+        self._read_usage(body.get("usage"))
+
+    def read_event(self, data: Json) -> Kind:
+        """Takes the next event of a stream."""
+        if data.get("type") == "ping":
+            return Kind.KEEP_ALIVE
+        if data.get("error") or data.get("type") == "error":
+            self.error = read_error(data.get("error") or data)
+            kind = Kind.CONTENT
+        else:
+            kind = self._read_event(data)
+        return Kind.FAILURE if self.failed else kind
+
+    def read_done(self) -> Kind:
+        """Takes OpenAI's `[DONE]`."""
+        self.ended = True
+        self.read_end()
+        return Kind.FAILURE if self.failed else Kind.CONTENT
+
+    def read_unknown(self) -> Kind:
+        """Takes data that is no JSON object. It may well be output, so it is never withheld."""
+        self.has_output = True
+        return Kind.FAILURE if self.failed else Kind.CONTENT
+
+    def read_end(self) -> None:
+        """Takes the end of a stream. vLLM aborts a queued request by ending it with nothing in it."""
+        if self.text_member and not (self.has_output or self.finished or self.error):
+            self.aborted = True
+
+    def text_of(self, data: Json) -> str | None:
+        """The text of an event that says nothing else. None for any other event."""
+        return None
+
+    def _read_event(self, data: Json) -> Kind:
+        self._read_usage(data.get("usage"))
+        self.has_output = True
+        return Kind.CONTENT
+
+    def _read_usage(self, usage: object) -> None:
+        """OpenAI has two sets of names: the completions APIs use the first, and the later APIs the second."""
+        if type(usage) is not dict:
+            return
+        names = ("prompt", "completion") if "prompt_tokens" in usage else ("input", "output")
+        prompt = as_count(usage.get(f"{names[0]}_tokens"))
+        if prompt is not None:
+            output = as_count(usage.get(f"{names[1]}_tokens")) or 0
+            cached = as_count(as_object(usage.get(f"{names[0]}_tokens_details")).get("cached_tokens"))
+            self.usage = Usage(prompt, output, cached)

@@ -1,0 +1,59 @@
+"""Reads OpenAI's Responses API.
+
+vLLM reports an aborted response as completed. Only one that was still queued gives itself away, by
+having no output tokens.
+"""
+
+from llmproxy.protocol.replies.facts import Json, Kind, as_object, read_error
+from llmproxy.protocol.replies.reader import Reader
+
+_MAX_ID = 256
+_OPENING = ("response.created", "response.queued", "response.in_progress")
+_CLOSING = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
+# These only open and close the containers that output goes into.
+_STRUCTURE = (
+    "response.output_item.added",
+    "response.output_item.done",
+    "response.content_part.added",
+    "response.content_part.done",
+    "response.reasoning_part.added",
+)
+
+
+class ResponsesReader(Reader):
+    text_member = b"delta"
+
+    def read_body(self, body: Json) -> None:
+        self._read_response(body)
+
+    def read_end(self) -> None:
+        """An aborted response has a closing event like any other, so its absence says nothing."""
+
+    def text_of(self, data: Json) -> str | None:
+        text = data.get("delta")
+        return text if data.get("type") == "response.output_text.delta" and isinstance(text, str) else None
+
+    def _read_event(self, data: Json) -> Kind:
+        name, response = data.get("type"), as_object(data.get("response"))
+        if name in _OPENING:
+            self._read_response(response)
+            # A background response runs on without its client, which needs the id to return or to cancel.
+            if response.get("background") is True:
+                return Kind.CONTENT
+        elif name in _CLOSING:
+            self._read_response(response)
+            self.finished = self.ended = True
+        elif name not in _STRUCTURE and data.get("delta") != "" and data.get("text") != "":
+            return super()._read_event(data)
+        return Kind.CONTENT if self.has_output or self.finished else Kind.PRELUDE
+
+    def _read_response(self, response: Json) -> None:
+        response_id, status = response.get("id"), response.get("status")
+        if not self.id and isinstance(response_id, str) and len(response_id) <= _MAX_ID:
+            self.id = response_id
+        self._read_usage(response.get("usage"))
+        if response.get("error") or status == "failed":
+            self.error = read_error(response.get("error"))
+        elif status in ("completed", "cancelled") and not response.get("background"):
+            has_no_tokens = as_object(response.get("usage")).get("output_tokens") == 0
+            self.aborted |= has_no_tokens and not self.has_output
