@@ -1,0 +1,24 @@
+"""Reads the fixtures that `generate.py` recorded, and compares today's product with them."""
+
+import json
+from pathlib import Path
+
+FIXTURES = Path(__file__).resolve().parent / "fixtures"
+
+
+def recorded(name):
+    return json.loads((FIXTURES / f"{name}.json").read_text())
+
+
+def broken_promises(released, today, path=()):
+    """Lists what was lost or changed. A mapping may gain keys, and a list may gain items."""
+    place = " > ".join(path)
+    if isinstance(released, dict) and isinstance(today, dict):
+        problems = [f"{place}: {key} is gone" for key in released if key not in today]
+        for key in released:
+            if key in today:
+                problems += broken_promises(released[key], today[key], (*path, key))
+        return problems
+    if isinstance(released, list) and isinstance(today, list):
+        return [f"{place}: {item} is gone" for item in released if item not in today]
+    return [] if released == today else [f"{place}: was {released!r}, is {today!r}"]
