@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -27,6 +28,7 @@ def check(path, content):
         LINES.replace("\r\n", "\r"),
         "# fleet\n---\n- [::1]:8000\n- url: b:8000\n",
         '[\n\t"[::1]:8000",\n\t{"url": "http:\\/\\/b:8000", "name": null}\n]',
+        "---\n- [::1]:8000\n- b:8000\n---\n",
         '["[::1]:8000", b:8000, b:8000]',
         '```json\n// the fleet\n["[::1]:8000", "b:8000"]\n```',
     ],
@@ -45,6 +47,11 @@ def test_labels_keep_their_spelling_and_can_be_shared(path):
     assert [spec.labels for spec in specs] == [{"zone": "no", "rack": "010"}] * 2
 
 
+def test_an_emoji_that_json_has_escaped_is_one_character(path):
+    [spec] = check(path, json.dumps([{"url": "a:1", "labels": {"team": "😀"}}]))
+    assert spec.labels == {"team": "😀"}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -57,6 +64,8 @@ def test_labels_keep_their_spelling_and_can_be_shared(path):
         ("- http://me:hunter2@b:1", "line 1: the URL has credentials"),
         ("- a:1\n- b\x01:1", "line 2: there is a control character"),
         ("- !!int x", "line 1: "),
+        ("- a:1\n- *hunter2", "line 2: not valid YAML or JSON"),
+        ("- a:1\n---\n- b:1", "line 3: the file has several YAML documents"),
         (b"a:1\nb\xe9:1", "line 2: this is not UTF-8"),
         (b"\0" * 64, "line 1: this is not UTF-8"),
         pytest.param("[" * 2000, "nested too deeply", id="deep"),
