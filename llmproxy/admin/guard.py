@@ -7,8 +7,8 @@ send requests to it, or have its own name resolve to it (DNS rebinding).
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from urllib.parse import urlsplit
 
+from llmproxy.config.urls import parse_url
 from llmproxy.config.values import Address
 from llmproxy.gateway.auth import key_digest, presented_keys
 from llmproxy.protocol.errors import Refused
@@ -31,10 +31,10 @@ SECURITY_HEADERS = MappingProxyType(
 def check_host(headers: Mapping[str, str]) -> None:
     """Any port will do, so that a tunnel works."""
     try:
-        host = urlsplit("//" + headers.get("Host", "localhost")).hostname or ""
+        host = parse_url("http://" + headers.get("Host", "localhost")).raw_host or ""
     except ValueError:
         host = ""
-    if not Address(host, 0).is_loopback:
+    if not Address(host.lower(), 0).is_loopback:
         message = "Without an admin key, only localhost and loopback addresses are accepted as Host."
         raise Refused(403, "foreign_host", message)
 

@@ -4,15 +4,13 @@ import ipaddress
 import re
 from urllib.parse import quote
 
+from llmproxy.config.urls import PORT_ADVICE, parse_http_url
 from llmproxy.fleet.spec import EndpointSpec, authority
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
-_URL = re.compile(
-    r"(?:(?P<scheme>[a-z][a-z0-9+.-]*)://)?(?P<host>\[[^\]/]*\]|[^:/]*)(?::(?P<port>[^/]*))?(?P<path>/.*)?",
-    re.IGNORECASE,
-)
+_SCHEME = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _HOST_NAME = re.compile(r"(?:\w[\w-]{0,62}\.)*\w[\w-]{0,62}\.?", re.ASCII)
-# What people copy along with the address from an SDK's `base_url` or from a curl command.
+# People copy these endings along with the address, from an SDK's `base_url` or from a curl command.
 _API_SUFFIX = re.compile(r"/v1(?:/(?:chat/completions|completions|embeddings|responses|messages|models))?$")
 _LONGEST_URL = 2048
 
@@ -35,7 +33,7 @@ def parse_endpoint(text: str) -> EndpointSpec:
 
 
 def parse_host(text: str) -> str:
-    """Gives the one spelling of a host name or an IP address."""
+    """Gives the canonical spelling of a host name or an IP address, so that equal hosts compare equal."""
     try:
         return str(ipaddress.ip_address(text.removeprefix("[").removesuffix("]")))
     except ValueError:
@@ -51,27 +49,19 @@ def parse_host(text: str) -> str:
 
 
 def _parse(text: str) -> EndpointSpec:
-    match = _URL.fullmatch(text)
-    if not match or not text.isprintable() or re.search(r"[ ,;]", text):
+    if not text.isprintable() or re.search(r"[ ,;]", text):
         raise ValueError("write one URL, such as http://gpu-1:8000, with no spaces, commas or semicolons")
-    if ":" in (match["port"] or ""):
-        raise ValueError("it has too many colons; an IPv6 address goes in brackets, as in [::1]:8000")
-    scheme = (match["scheme"] or "http").lower()
-    if scheme not in _DEFAULT_PORTS:
-        raise ValueError("begin it with http:// or https://")
-    if not match["host"]:
-        raise ValueError("it has no host; write HOST:PORT, such as 127.0.0.1:8000")
-    host = parse_host(match["host"])
-    if match["port"] is None and not match["scheme"]:
+    has_scheme = bool(_SCHEME.match(text))
+    absolute = text if has_scheme else f"http://{text}"
+    url = parse_http_url(absolute)
+    host = parse_host(url.raw_host or "")
+    # A colon with no port is most likely an empty variable, which yarl would read as the default port.
+    if url.explicit_port == 0 or absolute.split("/")[2].endswith(":"):
+        raise ValueError(PORT_ADVICE)
+    if url.explicit_port is None and not has_scheme:
         # This could mean HTTP's 80 or vLLM's 8000, and a stray word in a file must not pass for an endpoint.
         raise ValueError(f"add the port, as in {authority(host, 8000)}, or begin it with http:// for port 80")
-    port = _DEFAULT_PORTS[scheme] if match["port"] is None else _port(match["port"])
-    path = _API_SUFFIX.sub("", (match["path"] or "").rstrip("/")).rstrip("/")
+    port = url.explicit_port or _DEFAULT_PORTS[url.scheme]
+    path = _API_SUFFIX.sub("", url.raw_path.rstrip("/")).rstrip("/")
     path = quote(path, safe="/%:+=~!$&*()")
-    return EndpointSpec(host, port, name=authority(host, port) + path, tls=scheme == "https", path=path)
-
-
-def _port(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and 0 < int(text) < 65536):
-        raise ValueError("after the host's colon, write a port from 1 to 65535")
-    return int(text)
+    return EndpointSpec(host, port, name=authority(host, port) + path, tls=url.scheme == "https", path=path)

@@ -3,10 +3,10 @@
 import asyncio
 import time
 from collections.abc import Mapping
-from urllib.parse import urlsplit
 
 from llmproxy import __version__
 from llmproxy.config.schema import Config, Tracing
+from llmproxy.config.urls import parse_http_url
 from llmproxy.errors import CommandError
 from llmproxy.fleet.pool import Pool
 from llmproxy.protocol.routes import find_route
@@ -97,9 +97,10 @@ def _nanoseconds(seconds: float) -> int:
 def _traces_url(endpoint: str) -> str:
     """A collector's base URL gets the standard path."""
     try:
-        parts = urlsplit(endpoint)
-    except ValueError:
-        parts = urlsplit("")
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise CommandError("tracing.endpoint must be an OTLP/HTTP URL, such as http://collector:4318")
-    return endpoint if parts.path.strip("/") else parts._replace(path="/v1/traces").geturl()
+        url = parse_http_url(endpoint.strip())
+    except ValueError as error:
+        example = "such as http://collector:4318"
+        raise CommandError(f"tracing.endpoint must be an OTLP/HTTP URL, {example}; {error}") from None
+    if url.raw_path.strip("/"):
+        return endpoint
+    return str(url.with_path("/v1/traces", keep_query=True))

@@ -48,7 +48,7 @@ async def test_another_site_can_neither_read_nor_drive_it(with_admin, backend, h
 
 async def test_tunnels_links_and_its_own_page_are_let_in(with_admin, backend):
     running = await with_admin(await backend())
-    for headers in ({"Host": "localhost:9"}, {"Host": "[::1]:9"}, {"Origin": running.admin_url}):
+    for headers in ({"Host": "LocalHost:9"}, {"Host": "[::1]:9"}, {"Origin": running.admin_url}):
         assert await status(running, headers) == 200
     assert await status(running, {"Sec-Fetch-Site": "cross-site"}, "/") == 200
 

@@ -35,6 +35,8 @@ def test_reads_what_people_type(text, url, name):
         ("8000", "not a host"),
         ("gpu-1", "gpu-1:8000"),
         ("gpu-1:0", "1 to 65535"),
+        ("http://gpu-1:/v1", "1 to 65535"),
+        ("[10.0.0.7]8000", "host cannot be read"),
         ("gpu-1:65536", "1 to 65535"),
         ("::1:8000", "brackets"),
         ("10.0.7:8000", "not a host"),

@@ -64,9 +64,19 @@ async def test_traceparent_passes_with_tracing_off(proxy, backend):
     assert {name: a.requests[0].headers[name] for name in SAMPLED} == SAMPLED
 
 
-async def test_an_endpoint_that_is_no_url_is_a_clear_error(proxy, backend):
-    with pytest.raises(CommandError, match="OTLP/HTTP URL"):
-        await proxy(await backend(), tracing={"endpoint": "collector:4317"})
+@pytest.mark.parametrize(
+    ("endpoint", "fix"), [("collector:4317", "begin it with http://"), ("http://me:hunter2/x@c", "a port")]
+)
+async def test_an_endpoint_that_is_no_url_is_a_clear_error(proxy, backend, endpoint, fix):
+    with pytest.raises(CommandError, match=f"OTLP/HTTP URL.*{fix}") as caught:
+        await proxy(await backend(), tracing={"endpoint": endpoint})
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("written", "target"), [("/?team=a", "/v1/traces?team=a"), ("/own", "/own")])
+async def test_only_a_bare_endpoint_gets_the_standard_path(collector, proxy, backend, written, target):
+    await (await proxy(await backend(), tracing={"endpoint": collector.url + written})).chat()
+    assert (await eventually(lambda: collector.requests))[0].target == target
 
 
 def test_only_tracing_needs_the_extra():

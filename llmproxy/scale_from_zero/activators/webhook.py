@@ -3,23 +3,27 @@
 import asyncio
 import re
 import ssl
-from contextlib import suppress
 from typing import Annotated
 
 import httpx
 from pydantic import AfterValidator, SecretStr
 
+from llmproxy.config.urls import parse_http_url
 from llmproxy.config.values import Duration, Key
 from llmproxy.scale_from_zero.activators.contract import ActivationError, Site
 
 
 def _check_url(secret: SecretStr) -> SecretStr:
     text = secret.get_secret_value().strip()
-    with suppress(httpx.InvalidURL, ValueError):
-        url = httpx.URL(text)
-        if url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 65536:
-            return SecretStr(text)
-    raise ValueError("must be a URL that begins with http:// or https://")
+    try:
+        parse_http_url(text)
+    except ValueError as error:
+        raise ValueError(f"must be a URL; {error}") from None
+    try:
+        httpx.URL(text)  # httpx sends the request, and is stricter about hosts than yarl.
+    except (httpx.InvalidURL, ValueError):
+        raise ValueError("must be a URL; correct its host, and remove any control character") from None
+    return SecretStr(text)
 
 
 Url = Annotated[SecretStr, AfterValidator(_check_url)]
