@@ -9,7 +9,7 @@ from llmproxy.fleet.spec import EndpointSpec
 
 @dataclass(frozen=True)
 class DiscoveryFailure:
-    """A look-up that gave no answer. The last good set stays, and the reason is counted and logged."""
+    """A look-up gave no answer. The last good set stays, and the reason is counted and logged."""
 
     reason: str
 

@@ -3,20 +3,20 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator
 
 from llmproxy.config.values import Address, Duration, parse_address
 from llmproxy.discovery.contract import DiscoveryFailure
 from llmproxy.discovery.entries import Labels, Port, Scheme
-from llmproxy.discovery.polling import Reading, poll
+from llmproxy.discovery.polling import PollResult, poll
 from llmproxy.discovery.resolver import Answer, Resolver, as_address, local_addresses
 from llmproxy.discovery.urls import parse_host
 from llmproxy.fleet.spec import EndpointSpec, authority
 
 _FAMILIES = ("A", "AAAA")
-_SHORTEST_TTL = 1.0  # a TTL of 0 must not become a busy loop
+_SHORTEST_TTL = 1.0  # A TTL of 0 must not become a busy loop.
 _TARGETS_AT_ONCE = 16
 
 Record = Annotated[
@@ -56,7 +56,7 @@ class DnsDiscovery:
         return f"dns {authority(self.name, self.port)}" if self.port else f"dns SRV {self.name}"
 
     def watch(self) -> AsyncIterator[Sequence[EndpointSpec] | DiscoveryFailure]:
-        return poll(_Lookups(self).read)
+        return poll(_Poller(self).read)
 
 
 def _nameserver(text: str) -> Address:
@@ -67,9 +67,15 @@ def _nameserver(text: str) -> Address:
     raise ValueError(f"the name server {text!r} is not an IP address; write 10.0.0.2 or 127.0.0.1:5353")
 
 
+class _Target(NamedTuple):
+    address: str
+    port: int
+    dns_name: str  # The address was found under this name, which its certificate must match.
+
+
 @dataclass
-class _Round:
-    """What one look-up has learnt so far."""
+class _Lookup:
+    """Collects what the queries of one look-up have learnt so far."""
 
     resolver: Resolver
     ttl: float
@@ -77,33 +83,37 @@ class _Round:
     failure: str = ""
 
 
-class _Lookups:
+class _Poller:
     """Remembers each query's last records, so that a query that fails takes no endpoint away."""
 
     def __init__(self, source: DnsDiscovery) -> None:
         self._source = source
-        self._known: dict[tuple[str, str], Answer] = {}
-        self._full_name = ""  # the name, with its search domain, that last had records
+        self._last_answers: dict[tuple[str, str], Answer] = {}  # The keys are a name and a kind of record.
+        self._last_full_name = ""  # This name, with its search domain, was the last to have records.
 
-    async def read(self) -> Reading:
+    async def read(self) -> PollResult:
         source = self._source
-        if source.port and (local := await self._without_dns()):
-            return Reading(source.refresh, self._specs((each, source.port, source.name) for each in local))
+        is_srv = not source.port
+        if not is_srv and (addresses := await self._addresses_without_dns()):
+            targets = [_Target(address, source.port, source.name) for address in addresses]
+            return PollResult(source.refresh, self._specs(targets))
         try:
-            current = _Round(await asyncio.to_thread(Resolver, source.nameservers), source.refresh)
+            resolver = await asyncio.to_thread(Resolver, source.nameservers)
         except ValueError as error:
-            return Reading(source.refresh, failure=str(error))
-        found = await self._search(current)
-        if source.port:
-            places = [(record.address, source.port, source.name) for record in found]
+            return PollResult(source.refresh, failure=str(error))
+        lookup = _Lookup(resolver, ttl=source.refresh)
+        records = await self._search(lookup)
+        if is_srv:
+            targets = await self._resolve_srv(lookup, records)
         else:
-            places = await self._follow(current, found)
-        # After a failure, a query that was not reached may still need its records next time.
-        self._known = current.answers if places or not current.failure else self._known
-        valid_for = min(source.refresh, max(current.ttl, _SHORTEST_TTL))
-        return Reading(valid_for, self._specs(places), current.failure)
+            targets = [_Target(record.address, source.port, source.name) for record in records]
+        # A look-up that failed outright may not have reached every query, so the old answers are kept.
+        if targets or not lookup.failure:
+            self._last_answers = lookup.answers
+        valid_for = min(source.refresh, max(lookup.ttl, _SHORTEST_TTL))
+        return PollResult(valid_for, self._specs(targets), lookup.failure)
 
-    async def _without_dns(self) -> list[str]:
+    async def _addresses_without_dns(self) -> list[str]:
         source = self._source
         if as_address(source.name):
             return [source.name]
@@ -111,25 +121,28 @@ class _Lookups:
             return []
         return await asyncio.to_thread(local_addresses, source.name, source.kinds)
 
-    async def _search(self, current: _Round) -> list[Any]:
+    async def _search(self, lookup: _Lookup) -> list[Any]:
         """Tries each search domain until one has records."""
-        failure, gone = "", False
-        for name in current.resolver.candidates(self._source.name):
-            answers = await current.resolver.ask(name, self._source.kinds)
-            records, failed = self._merge(current, name, answers)
-            if records or (failed and name == self._full_name):
-                # A passing failure must not send requests to a namesake in a later search domain.
-                self._full_name, current.failure = name, failed
+        first_failure = ""
+        last_name_is_gone = False
+        for name in lookup.resolver.candidates(self._source.name):
+            answers = await lookup.resolver.query(name, self._source.kinds)
+            records, failure = self._fresh_or_stale(lookup, name, answers)
+            had_records = name == self._last_full_name
+            # A passing failure ends the search too, or requests could go to a namesake in a later domain.
+            if records or (failure and had_records):
+                self._last_full_name = name
+                lookup.failure = failure
                 return records
-            failure = failure or failed
-            gone = gone or name == self._full_name
+            first_failure = first_failure or failure
+            last_name_is_gone = last_name_is_gone or had_records
             if all(answer.timed_out for answer in answers.values()):
                 break
         # Once the name that had the records has none, failures in other domains say nothing about it.
-        current.failure = "" if gone else failure
+        lookup.failure = "" if last_name_is_gone else first_failure
         return []
 
-    async def _follow(self, current: _Round, services: list[Any]) -> list[tuple[str, int, str]]:
+    async def _resolve_srv(self, lookup: _Lookup, services: list[Any]) -> list[_Target]:
         """Finds the addresses of SRV targets. The target `.` means that there is no such service."""
         ports: dict[str, set[int]] = {}
         for service in services:
@@ -137,42 +150,45 @@ class _Lookups:
                 ports.setdefault(str(service.target).lower(), set()).add(service.port)
         slots = asyncio.Semaphore(_TARGETS_AT_ONCE)
 
-        async def follow(target: str) -> list[tuple[str, int, str]]:
+        async def resolve(name: str) -> list[_Target]:
             async with slots:
-                records, failed = self._merge(current, target, await current.resolver.ask(target, _FAMILIES))
-            current.failure = current.failure or failed
-            return [(record.address, port, target) for record in records for port in ports[target]]
+                answers = await lookup.resolver.query(name, _FAMILIES)
+            records, failure = self._fresh_or_stale(lookup, name, answers)
+            lookup.failure = lookup.failure or failure
+            return [_Target(record.address, port, name) for record in records for port in ports[name]]
 
-        return [place for places in await asyncio.gather(*map(follow, ports)) for place in places]
+        return [target for targets in await asyncio.gather(*map(resolve, ports)) for target in targets]
 
-    def _merge(self, current: _Round, name: str, answers: dict[str, Answer]) -> tuple[list[Any], str]:
-        """Gives a name's records, the remembered ones standing in for a failed query, and any failure."""
+    def _fresh_or_stale(
+        self, lookup: _Lookup, name: str, answers: dict[str, Answer]
+    ) -> tuple[list[Any], str]:
+        """Gives a name's records and the first failure. A query that failed gives its last records."""
         records: list[Any] = []
         failure = ""
-        answered = any(answer.records for answer in answers.values())
+        any_has_records = any(answer.records for answer in answers.values())
         for kind, answer in answers.items():
-            usable = self._known.get((name, kind), answer) if answer.failure else answer
-            # A family that had no records and fails beside one that works costs nothing: it is no news.
-            if answer.failure and (usable.records or not answered):
+            usable = self._last_answers.get((name, kind), answer) if answer.failure else answer
+            # A family's failure is not reported if it had no records before and the other family has some.
+            if answer.failure and (usable.records or not any_has_records):
                 failure = failure or answer.failure
             if usable.records:
-                current.answers[name, kind] = usable
+                lookup.answers[name, kind] = usable
                 records += usable.records
-            current.ttl = min(current.ttl, answer.ttl)
+            lookup.ttl = min(lookup.ttl, answer.ttl)
         return records, failure
 
-    def _specs(self, places: Iterable[tuple[str, int, str]]) -> Sequence[EndpointSpec]:
+    def _specs(self, targets: Iterable[_Target]) -> Sequence[EndpointSpec]:
         source = self._source
-        # Sorted, because servers shuffle their records and that is no change.
-        names = {(host, port): name.rstrip(".") for host, port, name in sorted(places)}
+        # Servers shuffle their records, so they are sorted here, or every look-up would seem a change.
+        names = {(address, port): dns_name.rstrip(".") for address, port, dns_name in sorted(targets)}
         return tuple(
             EndpointSpec(
-                host,
+                address,
                 port,
-                authority(host, port),
+                authority(address, port),
                 tls=source.tls,
                 labels=source.labels,
-                server_name="" if name == host else name,
+                server_name="" if dns_name == address else dns_name,
             )
-            for (host, port), name in names.items()
+            for (address, port), dns_name in names.items()
         )

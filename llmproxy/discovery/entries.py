@@ -34,7 +34,8 @@ class Entry(Section):
     @classmethod
     def _from_url(cls, value: object) -> object:
         if isinstance(value, str):
-            parse_endpoint(value)  # here, so that the error does not point at a `url` key that nobody wrote
+            # The URL is checked here too, so that an error does not point at a `url` key that nobody wrote.
+            parse_endpoint(value)
             return {"url": value}
         if not isinstance(value, Mapping | Entry):
             raise ValueError("write a URL such as http://gpu-1:8000, or a mapping of url, name and labels")
@@ -42,13 +43,13 @@ class Entry(Section):
 
     @field_validator("url")
     @classmethod
-    def _is_url(cls, url: str) -> str:
+    def _check_url(cls, url: str) -> str:
         parse_endpoint(url)
         return url
 
     @field_validator("name")
     @classmethod
-    def _fits_a_header(cls, name: str | None) -> str | None:
+    def _check_name(cls, name: str | None) -> str | None:
         if name and not (name.isascii() and name.isprintable() and len(name) <= 253):
             raise ValueError("a name is sent in HTTP headers; use at most 253 printable ASCII characters")
         return name and name.strip()

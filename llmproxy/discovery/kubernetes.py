@@ -10,7 +10,7 @@ from llmproxy.discovery.entries import Port, Scheme
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.kubernetes.api import Json, KubernetesApi
 from llmproxy.kubernetes.errors import KubernetesError
-from llmproxy.kubernetes.mirror import Mirror
+from llmproxy.kubernetes.reflector import Reflector
 
 _VLLM_PORT = 8000
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
@@ -51,20 +51,22 @@ class KubernetesDiscovery:
 
     async def watch(self) -> AsyncIterator[Sequence[EndpointSpec] | DiscoveryFailure]:
         api = KubernetesApi(self.kubeconfig, self.context)
-        pods = Mirror(api, "pods", self.namespace, self.selector, self._endpoints)
+        pods = Reflector(api, "pods", self.namespace, self.selector, self._endpoints)
         reported = None
         async with aclosing(pods.follow()) as updates:
             async for update in updates:
                 if isinstance(update, KubernetesError):
-                    reported = None
+                    reported = None  # The next set is yielded even if unchanged, to show the recovery.
                     yield DiscoveryFailure(str(update))
                 elif update != reported:
                     reported = update
                     yield tuple(spec for name in sorted(update) for spec in update[name])
 
     def _endpoints(self, pod: Json) -> Sequence[EndpointSpec] | None:
-        """Made from the one pod alone, so the order of events cannot matter."""
-        metadata, spec, status = pod["metadata"], pod.get("spec") or {}, pod.get("status") or {}
+        """A pod's endpoints depend on nothing but that pod, so the order of events cannot matter."""
+        metadata = pod["metadata"]
+        spec = pod.get("spec") or {}
+        status = pod.get("status") or {}
         ready = any(
             each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions") or ()
         )

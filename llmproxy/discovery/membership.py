@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 
 class _Source:
     def __init__(self, config: object, discovery: Discovery) -> None:
-        self.config, self.discovery = config, discovery
+        self.config = config
+        self.discovery = discovery
         self.specs: Sequence[EndpointSpec] = ()
         self.failure = ""
         self.tried = asyncio.Event()
@@ -26,13 +27,16 @@ class Membership:
     def __init__(
         self, pool: str, on_change: Callable[[list[EndpointSpec]], None], on_failure: Callable[[], None]
     ) -> None:
-        self._pool, self._on_change, self._on_failure = pool, on_change, on_failure
+        self._pool = pool
+        self._on_change = on_change
+        self._on_failure = on_failure
         self._sources: list[_Source] = []
         self._replaced: list[_Source] = []
 
     def set_sources(self, sources: Sequence[tuple[object, Discovery]]) -> None:
-        """Each comes with its config. One whose config is as before keeps running, with its last good set."""
-        earlier, self._sources = self._sources, []
+        """Takes each source with its config. A source whose config is unchanged keeps running."""
+        earlier = self._sources
+        self._sources = []
         for config, discovery in sources:
             source = next((source for source in earlier if source.config == config), None)
             if source:
@@ -52,6 +56,7 @@ class Membership:
         self._publish()
 
     async def first_tried(self) -> None:
+        """Returns when every source has given its first set or its first failure."""
         for source in self._sources:
             await source.tried.wait()
 
@@ -59,11 +64,12 @@ class Membership:
         try:
             async for found in source.discovery.watch():
                 if isinstance(found, DiscoveryFailure):
-                    self._failed(source, found.reason)
+                    self._record_failure(source, found.reason)
                 else:
                     if source.failure:
                         log.info("Discovery of pool %s works again (%s)", self._pool, source.discovery)
-                    source.specs, source.failure = found, ""
+                    source.specs = found
+                    source.failure = ""
                     self._publish()
                 source.tried.set()
         except Exception:
@@ -72,7 +78,7 @@ class Membership:
         finally:
             source.tried.set()
 
-    def _failed(self, source: _Source, reason: str) -> None:
+    def _record_failure(self, source: _Source, reason: str) -> None:
         self._on_failure()
         if reason != source.failure:
             kept = (
@@ -82,14 +88,18 @@ class Membership:
         source.failure = reason
 
     def _publish(self) -> None:
-        """Of several with one URL the first counts. Names are made unique."""
+        """Merges the sources. The first endpoint with a URL wins, and a repeated name gains its address."""
         by_url: dict[str, EndpointSpec] = {}
         names = set()
-        for found in (spec for source in (*self._replaced, *self._sources) for spec in source.specs):
-            if found.url not in by_url:
-                unique = f"{found.name}@{authority(found.host, found.port)}{found.path}"
-                spec = by_url[found.url] = replace(found, name=unique) if found.name in names else found
-                names.add(spec.name)
+        for source in (*self._replaced, *self._sources):
+            for spec in source.specs:
+                if spec.url in by_url:
+                    continue
+                name = spec.name
+                if name in names:
+                    name = f"{name}@{authority(spec.host, spec.port)}{spec.path}"
+                names.add(name)
+                by_url[spec.url] = replace(spec, name=name)
         self._on_change(list(by_url.values()))
 
     async def close(self) -> None:

@@ -9,30 +9,33 @@ from llmproxy.fleet.spec import EndpointSpec
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One look-up. It has both endpoints and a failure when only a part of it failed."""
+class PollResult:
+    """A result has both endpoints and a failure when only a part of the look-up failed."""
 
-    valid_for: float
+    valid_for: float  # The next look-up comes after this many seconds.
     specs: Sequence[EndpointSpec] = ()
     failure: str = ""
 
 
 async def poll(
-    read: Callable[[], Awaitable[Reading]],
+    read: Callable[[], Awaitable[PollResult]],
 ) -> AsyncIterator[Sequence[EndpointSpec] | DiscoveryFailure]:
     reported: Sequence[EndpointSpec] | None = None
-    failing = was_empty = False
+    failing = False
+    was_empty = False
     while True:
-        reading = await read()
-        empty = not reading.specs and not reading.failure
+        result = await read()
+        empty = not result.specs and not result.failure
         # A file is empty for a moment while it is rewritten, and so is a name while its zone reloads.
-        believed = bool(reading.specs) or (empty and (was_empty or not reported))
-        recovered = failing and not reading.failure
-        if believed and (reading.specs != reported or recovered):
-            reported, failing = reading.specs, False
-            yield reading.specs
-        if reading.failure:
+        # So endpoints are all removed only when two results in a row are empty.
+        confirmed_empty = empty and (was_empty or not reported)
+        recovered = failing and not result.failure
+        if (result.specs or confirmed_empty) and (result.specs != reported or recovered):
+            reported = result.specs
+            failing = False
+            yield result.specs
+        if result.failure:
             failing = True
-            yield DiscoveryFailure(reading.failure)
+            yield DiscoveryFailure(result.failure)
         was_empty = empty
-        await asyncio.sleep(reading.valid_for)
+        await asyncio.sleep(result.valid_for)

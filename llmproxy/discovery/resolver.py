@@ -24,7 +24,7 @@ RESOLV_CONF = Path("/etc/resolv.conf")
 HOSTS = Path("/etc/hosts")
 SERVER_TIMEOUT = 2.0
 QUERY_TIMEOUT = 5.0
-# Some networks drop AAAA queries, which must not hold up every answer for A.
+# Some networks drop AAAA queries, so once one family has answered, the other gets only this long.
 OTHER_FAMILY_WAIT = 1.0
 
 
@@ -50,7 +50,7 @@ class Resolver:
             self._client.domain = dns.name.root
 
     def candidates(self, name: str) -> list[str]:
-        """The full names to try, in the order that resolv.conf(5) gives."""
+        """Gives the full names to try, in the order that resolv.conf(5) gives."""
         if name.endswith("."):
             return [name]
         domains = self._client.search or [self._client.domain]
@@ -58,37 +58,39 @@ class Resolver:
         ndots = 1 if self._client.ndots is None else self._client.ndots
         return [f"{name}.", *searched] if name.count(".") >= ndots else [*searched, f"{name}."]
 
-    async def ask(self, name: str, kinds: Sequence[str]) -> dict[str, Answer]:
-        """Asks for each kind of record at once."""
-        tasks = {kind: asyncio.create_task(self._ask(name, kind)) for kind in kinds}
+    async def query(self, name: str, kinds: Sequence[str]) -> dict[str, Answer]:
+        """Asks for all kinds of record concurrently, and gives the answers by kind."""
+        tasks = {kind: asyncio.create_task(self._query_one(name, kind)) for kind in kinds}
         try:
             done, pending = await asyncio.wait(tasks.values(), return_when=asyncio.FIRST_COMPLETED)
             if pending:
                 answered = any(not task.result().failure for task in done)
                 await asyncio.wait(pending, timeout=OTHER_FAMILY_WAIT if answered else None)
-            return {kind: task.result() if task.done() else _late(name, kind) for kind, task in tasks.items()}
+            return {
+                kind: task.result() if task.done() else _timed_out(name, kind) for kind, task in tasks.items()
+            }
         finally:
             for task in tasks.values():
                 task.cancel()
 
-    async def _ask(self, name: str, kind: str) -> Answer:
+    async def _query_one(self, name: str, kind: str) -> Answer:
         try:
             answer = await self._client.resolve(name, kind, search=False)
         except (dns.resolver.NXDOMAIN, dns.resolver.NoAnswer):
             return Answer()
         except dns.exception.Timeout:
-            return _late(name, kind)
+            return _timed_out(name, kind)
         except (dns.exception.DNSException, OSError) as error:
             return Answer(failure=f"the {kind} query for {name} failed: {error}")
         return Answer(tuple(answer), answer.chaining_result.minimum_ttl)
 
 
-def _late(name: str, kind: str) -> Answer:
+def _timed_out(name: str, kind: str) -> Answer:
     return Answer(failure=f"the {kind} query for {name} timed out; check the name servers", timed_out=True)
 
 
 def local_addresses(name: str, kinds: Sequence[str]) -> list[str]:
-    """What the hosts file says of a name. Blocks."""
+    """Gives the addresses that the hosts file has for a name. It blocks."""
     name = name.rstrip(".")
     try:
         lines = HOSTS.read_text(errors="replace").lower().splitlines()

@@ -1,7 +1,7 @@
 """Requests to the Kubernetes API.
 
-Each request has a connection of its own. They are rare, so that costs little, and it leaves nothing to
-close, no stale connection to trip over, and no old certificate in use.
+Each request has a connection of its own. Requests are rare, so that costs little, and in return no idle
+connection can go stale or keep an expired certificate in use.
 """
 
 import asyncio
@@ -34,7 +34,7 @@ Query = Mapping[str, str | int]
 
 
 class KubernetesApi:
-    """Reads and starts nothing until it is first used. Every method raises KubernetesError."""
+    """Credentials are loaded at the first call. Every method reports a failure as KubernetesError."""
 
     def __init__(self, kubeconfig: Path | None = None, context: str | None = None) -> None:
         self._kubeconfig = kubeconfig
@@ -43,17 +43,17 @@ class KubernetesApi:
         self._loading = asyncio.Lock()
 
     async def namespace(self) -> str:
-        """The pod's own namespace, or that of the kubeconfig's context."""
+        """Gives the pod's own namespace, or that of the kubeconfig's context."""
         return (await self._credentials()).namespace
 
     async def get(self, path: str, query: Query | None = None) -> Json:
         async with self._request("GET", path, query, REPLY_TIMEOUT) as response:
-            return _decode(await _body(response))
+            return _parse_object(await _read_body(response))
 
     async def patch(self, path: str, changes: Json) -> Json:
         """Applies a JSON merge patch and gives the new object."""
         async with self._request("PATCH", path, None, REPLY_TIMEOUT, orjson.dumps(changes)) as response:
-            return _decode(await _body(response))
+            return _parse_object(await _read_body(response))
 
     async def watch(self, path: str, query: Query) -> AsyncGenerator[list[Json]]:
         """Yields the events that arrived together, until the server ends the watch. ERROR events raise."""
@@ -61,46 +61,53 @@ class KubernetesApi:
         pending = bytearray()
         async with self._request("GET", path, query, WATCH_SECONDS + WATCH_GRACE) as response:
             async for chunk in response.aiter_bytes():
-                _append(pending, chunk)
+                _append_bounded(pending, chunk)
                 if b"\n" in chunk:
                     *lines, pending = pending.split(b"\n")
-                    yield [_event(line, path) for line in lines if line.strip()]
+                    yield [_parse_event(line, path) for line in lines if line.strip()]
         if pending.strip():
-            yield [_event(pending, path)]
+            yield [_parse_event(pending, path)]
 
     async def _credentials(self) -> Credentials:
         async with self._loading:
-            if self._cached is None or self._cached.good_until <= time.time():
+            if self._cached is None or self._cached.expires_at <= time.time():
                 self._cached = await load_credentials(self._kubeconfig, self._context)
             return self._cached
 
     @asynccontextmanager
     async def _request(
-        self, method: str, path: str, query: Query | None, silence: float, body: bytes | None = None
+        self, method: str, path: str, query: Query | None, read_timeout: float, body: bytes | None = None
     ) -> AsyncIterator[httpx.Response]:
+        """Sends the request, and after a 401 sends it once more with fresh credentials."""
         for last_try in (False, True):
             credentials = await self._credentials()
-            async with _send(credentials, method, path, query, silence, body) as response:
+            async with _send(credentials, method, path, query, read_timeout, body) as response:
                 if response.is_success:
                     yield response
                     return
                 if response.status_code == 401:
-                    self._cached = None  # the token may have rotated since it was read
+                    self._cached = None  # The token may have rotated since it was read.
                 if response.status_code != 401 or last_try:
-                    raise _refusal(f"{method} {path}", response.status_code, _reason(await _body(response)))
+                    message = _error_message(await _read_body(response))
+                    raise _status_error(f"{method} {path}", response.status_code, message)
 
 
 @asynccontextmanager
 async def _send(
-    credentials: Credentials, method: str, path: str, query: Query | None, silence: float, body: bytes | None
+    credentials: Credentials,
+    method: str,
+    path: str,
+    query: Query | None,
+    read_timeout: float,
+    body: bytes | None,
 ) -> AsyncIterator[httpx.Response]:
     cluster = credentials.cluster
     headers = {"Content-Type": "application/merge-patch+json"} if body else {}
     if credentials.token:
         headers["Authorization"] = f"Bearer {credentials.token}"
     extensions = {"sni_hostname": cluster.tls_server_name} if cluster.tls_server_name else {}
-    # In a thread, because the first client imports its transport.
-    client = await asyncio.to_thread(_client, credentials, silence)
+    # The client is made in a thread, because the first one imports its transport, which blocks.
+    client = await asyncio.to_thread(_new_client, credentials, read_timeout)
     where = f"the Kubernetes API at {client.base_url.netloc.decode()}"
     try:
         async with (
@@ -111,21 +118,20 @@ async def _send(
         ):
             yield reply
     except httpx.ReadTimeout:
-        raise KubernetesError(f"{where} was silent for {silence:g} s") from None
+        raise KubernetesError(f"{where} was silent for {read_timeout:g} s") from None
     except (httpx.HTTPError, OSError) as error:
-        raise KubernetesError(
-            f"the connection to {where} failed: {str(error) or type(error).__name__}"
-        ) from None
+        cause = str(error) or type(error).__name__
+        raise KubernetesError(f"the connection to {where} failed: {cause}") from None
 
 
-def _client(credentials: Credentials, silence: float) -> httpx.AsyncClient:
+def _new_client(credentials: Credentials, read_timeout: float) -> httpx.AsyncClient:
     server = credentials.cluster.server
     try:
         return httpx.AsyncClient(
             base_url=server if "://" in server else f"https://{server}",
             headers={"Accept": "application/json", "User-Agent": "llmproxy"},
             verify=credentials.tls,
-            timeout=httpx.Timeout(silence, connect=CONNECT_TIMEOUT),
+            timeout=httpx.Timeout(read_timeout, connect=CONNECT_TIMEOUT),
             # A pod's HTTPS_PROXY is meant for the internet, and would not reach the cluster's own API.
             trust_env=False,
             proxy=credentials.cluster.proxy_url or None,
@@ -134,20 +140,20 @@ def _client(credentials: Credentials, silence: float) -> httpx.AsyncClient:
         raise KubernetesError("the kubeconfig's server or proxy-url is not an HTTP or HTTPS URL") from None
 
 
-def _append(buffer: bytearray, chunk: bytes) -> None:
+def _append_bounded(buffer: bytearray, chunk: bytes) -> None:
     buffer += chunk
     if len(buffer) > MAX_OBJECT_BYTES:
         raise KubernetesError(f"the Kubernetes API sent an object of more than {MAX_OBJECT_BYTES} bytes")
 
 
-async def _body(response: httpx.Response) -> bytearray:
+async def _read_body(response: httpx.Response) -> bytearray:
     body = bytearray()
     async for chunk in response.aiter_bytes():
-        _append(body, chunk)
+        _append_bounded(body, chunk)
     return body
 
 
-def _decode(data: bytearray) -> Json:
+def _parse_object(data: bytearray) -> Json:
     try:
         value = orjson.loads(data)
     except orjson.JSONDecodeError:
@@ -157,22 +163,21 @@ def _decode(data: bytearray) -> Json:
     return value
 
 
-def _event(line: bytearray, path: str) -> Json:
-    event = _decode(line)
+def _parse_event(line: bytearray, path: str) -> Json:
+    event = _parse_object(line)
     if event.get("type") == "ERROR" and isinstance(status := event.get("object"), dict):
-        raise _refusal(f"the watch of {path}", status.get("code"), str(status.get("message")))
+        raise _status_error(f"the watch of {path}", status.get("code"), str(status.get("message")))
     return event
 
 
-def _reason(body: bytearray) -> str:
+def _error_message(body: bytearray) -> str:
     try:
-        return str(_decode(body).get("message", ""))
+        return str(_parse_object(body).get("message", ""))
     except KubernetesError:
         return body[:200].decode(errors="replace")
 
 
-def _refusal(what: str, status: int | None, reason: str) -> KubernetesError:
+def _status_error(request: str, status: int | None, message: str) -> KubernetesError:
+    one_line = " ".join(message.split())[:500]
     advice = f"; {_ADVICE[status]}" if status in _ADVICE else ""
-    return KubernetesError(
-        f"Kubernetes answered {what} with {status}: {' '.join(reason.split())[:500]}{advice}", status
-    )
+    return KubernetesError(f"Kubernetes answered {request} with {status}: {one_line}{advice}", status)

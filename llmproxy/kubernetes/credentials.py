@@ -1,4 +1,4 @@
-"""Turns a cluster and a user into what a request needs: a TLS context and a token, good for a while."""
+"""Turns a cluster and a user into what a request needs: a TLS context, a token and their expiry."""
 
 import asyncio
 import base64
@@ -17,9 +17,9 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
 from llmproxy.kubernetes.errors import KubernetesError
-from llmproxy.kubernetes.kubeconfig import Cluster, ExecPlugin, Settings, find_settings
+from llmproxy.kubernetes.kubeconfig import Cluster, ExecPlugin, Settings, User, find_settings
 
-# The kubelet replaces a token at least two minutes before it expires.
+# The kubelet replaces a token at least two minutes before it expires, so a minute is soon enough.
 REREAD_AFTER = 60.0
 EXEC_TIMEOUT = 30.0
 _EXPIRY_MARGIN = 10.0
@@ -31,10 +31,10 @@ class Credentials:
     namespace: str
     tls: ssl.SSLContext
     token: str = field(repr=False)
-    good_until: float  # on the wall clock, in which exec plugins state their expiry
+    expires_at: float  # This is wall-clock time, because exec plugins state their expiry in it.
 
 
-class _Issued(BaseModel):
+class _ExecStatus(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel)
 
     token: str = ""
@@ -44,7 +44,7 @@ class _Issued(BaseModel):
 
 
 class _ExecCredential(BaseModel):
-    status: _Issued
+    status: _ExecStatus
 
 
 async def load_credentials(kubeconfig: Path | None, context: str | None) -> Credentials:
@@ -60,45 +60,54 @@ async def load_credentials(kubeconfig: Path | None, context: str | None) -> Cred
         raise KubernetesError(f"cannot read the Kubernetes credentials: {error}") from None
 
 
-def _assemble(settings: Settings, issued: _Issued | None) -> Credentials:
+def _assemble(settings: Settings, issued: _ExecStatus | None) -> Credentials:
+    """Combines the kubeconfig with what its exec plugin issued, if it has one. It blocks."""
     user = settings.user
     if issued:
-        token, certificate, key = issued.token, issued.client_certificate_data, issued.client_key_data
+        token = issued.token.strip()
         expiry = issued.expiration_timestamp
-        good_until = expiry.timestamp() - _EXPIRY_MARGIN if expiry else math.inf
+        expires_at = expiry.timestamp() - _EXPIRY_MARGIN if expiry else math.inf
     else:
-        token = _text(user.token_file) or user.token
-        certificate, key = "", ""
-        good_until = time.time() + REREAD_AFTER
-    token = token.strip()
+        token = (_read_if_set(user.token_file) or user.token).strip()
+        expires_at = time.time() + REREAD_AFTER
     if not (token.isascii() and token.isprintable()):
         raise KubernetesError("the Kubernetes token has characters that no HTTP header can carry; replace it")
-    tls = _trust(settings.cluster)
-    if certificate := certificate or user.client_certificate_data or _text(user.client_certificate):
-        key = key or user.client_key_data or _text(user.client_key)
-        # `ssl` loads a key only from a file. This one is private to us, and gone at once.
-        with tempfile.NamedTemporaryFile("w") as file:
-            file.write(f"{certificate}\n{key}")
-            file.flush()
-            tls.load_cert_chain(file.name, password="")  # with no password OpenSSL would prompt for one
-    return Credentials(settings.cluster, settings.namespace, tls, token, good_until)
+    tls = _tls_context(settings.cluster)
+    _load_client_certificate(tls, user, issued or _ExecStatus())
+    return Credentials(settings.cluster, settings.namespace, tls, token, expires_at)
 
 
-def _text(path: str) -> str:
+def _load_client_certificate(tls: ssl.SSLContext, user: User, issued: _ExecStatus) -> None:
+    certificate = (
+        issued.client_certificate_data
+        or user.client_certificate_data
+        or _read_if_set(user.client_certificate)
+    )
+    if not certificate:
+        return
+    key = issued.client_key_data or user.client_key_data or _read_if_set(user.client_key)
+    # `ssl` loads a key only from a file. Only our user can read this one, and it is deleted at once.
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.write(f"{certificate}\n{key}")
+        file.flush()
+        tls.load_cert_chain(file.name, password="")  # Without a password, OpenSSL would prompt for one.
+
+
+def _read_if_set(path: str) -> str:
     return Path(path).read_text() if path else ""
 
 
-def _authority(cluster: Cluster) -> str:
-    return cluster.certificate_authority_data or _text(cluster.certificate_authority)
+def _ca_certificates(cluster: Cluster) -> str:
+    return cluster.certificate_authority_data or _read_if_set(cluster.certificate_authority)
 
 
-def _trust(cluster: Cluster) -> ssl.SSLContext:
-    # Not create_default_context: from Python 3.13 its strict mode refuses the CAs of many older clusters.
+def _tls_context(cluster: Cluster) -> ssl.SSLContext:
+    # From Python 3.13, `create_default_context` is strict and refuses the CAs of many older clusters.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if cluster.insecure_skip_tls_verify:
         tls.check_hostname = False
         tls.verify_mode = ssl.CERT_NONE
-    elif authority := _authority(cluster):
+    elif authority := _ca_certificates(cluster):
         tls.load_verify_locations(cadata=authority)
     else:
         tls.load_default_certs()
@@ -108,7 +117,7 @@ def _trust(cluster: Cluster) -> ssl.SSLContext:
 def _plugin_environment(plugin: ExecPlugin, cluster: Cluster) -> dict[str, str]:
     spec: dict[str, object] = {"interactive": False}
     if plugin.provide_cluster_info:
-        authority = base64.b64encode(_authority(cluster).encode()).decode()
+        authority = base64.b64encode(_ca_certificates(cluster).encode()).decode()
         spec["cluster"] = {"server": cluster.server, "certificate-authority-data": authority}
     info = orjson.dumps({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}).decode()
     return {
@@ -118,7 +127,7 @@ def _plugin_environment(plugin: ExecPlugin, cluster: Cluster) -> dict[str, str]:
     }
 
 
-async def _run_plugin(plugin: ExecPlugin, cluster: Cluster) -> _Issued:
+async def _run_plugin(plugin: ExecPlugin, cluster: Cluster) -> _ExecStatus:
     what = f"the kubeconfig's exec plugin {plugin.command}"
     environment = await asyncio.to_thread(_plugin_environment, plugin, cluster)
     try:
@@ -134,7 +143,7 @@ async def _run_plugin(plugin: ExecPlugin, cluster: Cluster) -> _Issued:
     except OSError as error:
         raise KubernetesError(f"{what} cannot be run ({error.strerror}); install it") from None
     try:
-        output, complaint = await asyncio.wait_for(process.communicate(), EXEC_TIMEOUT)
+        output, errors = await asyncio.wait_for(process.communicate(), EXEC_TIMEOUT)
     except TimeoutError:
         raise KubernetesError(f"{what} took over {EXEC_TIMEOUT:g} s; does it wait for a login?") from None
     finally:
@@ -143,8 +152,8 @@ async def _run_plugin(plugin: ExecPlugin, cluster: Cluster) -> _Issued:
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
     if process.returncode:
-        said = " ".join(complaint.decode(errors="replace").split())[-300:]
-        raise KubernetesError(f"{what} exited with {process.returncode}: {said}")
+        stderr_tail = " ".join(errors.decode(errors="replace").split())[-300:]
+        raise KubernetesError(f"{what} exited with {process.returncode}: {stderr_tail}")
     try:
         return _ExecCredential.model_validate_json(output).status
     except ValidationError:

@@ -14,24 +14,26 @@ from llmproxy.kubernetes.errors import KubernetesError
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
-def _beside_kubeconfig(path: str, info: ValidationInfo) -> str:
+def _resolve_path(path: str, info: ValidationInfo) -> str:
+    """A path is relative to the folder of its kubeconfig, which is the context of the validation."""
     return str(info.context / path) if path and isinstance(info.context, Path) else path
 
 
-def _program(command: str, info: ValidationInfo) -> str:
-    return _beside_kubeconfig(command, info) if "/" in command else command
+def _resolve_command(command: str, info: ValidationInfo) -> str:
+    """A bare name is left to be found on PATH, as kubectl leaves it."""
+    return _resolve_path(command, info) if "/" in command else command
 
 
-_File = Annotated[str, AfterValidator(_beside_kubeconfig)]
+_File = Annotated[str, AfterValidator(_resolve_path)]
 
 
-class _Part(BaseModel):
+class _Section(BaseModel):
     model_config = ConfigDict(
         alias_generator=lambda name: name.replace("_", "-"), populate_by_name=True, coerce_numbers_to_str=True
     )
 
 
-class Cluster(_Part):
+class Cluster(_Section):
     server: str
     certificate_authority: _File = ""
     certificate_authority_data: Base64Str = ""
@@ -40,20 +42,20 @@ class Cluster(_Part):
     proxy_url: str = Field("", repr=False)
 
 
-class Variable(_Part):
+class Variable(_Section):
     name: str
     value: str = Field(repr=False)
 
 
-class ExecPlugin(_Part):
-    command: Annotated[str, AfterValidator(_program)]
+class ExecPlugin(_Section):
+    command: Annotated[str, AfterValidator(_resolve_command)]
     args: list[str] | None = None
     env: list[Variable] | None = None
     api_version: str = Field(alias="apiVersion")
     provide_cluster_info: bool = Field(False, alias="provideClusterInfo")
 
 
-class User(_Part):
+class User(_Section):
     token: str = Field("", repr=False)
     token_file: _File = Field("", alias="tokenFile")
     client_certificate: _File = ""
@@ -63,7 +65,7 @@ class User(_Part):
     exec: ExecPlugin | None = None
 
 
-class _Context(_Part):
+class _Context(_Section):
     cluster: str
     user: str = ""
     namespace: str = ""
@@ -77,7 +79,7 @@ class Settings:
 
 
 _Document = tuple[Path, dict[str, Any]]
-_P = TypeVar("_P", bound=_Part)
+_S = TypeVar("_S", bound=_Section)
 
 
 def find_settings(kubeconfig: Path | None, context: str | None) -> Settings:
@@ -93,15 +95,15 @@ def find_settings(kubeconfig: Path | None, context: str | None) -> Settings:
     name = context or next(filter(None, (each.get("current-context") for _, each in documents)), None)
     if not name:
         raise KubernetesError(f"{documents[0][0]} has no current-context; set `context`")
-    chosen = _named(documents, "context", name, _Context)
-    user = _named(documents, "user", chosen.user, User) if chosen.user else User.model_validate({})
-    return Settings(
-        _named(documents, "cluster", chosen.cluster, Cluster), user, chosen.namespace or "default"
-    )
+    chosen = _find_entry(documents, "context", name, _Context)
+    user = _find_entry(documents, "user", chosen.user, User) if chosen.user else User.model_validate({})
+    cluster = _find_entry(documents, "cluster", chosen.cluster, Cluster)
+    return Settings(cluster, user, chosen.namespace or "default")
 
 
 def _in_cluster() -> Settings:
-    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    host = os.environ["KUBERNETES_SERVICE_HOST"]
+    port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
     if not (SERVICE_ACCOUNT / "token").exists():
         raise KubernetesError(f"{SERVICE_ACCOUNT} has no token; set automountServiceAccountToken on the pod")
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
@@ -125,7 +127,7 @@ def _read(path: Path) -> dict[str, Any]:
     return document
 
 
-def _named(documents: Sequence[_Document], kind: str, name: str, model: type[_P]) -> _P:
+def _find_entry(documents: Sequence[_Document], kind: str, name: str, model: type[_S]) -> _S:
     """As in kubectl, the first file that has the name wins, and paths are relative to that file."""
     known = []
     for path, document in documents:
@@ -138,8 +140,8 @@ def _named(documents: Sequence[_Document], kind: str, name: str, model: type[_P]
     raise KubernetesError(f"{documents[0][0]} has no {kind} {name!r}; it has: {', '.join(known) or 'none'}")
 
 
-def _validate(body: Any, model: type[_P], path: Path, where: str) -> _P:
-    # Ignoring these would connect as somebody other than the file says.
+def _validate(body: Any, model: type[_S], path: Path, where: str) -> _S:
+    # These keys are refused, because ignoring them would connect as somebody other than the file says.
     for key in ("auth-provider", "username", "as"):
         if isinstance(body, dict) and body.get(key):
             raise KubernetesError(f"{where} has `{key}`; use a token, a client certificate or an exec plugin")

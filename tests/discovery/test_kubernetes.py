@@ -3,15 +3,15 @@ import asyncio
 import pytest
 
 from llmproxy.discovery.kubernetes import KubernetesDiscovery
-from llmproxy.kubernetes import api, mirror
+from llmproxy.kubernetes import api, reflector
 from tests.support.kubernetes_mock import mock_kubernetes, pod, write_kubeconfig
 from tests.support.waiting import eventually
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(mirror, "FIRST_PAUSE", 0.01)
-    monkeypatch.setattr(mirror, "PAGE_SIZE", 2)
+    monkeypatch.setattr(reflector, "MIN_BACKOFF", 0.01)
+    monkeypatch.setattr(reflector, "PAGE_SIZE", 2)
 
 
 @pytest.fixture
@@ -142,8 +142,8 @@ async def test_backs_off_when_only_listing_is_allowed(mock, start, monkeypatch):
     mock.refuse = lambda query: 403 if "watch" in query else None
     follower = start()
     await eventually(lambda: len(pauses) > 13)
-    assert pauses[0] <= mirror.FIRST_PAUSE
-    assert mirror.LONGEST_PAUSE / 2 <= pauses[13] <= mirror.LONGEST_PAUSE
+    assert pauses[0] <= reflector.MIN_BACKOFF
+    assert reflector.MAX_BACKOFF / 2 <= pauses[13] <= reflector.MAX_BACKOFF
     assert "RBAC" in follower.failures[0]
 
 

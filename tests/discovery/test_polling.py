@@ -1,7 +1,7 @@
 import pytest
 
 from llmproxy.discovery.contract import DiscoveryFailure
-from llmproxy.discovery.polling import Reading, poll
+from llmproxy.discovery.polling import PollResult, poll
 
 
 # A letter is a set of one endpoint, 0 is an empty set and ! is a failure.
@@ -20,7 +20,8 @@ from llmproxy.discovery.polling import Reading, poll
 )
 async def test_what_is_reported(readings, updates):
     script = [
-        Reading(0, failure="!") if each == "!" else Reading(0, tuple(each.strip("0"))) for each in readings
+        PollResult(0, failure="!") if each == "!" else PollResult(0, tuple(each.strip("0")))
+        for each in readings
     ]
 
     async def read():

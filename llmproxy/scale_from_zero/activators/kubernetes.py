@@ -11,7 +11,7 @@ from llmproxy.kubernetes.errors import KubernetesError
 from llmproxy.scale_from_zero.activators.contract import ActivationError, Site
 
 _NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
-_NOT_OURS_TO_SCALE = (403, 404)
+_FORBIDDEN_OR_MISSING = (403, 404)
 
 
 class KubernetesActivator:
@@ -28,31 +28,34 @@ class KubernetesActivator:
         for key, value in (("name", name), ("namespace", namespace)):
             if value is not None and not _NAME.fullmatch(value):
                 raise ValueError(f"{value!r} is not a {key}; write one, in lower case, digits and dashes")
-        self._name, self._kind, self._replicas, self._namespace = name, kind, replicas, namespace
+        self._name = name
+        self._kind = kind
+        self._replicas = replicas
+        self._namespace = namespace
         self._api = KubernetesApi(kubeconfig, context)
 
     async def up(self, site: Site) -> None:
-        with self._explained():
-            # Never down: someone else may have scaled it further.
-            if await self._wanted() < self._replicas:
+        with self._translated_errors():
+            # The count is only ever raised here, because an autoscaler may have set a higher one.
+            if await self._desired_replicas() < self._replicas:
                 await self._scale(self._replicas)
 
     async def down(self, site: Site) -> None:
-        with self._explained():
+        with self._translated_errors():
             await self._scale(0)
 
     async def is_up(self, site: Site) -> bool:
-        with self._explained():
+        with self._translated_errors():
             try:
-                return await self._wanted() > 0
+                return await self._desired_replicas() > 0
             except KubernetesError as error:
-                if error.status in _NOT_OURS_TO_SCALE:
+                if error.status in _FORBIDDEN_OR_MISSING:
                     return False
                 raise
 
-    async def _wanted(self) -> int:
+    async def _desired_replicas(self) -> int:
         scale = await self._api.get(await self._path())
-        return int((scale.get("spec") or {}).get("replicas", 0))  # the API leaves out a 0
+        return int((scale.get("spec") or {}).get("replicas", 0))  # The API leaves out a count of 0.
 
     async def _scale(self, replicas: int) -> None:
         await self._api.patch(await self._path(), {"spec": {"replicas": replicas}})
@@ -62,7 +65,7 @@ class KubernetesActivator:
         return f"/apis/apps/v1/namespaces/{namespace}/{self._kind.lower()}s/{self._name}/scale"
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translated_errors(self) -> Iterator[None]:
         try:
             yield
         except KubernetesError as error:

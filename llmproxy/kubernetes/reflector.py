@@ -1,4 +1,4 @@
-"""Keeps a copy of a collection up to date by listing it and then watching it."""
+"""Keeps a copy of a collection up to date by listing it and then watching it, like client-go's reflector."""
 
 import asyncio
 import random
@@ -10,16 +10,17 @@ from typing import Generic, TypeVar
 from llmproxy.kubernetes.api import Json, KubernetesApi
 from llmproxy.kubernetes.errors import KubernetesError
 
-PAGE_SIZE = 100  # small enough that parsing a page does not hold up the relay
-FIRST_PAUSE = 0.5
-LONGEST_PAUSE = 15.0
+# A page is parsed on the event loop, so it is kept small enough not to hold up the streams.
+PAGE_SIZE = 100
+MIN_BACKOFF = 0.5
+MAX_BACKOFF = 15.0
 _GONE = 410
 
 T = TypeVar("T")
 
 
-class Mirror(Generic[T]):
-    """Holds what `reduce` makes of each object, by name. Objects reduced to None are left out."""
+class Reflector(Generic[T]):
+    """Holds what `transform` makes of each object, by name. An object that it turns into None is left out."""
 
     def __init__(
         self,
@@ -27,17 +28,17 @@ class Mirror(Generic[T]):
         resource: str,
         namespace: str | None,
         selector: str,
-        reduce: Callable[[Json], T | None],
+        transform: Callable[[Json], T | None],
     ) -> None:
         self._api = api
         self._resource = resource
         self._namespace = namespace
         self._query = {"labelSelector": selector}
-        self._reduce = reduce
-        self._pause = FIRST_PAUSE
+        self._transform = transform
+        self._backoff = MIN_BACKOFF
 
     async def follow(self) -> AsyncGenerator[Mapping[str, T] | KubernetesError]:
-        """Yields the whole copy after each list and each change. It outlives every error that it yields."""
+        """Yields the whole copy after each list and each change. It yields errors too, and then goes on."""
         while True:
             try:
                 async with aclosing(self._list_and_watch()) as copies:
@@ -45,39 +46,41 @@ class Mirror(Generic[T]):
                         yield copy
             except KubernetesError as error:
                 # One 410 is routine: the server has dropped old history. Several in a row are a fault.
-                if error.status != _GONE or self._pause > FIRST_PAUSE:
+                if error.status != _GONE or self._backoff > MIN_BACKOFF:
                     yield error
             except (AttributeError, KeyError, TypeError) as error:
                 yield KubernetesError(f"the Kubernetes API sent malformed {self._resource}: {error!r}")
             # Events may be lost across any error, so what follows is always a fresh list.
-            await asyncio.sleep(self._pause * random.uniform(0.5, 1))
-            self._pause = min(self._pause * 2, LONGEST_PAUSE)
+            await asyncio.sleep(self._backoff * random.uniform(0.5, 1))
+            self._backoff = min(self._backoff * 2, MAX_BACKOFF)
 
     async def _list_and_watch(self) -> AsyncGenerator[Mapping[str, T]]:
-        path = f"/api/v1/namespaces/{self._namespace or await self._api.namespace()}/{self._resource}"
+        namespace = self._namespace or await self._api.namespace()
+        path = f"/api/v1/namespaces/{namespace}/{self._resource}"
         items, version = await self._list(path)
         yield dict(items)
         while True:
-            began = time.monotonic()
+            started = time.monotonic()
+            query = {**self._query, "resourceVersion": version}
             try:
-                async with aclosing(
-                    self._api.watch(path, {**self._query, "resourceVersion": version})
-                ) as batches:
+                async with aclosing(self._api.watch(path, query)) as batches:
                     async for events in batches:
-                        self._pause, changed = FIRST_PAUSE, False
+                        self._backoff = MIN_BACKOFF
+                        changed = False
                         for event in events:
                             changed |= self._apply(items, event["type"], event["object"])
                             version = event["object"]["metadata"]["resourceVersion"]
                         if changed:
                             yield dict(items)
             finally:
-                # A list alone does not end the back-off: it may be allowed where watching is not.
-                if time.monotonic() - began > LONGEST_PAUSE:
-                    self._pause = FIRST_PAUSE
-            # A server that ends every watch at once must not get a busy loop.
-            await asyncio.sleep(began + FIRST_PAUSE - time.monotonic())
+                # A watch that lasted resets the back-off. A list does not, since RBAC may allow only lists.
+                if time.monotonic() - started > MAX_BACKOFF:
+                    self._backoff = MIN_BACKOFF
+            # This pause prevents a busy loop against a server that ends every watch at once.
+            await asyncio.sleep(started + MIN_BACKOFF - time.monotonic())
 
     async def _list(self, path: str) -> tuple[dict[str, T], str]:
+        """Gives the items of all pages, and the resource version from which to watch."""
         items: dict[str, T] = {}
         query: dict[str, str | int] = {**self._query, "limit": PAGE_SIZE}
         while True:
@@ -88,13 +91,13 @@ class Mirror(Generic[T]):
                 return items, page["metadata"]["resourceVersion"]
             query["continue"] = page["metadata"]["continue"]
 
-    def _apply(self, items: dict[str, T], kind: str, item: Json) -> bool:
+    def _apply(self, items: dict[str, T], event_type: str, item: Json) -> bool:
         """Tells whether the event changed anything."""
-        if kind == "BOOKMARK":
+        if event_type == "BOOKMARK":
             return False
         name = item["metadata"]["name"]
         before = items.pop(name, None)
-        after = None if kind == "DELETED" else self._reduce(item)
+        after = None if event_type == "DELETED" else self._transform(item)
         if after is not None:
             items[name] = after
         return after != before
