@@ -19,7 +19,7 @@ from llmproxy.config.values import Context, Section
 
 ENTRY_POINT_GROUP = "llmproxy.plugins"
 
-# By name, so that only the plugins in use are imported.
+# The table holds import paths and not classes, so that only the plugins in use are imported.
 BUILT_IN: Mapping[str, Mapping[str, str]] = MappingProxyType(
     {
         "discovery": {
@@ -67,7 +67,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = MappingProxyType(
         },
     }
 )
-_METHODS = MappingProxyType(
+_REQUIRED_METHOD = MappingProxyType(
     {
         "discovery": "watch",
         "extractor": "extract",
@@ -84,13 +84,14 @@ class _Parameters(Section):
 
 
 def type_name(plugin: object) -> str:
-    """A `type` that builds this plugin."""
+    """Gives a `type` that builds this plugin: its built-in name, or else its import path."""
     path = f"{type(plugin).__module__}:{type(plugin).__qualname__}"
     return next((name for table in BUILT_IN.values() for name, own in table.items() if own == path), path)
 
 
 @cache
 def parameters_of(factory: Callable[..., object]) -> type[Section]:
+    """Makes a pydantic model of the constructor's parameters."""
     constructor = getattr(factory, "__init__", factory) if isinstance(factory, type) else factory
     hints = get_type_hints(constructor, include_extras=True)
     fields: dict[str, Any] = {}
@@ -110,42 +111,56 @@ class Builder:
         self.built: list[object] = []
 
     def __call__(self, kind: str, spec: object) -> Any:
-        given = {"type": spec} if isinstance(spec, str) else dict(spec) if isinstance(spec, dict) else {}
+        given = _as_mapping(spec)
         name = given.pop("type", None)
         if not isinstance(name, str):
             raise ConfigError(f"needs a `type`; use one of: {', '.join(BUILT_IN[kind])}")
-        factory = _find(kind, name)
+        factory = _import_factory(kind, name)
         try:
             parameters = validate(parameters_of(factory), given, self.context)
-            plugin = factory(
-                **{key: value for key, value in parameters if key in parameters.model_fields_set}
-            )
+            arguments = {key: value for key, value in parameters if key in parameters.model_fields_set}
+            plugin = factory(**arguments)
         except ConfigError:
             raise
         except ValueError as error:
             raise ConfigError(str(error)) from None
         except Exception as error:
             raise ConfigError(f"the plugin {name} could not be built: {error!r}") from None
-        if not callable(getattr(plugin, _METHODS[kind], None)):
-            raise ConfigError(
-                [Problem(("type",), f"{name} is no {kind}: it has no method `{_METHODS[kind]}`")]
-            )
+        method = _REQUIRED_METHOD[kind]
+        if not callable(getattr(plugin, method, None)):
+            raise _bad_type(f"{name} is no {kind}: it has no method `{method}`")
         self.built.append(plugin)
         return plugin
 
 
-def _find(kind: str, name: str) -> Callable[..., object]:
-    path = BUILT_IN[kind].get(name) or (name if ":" in name else None)
-    if path is None:
-        installed = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
-        if (path := installed.get(name)) is None:
-            other = next((other for other, table in BUILT_IN.items() if name in table), None)
-            fix = f"that is a {other}" if other else suggest(name, [*BUILT_IN[kind], *installed])
-            raise ConfigError([Problem(("type",), f"there is no {kind} {name!r}; {fix}")])
+def _as_mapping(spec: object) -> dict[str, Any]:
+    """A plugin is written as a mapping, or as its type alone."""
+    if isinstance(spec, str):
+        return {"type": spec}
+    return dict(spec) if isinstance(spec, dict) else {}
+
+
+def _import_factory(kind: str, name: str) -> Callable[..., object]:
+    path = _import_path(kind, name)
     try:
         factory: Callable[..., object] = resolve_name(path)
-    except Exception as error:  # importing runs the plugin's own code
-        raise ConfigError(
-            [Problem(("type",), f"cannot import {path}: {error!r}; is it installed?")]
-        ) from None
+    except Exception as error:  # Importing runs the plugin's own code, which may raise anything.
+        raise _bad_type(f"cannot import {path}: {error!r}; is it installed?") from None
     return factory
+
+
+def _import_path(kind: str, name: str) -> str:
+    if name in BUILT_IN[kind]:
+        return BUILT_IN[kind][name]
+    if ":" in name:
+        return name
+    installed = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    if name in installed:
+        return installed[name]
+    other_kind = next((other for other, table in BUILT_IN.items() if name in table), None)
+    fix = f"that is a {other_kind}" if other_kind else suggest(name, [*BUILT_IN[kind], *installed])
+    raise _bad_type(f"there is no {kind} {name!r}; {fix}")
+
+
+def _bad_type(text: str) -> ConfigError:
+    return ConfigError([Problem(("type",), text)])

@@ -11,20 +11,22 @@ _RESTART_DELAY = 1.0
 
 
 class Tasks:
+    """Unlike `asyncio.TaskGroup`, it logs a task's failure and lets the other tasks run on."""
+
     def __init__(self) -> None:
         self._running: set[asyncio.Task[None]] = set()
 
     def start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = asyncio.create_task(work)
         self._running.add(task)
-        task.add_done_callback(self._ended)
+        task.add_done_callback(self._on_done)
         return task
 
     def keep_running(self, work: Callable[[], Awaitable[None]]) -> "asyncio.Task[None]":
         """Starts `work` again whenever it raises."""
-        return self.start(_restarting(work))
+        return self.start(_restart_on_error(work))
 
-    def _ended(self, task: "asyncio.Task[None]") -> None:
+    def _on_done(self, task: "asyncio.Task[None]") -> None:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("A background task failed", exc_info=error)
@@ -38,7 +40,7 @@ class Tasks:
         await asyncio.gather(*self._running, return_exceptions=True)
 
 
-async def _restarting(work: Callable[[], Awaitable[None]]) -> None:
+async def _restart_on_error(work: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
             return await work()

@@ -1,4 +1,4 @@
-"""Pools and endpoints as the operator sees them, and the operator's hold on an endpoint."""
+"""Pools and endpoints as the operator sees them, and the operator's drain of an endpoint."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -58,11 +58,12 @@ def _reason(endpoint: Endpoint) -> str:
 
 
 def find_endpoint(pools: Mapping[str, Pool], name: str, pool_name: str) -> tuple[Pool, Endpoint]:
-    """By name, or else by URL."""
-    among = [pool for pool in pools.values() if pool_name in ("", pool.name)]
-    found = [(pool, pool.by_name[name]) for pool in among if name in pool.by_name] or [
-        (pool, endpoint) for pool in among for endpoint in pool.endpoints if endpoint.url == name.rstrip("/")
-    ]
+    """Finds the endpoint by its name, or else by its URL. An empty `pool_name` searches every pool."""
+    searched = [pool for pool in pools.values() if pool_name in ("", pool.name)]
+    found = [(pool, pool.by_name[name]) for pool in searched if name in pool.by_name]
+    if not found:
+        url = name.rstrip("/")
+        found = [(pool, endpoint) for pool in searched for endpoint in pool.endpoints if endpoint.url == url]
     if not found:
         where = f" in the pool {quoted(pool_name)}" if pool_name else ""
         raise Refused(404, "endpoint_not_found", f"There is no endpoint {quoted(name)}{where}.")
@@ -78,5 +79,5 @@ def set_drained(pool: Pool, endpoint: Endpoint, drained: bool) -> None:
 
 
 def members(pools: Iterable[Pool]) -> list[tuple[Pool, Endpoint]]:
-    """Those that have left discovery are among them until their last request ends."""
+    """Lists every endpoint. One that has left discovery is listed until its last request ends."""
     return [(pool, endpoint) for pool in pools for endpoint in (*pool.endpoints, *pool.leaving)]

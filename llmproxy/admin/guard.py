@@ -29,7 +29,7 @@ SECURITY_HEADERS = MappingProxyType(
 
 
 def check_host(headers: Mapping[str, str]) -> None:
-    """Any port will do, so that a tunnel works."""
+    """Refuses a Host that is not loopback. Any port is accepted, so that a tunnel works."""
     try:
         host = parse_url("http://" + headers.get("Host", "localhost")).raw_host or ""
     except ValueError:
@@ -40,13 +40,17 @@ def check_host(headers: Mapping[str, str]) -> None:
 
 
 def check_site(headers: Mapping[str, str]) -> None:
-    """Clients other than browsers send neither header. Old browsers, and any over plain HTTP, only Origin."""
+    """Refuses a request that another site's page has made.
+
+    A browser sends Sec-Fetch-Site, or only Origin if it is old or speaks plain HTTP. Other clients send
+    neither header, and are accepted.
+    """
     if site := headers.get("Sec-Fetch-Site"):
-        own = site in ("same-origin", "none")
+        same_origin = site in ("same-origin", "none")
     else:
         origin = headers.get("Origin")
-        own = origin is None or origin.partition("://")[2] == headers.get("Host")
-    if not own:
+        same_origin = origin is None or origin.partition("://")[2] == headers.get("Host")
+    if not same_origin:
         raise Refused(403, "cross_site", "Requests from another site's page are not accepted.")
 
 

@@ -29,33 +29,33 @@ _CONTENT_TYPES = MappingProxyType(
 
 
 class AdminServer:
-    url: str  # with the port that was really bound
+    url: str  # `start` sets this, with the port that was really bound.
 
     def __init__(self, config: Admin, gateway: Gateway, recorder: Recorder, queue: WaitQueue) -> None:
         assert config.listen
-        self._address, self._recorder = config.listen, recorder
-        self._digest = key_digest(config.key.get_secret_value()) if config.key else None
-        self._api, self._tasks = Api(gateway, recorder, queue), Tasks()
-        self._files = {
-            "/" if file.name == "index.html" else f"/static/{file.name}": (file.read_bytes(), kind)
-            for file in (files(__package__) / "static").iterdir()
-            if (kind := _CONTENT_TYPES.get(file.name.rpartition(".")[2]))
-        }
-        app = web.Application(middlewares=[self._guarded])
-        app.add_routes([*self._api.routes(), *(web.get(path, self._file) for path in self._files)])
+        self._address = config.listen
+        self._recorder = recorder
+        self._key_digest = key_digest(config.key.get_secret_value()) if config.key else None
+        self._api = Api(gateway, recorder, queue)
+        self._tasks = Tasks()
+        self._files = _read_static_files()
+        app = web.Application(middlewares=[self._guard])
+        app.add_routes([*self._api.routes(), *(web.get(path, self._serve_file) for path in self._files)])
         self._runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, auto_decompress=False, shutdown_timeout=0.5
         )
 
     def configure(self, config: Config, pools: Mapping[str, Pool]) -> None:
-        self._api.pools, admin = pools, config.admin
+        self._api.pools = pools
+        admin = config.admin
         if admin.listen != self._address:
             log.warning("The change of `admin.listen` takes effect only after a restart")
         if admin.key:
-            self._digest = key_digest(admin.key.get_secret_value())
+            self._key_digest = key_digest(admin.key.get_secret_value())
         elif admin.listen == self._address:
-            # Otherwise the key went with the address, and the socket that is still open still needs it.
-            self._digest = None
+            # The key is dropped only if the address is unchanged. If both changed, the old socket stays
+            # open until a restart, and it may be one that must not be left without a key.
+            self._key_digest = None
 
     async def start(self) -> None:
         await self._runner.setup()
@@ -76,41 +76,54 @@ class AdminServer:
         self._api.workers.close()
 
     @web.middleware
-    async def _guarded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            self._admit(request)
+            self._check_access(request)
             response = await handler(request)
         except Refused as refusal:
-            response = _refusal(refusal)
+            response = _error_response(refusal)
         except web.HTTPMethodNotAllowed as error:
             allowed = sorted(error.allowed_methods)
-            response = _refusal(Refused(405, "method_not_allowed", f"Use {' or '.join(allowed)} here."))
+            response = _error_response(
+                Refused(405, "method_not_allowed", f"Use {' or '.join(allowed)} here.")
+            )
             response.headers["Allow"] = ", ".join(allowed)
         except web.HTTPNotFound:
             message = f"The admin listener has no route {quoted(request.path)}."
-            response = _refusal(Refused(404, "unknown_route", message))
+            response = _error_response(Refused(404, "unknown_route", message))
         response.headers.update(guard.SECURITY_HEADERS)
         if response.status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
 
-    def _admit(self, request: web.Request) -> None:
-        if self._digest is None:
+    def _check_access(self, request: web.Request) -> None:
+        if self._key_digest is None:
             guard.check_host(request.headers)
         if request.path in self._files:
-            return  # they hold no data: any site may link to the page, which then asks for the key
+            # The files hold no data. Any site may link to the page, which then asks for the key.
+            return
         guard.check_site(request.headers)
         if not self._authorized(request):
             raise Refused(401, "invalid_admin_key", "Send the admin key as `Authorization: Bearer`.")
 
     def _authorized(self, request: web.Request) -> bool:
-        return self._digest is None or guard.has_key(request.headers, self._digest)
+        return self._key_digest is None or guard.has_key(request.headers, self._key_digest)
 
-    async def _file(self, request: web.Request) -> web.Response:
-        body, kind = self._files[request.path]
+    async def _serve_file(self, request: web.Request) -> web.Response:
+        body, content_type = self._files[request.path]
         status = 401 if request.path == "/" and not self._authorized(request) else 200
-        return web.Response(status=status, body=body, content_type=kind, charset="utf-8")
+        return web.Response(status=status, body=body, content_type=content_type, charset="utf-8")
 
 
-def _refusal(refusal: Refused) -> web.Response:
+def _read_static_files() -> dict[str, tuple[bytes, str]]:
+    """Gives the content and the content type of each of the dashboard's files, by its URL's path."""
+    found = {}
+    for file in (files(__package__) / "static").iterdir():
+        if content_type := _CONTENT_TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" if file.name == "index.html" else f"/static/{file.name}"
+            found[path] = (file.read_bytes(), content_type)
+    return found
+
+
+def _error_response(refusal: Refused) -> web.Response:
     return web.Response(status=refusal.status, body=error_body(refusal), content_type="application/json")

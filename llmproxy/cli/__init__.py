@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"llmproxy {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module, summary in _COMMANDS:
-        # No abbreviations: each would be a promise that a later flag could break.
+        # Flags cannot be abbreviated, because a later flag could make an abbreviation ambiguous.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -6,42 +6,50 @@ from typing import Any
 
 from llmproxy.errors import CommandError
 
-_DEFAULT = "127.0.0.1:8081"
+_DEFAULT_ADDRESS = "127.0.0.1:8081"
 _TIMEOUT = 10
 
 
 def add_admin_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--admin", metavar="HOST:PORT", help=f"the admin listener (default: LLMPROXY_ADMIN, or {_DEFAULT})")
+    add(
+        "--admin",
+        metavar="HOST:PORT",
+        help=f"the admin listener (default: LLMPROXY_ADMIN, or {_DEFAULT_ADDRESS})",
+    )
     add("--admin-key", metavar="KEY", help="its key (default: LLMPROXY_ADMIN_KEY)")
 
 
-def ask(args: argparse.Namespace, method: str, path: str, **query: str) -> Any:
+def call_admin(args: argparse.Namespace, method: str, path: str, **query: str) -> Any:
+    """Calls the admin API and gives the JSON of its reply. Any failure is a CommandError with the fix."""
     import httpx
 
-    url = _base_url(args.admin or os.environ.get("LLMPROXY_ADMIN") or _DEFAULT)
+    url = _base_url(args.admin or os.environ.get("LLMPROXY_ADMIN") or _DEFAULT_ADDRESS)
     key = (args.admin_key or os.environ.get("LLMPROXY_ADMIN_KEY", "")).strip()
     if not (key.isascii() and key.isprintable()):
         raise CommandError("the admin key has characters that no HTTP header can carry")
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
-        # Not through HTTP_PROXY, which would get the key, and has a loopback of its own.
+        # HTTP_PROXY is ignored, because that proxy would see the key and has a loopback of its own.
         reply = httpx.request(
             method, url + path, params=query, headers=headers, timeout=_TIMEOUT, trust_env=False
         )
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         raise CommandError(f"cannot reach {url}: {error}; is the gateway running with --admin?") from None
-    stranger = CommandError(f"{url} is not an admin listener; pass the address given to `serve --admin`")
+    not_admin_listener = CommandError(
+        f"{url} is not an admin listener; pass the address given to `serve --admin`"
+    )
     try:
         body = reply.json()
         error_code = None if reply.is_success else body["error"]["code"]
     except (ValueError, LookupError, TypeError):
-        raise stranger from None
+        raise not_admin_listener from None
     if error_code == "invalid_admin_key":
         problem = "did not accept the admin key" if key else "needs the admin key"
         raise CommandError(f"{url} {problem}; pass --admin-key or set LLMPROXY_ADMIN_KEY")
+    # The gateway's main port has errors of the same shape, but does not send the admin listener's headers.
     if error_code == "unknown_route" or "Content-Security-Policy" not in reply.headers:
-        raise stranger
+        raise not_admin_listener
     if error_code:
         raise CommandError(body["error"]["message"])
     return body
@@ -57,4 +65,5 @@ def _base_url(given: str) -> str:
     except ValueError as error:
         raise CommandError(f"--admin: {error}") from None
     # The gateway's own LLMPROXY_ADMIN may name every interface, which is no address to call.
-    return f"http://{Address({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(host, host), port)}"
+    loopback_of = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+    return f"http://{Address(loopback_of.get(host, host), port)}"

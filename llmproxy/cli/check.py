@@ -1,4 +1,4 @@
-"""`llmproxy check`. It contacts nothing."""
+"""`llmproxy check` validates a config and prints what it resolves to. It contacts nothing."""
 
 import argparse
 import os

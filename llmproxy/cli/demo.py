@@ -1,4 +1,4 @@
-"""`llmproxy demo`."""
+"""`llmproxy demo` runs a simulated fleet behind the gateway."""
 
 import argparse
 

@@ -1,8 +1,8 @@
-"""`llmproxy drain`."""
+"""`llmproxy drain` stops new requests to one endpoint."""
 
 import argparse
 
-from llmproxy.cli.admin_client import add_admin_arguments, ask
+from llmproxy.cli.admin_client import add_admin_arguments, call_admin
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    endpoint = ask(args, "POST", "/api/drain", endpoint=args.endpoint, pool=args.pool)
+    endpoint = call_admin(args, "POST", "/api/drain", endpoint=args.endpoint, pool=args.pool)
     print(f"{endpoint['name']} is draining, with {endpoint['in_flight']} in flight.")
     return 0

@@ -1,10 +1,10 @@
-"""`llmproxy explain`."""
+"""`llmproxy explain` prints the routing decision of a recent request."""
 
 import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from llmproxy.cli.admin_client import add_admin_arguments, ask
+from llmproxy.cli.admin_client import add_admin_arguments, call_admin
 from llmproxy.cli.tables import duration, table
 
 
@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    decision = ask(args, "GET", "/api/decisions/", id=args.request_id)
-    print(table(_facts(decision)))
+    decision = call_admin(args, "GET", "/api/decisions/", id=args.request_id)
+    print(table(_summary_rows(decision)))
     attempts = decision["attempts"]
     for number, attempt in enumerate(attempts, 1):
         if len(attempts) > 1:
@@ -26,8 +26,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _facts(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
-    model, target, usage = decision["model"], decision["target"], decision["usage"]
+def _summary_rows(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    model = decision["model"]
+    target = decision["target"]
     yield "Request", f"{decision['id']} to {decision['path']}"
     yield "Model", f"{model}, sent as {target}" if target and target != model else model
     yield "Pool", decision["pool"]
@@ -37,8 +38,10 @@ def _facts(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
     moved = decision["session"] == "moved"
     yield "Session", f"moved from {decision['session_endpoint']}" if moved else decision["session"]
     yield "Outcome", f"{decision['status'] or 'running'} {decision['error'] or ''}"
-    prompt, cached = decision["estimated_prompt_tokens"], decision["predicted_cached_tokens"]
+    prompt = decision["estimated_prompt_tokens"]
+    cached = decision["predicted_cached_tokens"]
     yield "Predicted", f"{cached:,} of about {prompt:,} prompt tokens cached"
+    usage = decision["usage"]
     if usage and usage["cached"] is not None:
         yield "Reported", f"{usage['cached']:,} of {usage['prompt']:,} prompt tokens cached"
     yield "Queued", duration(decision["queued_s"])
@@ -56,9 +59,10 @@ def _candidate_rows(attempt: dict[str, Any]) -> Iterator[tuple[object, ...]]:
     scorers = attempt["scorers"]
     yield "CANDIDATE", *(f"{scorer['type']} x{scorer['weight']:g}" for scorer in scorers), "TOTAL", ""
     for candidate in attempt["candidates"]:
-        name, remover = candidate["endpoint"], candidate["removed_by"]
+        name = candidate["endpoint"]
+        removed_by = candidate["removed_by"]
         if candidate["scores"] is None:
-            yield name, *(None for _ in scorers), None, f"removed by {remover}" if remover else ""
+            yield name, *(None for _ in scorers), None, f"removed by {removed_by}" if removed_by else ""
             continue
         scores = (
             f"failed: {scorer['error']}" if score is None else f"{score:.3f}"

@@ -1,4 +1,4 @@
-"""`llmproxy serve`."""
+"""`llmproxy serve` runs the gateway."""
 
 import argparse
 import os

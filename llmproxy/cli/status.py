@@ -1,9 +1,9 @@
-"""`llmproxy status`."""
+"""`llmproxy status` prints a running gateway's pools and endpoints."""
 
 import argparse
 from typing import Any
 
-from llmproxy.cli.admin_client import add_admin_arguments, ask
+from llmproxy.cli.admin_client import add_admin_arguments, call_admin
 from llmproxy.cli.tables import percent, table
 
 _POOL_COLUMNS = ("POOL", "READY", "IN FLIGHT", "QUEUED", "PHASE", "SCHEDULER", "MODELS")
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    fleet = ask(args, "GET", "/api/endpoints")
+    fleet = call_admin(args, "GET", "/api/endpoints")
     endpoints = fleet["endpoints"]
     print(table([_POOL_COLUMNS, *(_pool_row(pool, endpoints) for pool in fleet["pools"])]), end="\n\n")
     print(table([_ENDPOINT_COLUMNS, *map(_endpoint_row, endpoints)]) if endpoints else "No endpoints.")
@@ -23,12 +23,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _pool_row(pool: dict[str, Any], endpoints: list[dict[str, Any]]) -> tuple[object, ...]:
-    ready = f"{pool['ready']}/{sum(endpoint['pool'] == pool['name'] for endpoint in endpoints)}"
+    total = sum(endpoint["pool"] == pool["name"] for endpoint in endpoints)
     more = pool["model_count"] - len(pool["models"])
     models = ", ".join(pool["models"]) + (f" and {more} more" if more else "")
     return (
         pool["name"],
-        ready,
+        f"{pool['ready']}/{total}",
         pool["in_flight"],
         pool["queued"],
         pool["phase"],

@@ -18,4 +18,7 @@ def percent(share: float | None) -> str | None:
 def duration(seconds: float | None) -> str | None:
     if seconds is None:
         return None
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.{0 if seconds >= 0.01 else 2}f} ms"
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    decimals = 0 if seconds >= 0.01 else 2
+    return f"{seconds * 1000:.{decimals}f} ms"

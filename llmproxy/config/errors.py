@@ -25,12 +25,17 @@ class ConfigError(ValueError):
         super().__init__()
         self.problems = [Problem((), problems)] if isinstance(problems, str) else list(problems)
         self.source = ""
-        self.flags: Mapping[KeyPath, str] = {}  # the keys that were set from outside the file, and by what
+        # An error in a key that a flag or a variable set names that flag, and not the file.
+        self.flags: Mapping[KeyPath, str] = {}
 
     def __str__(self) -> str:
-        return "\n".join(": ".join(filter(None, (*self._place(path), text))) for path, text in self.problems)
+        lines = []
+        for path, text in self.problems:
+            parts = (*self._location(path), text)
+            lines.append(": ".join(part for part in parts if part))
+        return "\n".join(lines)
 
-    def _place(self, path: KeyPath) -> tuple[str, ...]:
+    def _location(self, path: KeyPath) -> tuple[str, ...]:
         for key, flag in self.flags.items():
             if path[: len(key)] == key:
                 return (flag,)
@@ -43,7 +48,7 @@ def dotted(path: KeyPath) -> str:
 
 @contextmanager
 def under(*path: str | int) -> Iterator[None]:
-    """Places the errors raised inside below this key."""
+    """Prefixes this key path to every ConfigError that is raised inside the block."""
     try:
         yield
     except ConfigError as error:
@@ -66,17 +71,20 @@ def validate(model: type[Model], value: object, context: Context) -> Model:
 
 
 def _problems(detail: ErrorDetails, model: type[BaseModel]) -> list[Problem]:
-    path, kind = detail["loc"], detail["type"]
+    """Rewrites one of pydantic's errors as advice that says what to write."""
+    path = detail["loc"]
+    kind = detail["type"]
     cause = detail.get("ctx", {}).get("error")
     if isinstance(cause, ConfigError):
         return [Problem(path + inner, text) for inner, text in cause.problems]
     if cause is not None:
         text = str(cause)
     elif kind == "extra_forbidden" and (joined := re.match(r"(\w+)[:=\s]", str(path[-1]))):
-        # The rest of this key is a value, and may be a secret.
-        path, text = (*path[:-1], joined[1]), f"write `{joined[1]}: VALUE`, with a colon and a plain space"
+        # YAML has read `key:value` as one key. The value may be a secret, so it is cut from the path.
+        path = (*path[:-1], joined[1])
+        text = f"write `{joined[1]}: VALUE`, with a colon and a plain space"
     elif kind == "extra_forbidden":
-        text = f"unknown key; {suggest(path[-1], _keys_beside(path, model))}"
+        text = f"unknown key; {suggest(path[-1], _sibling_keys(path, model))}"
     elif kind == "missing":
         text = "this key is required; add it"
     elif kind in ("model_type", "dict_type", "dataclass_type"):
@@ -90,13 +98,13 @@ def _problems(detail: ErrorDetails, model: type[BaseModel]) -> list[Problem]:
     return [Problem(path, text)]
 
 
-def _keys_beside(path: KeyPath, model: type[BaseModel]) -> Iterable[str]:
+def _sibling_keys(path: KeyPath, model: type[BaseModel]) -> Iterable[str]:
     parts = iter(path[:-1])
     for part in parts:
         if field := model.model_fields.get(str(part)):
             model = _section_in(field.annotation) or model
             if get_origin(field.annotation) is dict:
-                next(parts, None)  # a name that the user chose
+                next(parts, None)  # The next part is a name that the user chose, not a key.
     return model.model_fields
 
 

@@ -22,7 +22,7 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema, core_schema
 
-# In a JSON Schema, stands for any plugin of the kind that it names.
+# In a JSON Schema, this keyword stands for any plugin of the kind that it names.
 PLUGIN_KIND = "x-plugin"
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
@@ -38,8 +38,9 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _blank_is_default(cls, value: object) -> object:
-        # An unknown key stays, to be reported: YAML reads `{idle:5s}` as one key with no value.
+    def _drop_blank_keys(cls, value: object) -> object:
+        # A blank key gets its default. An unknown one stays and is reported, because YAML reads the
+        # mistake `{idle:5s}` as one key with no value.
         if not isinstance(value, dict):
             return value
         return {key: item for key, item in value.items() if item is not None or key not in cls.model_fields}
@@ -51,13 +52,13 @@ class PluginBuilder(Protocol):
 
 @dataclass(frozen=True)
 class Context:
-    """What validators need from outside the value."""
+    """Carries what validators need from outside the value."""
 
     folder: Path
     build_plugin: PluginBuilder | None = None
 
 
-def _quantity(value: object, units: dict[str, Any], example: str) -> float:
+def _parse_quantity(value: object, units: dict[str, Any], example: str) -> float:
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
         return value
     match = _QUANTITY.fullmatch(value.lower()) if isinstance(value, str) else None
@@ -67,11 +68,11 @@ def _quantity(value: object, units: dict[str, Any], example: str) -> float:
 
 
 def parse_duration(value: object) -> float:
-    return _quantity(value, _SECONDS, "a duration; write 500ms, 5s, 60m, 2h or plain seconds")
+    return _parse_quantity(value, _SECONDS, "a duration; write 500ms, 5s, 60m, 2h or plain seconds")
 
 
 def parse_size(value: object) -> int:
-    return int(_quantity(value, _BYTES, "a size; write 512KiB, 64MiB, 1GB or plain bytes"))
+    return int(_parse_quantity(value, _BYTES, "a size; write 512KiB, 64MiB, 1GB or plain bytes"))
 
 
 class Address(NamedTuple):
@@ -93,15 +94,17 @@ def parse_address(value: object) -> Address:
     """Reads HOST:PORT. A bare port means loopback, and `:PORT` every IPv4 interface."""
     if isinstance(value, Address):
         return value
-    host, colon, port = str(value).strip().removeprefix("http://").rstrip("/").rpartition(":")
+    text = str(value).strip().removeprefix("http://").rstrip("/")
+    host, colon, port = text.rpartition(":")
     if not (re.fullmatch(r"[0-9]{1,5}", port) and int(port) < 65536 and _HOST.fullmatch(host)):
         raise ValueError(
             f"{value!r} is not an address; write HOST:PORT, such as 127.0.0.1:8080 or [::1]:8080"
         )
-    return Address(host.strip("[]") or ("0.0.0.0" if colon else "127.0.0.1"), int(port))
+    default_host = "0.0.0.0" if colon else "127.0.0.1"
+    return Address(host.strip("[]") or default_host, int(port))
 
 
-def _beside_config(path: Path, info: ValidationInfo) -> Path:
+def _resolve_path(path: Path, info: ValidationInfo) -> Path:
     folder = info.context.folder if isinstance(info.context, Context) else Path.cwd()
     if not str(path).isprintable():
         raise ValueError("the path has a control character; write backslashes in single quotes")
@@ -111,7 +114,7 @@ def _beside_config(path: Path, info: ValidationInfo) -> Path:
         raise ValueError(f"{path.parts[0]} is no user's home folder; write the full path") from None
 
 
-def _header_safe(secret: SecretStr) -> SecretStr:
+def _check_key(secret: SecretStr) -> SecretStr:
     # A key read from a file or a Kubernetes Secret often ends in a newline.
     text = secret.get_secret_value().strip()
     if not text:
@@ -150,6 +153,6 @@ Count = Annotated[int, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1)]
 Listen = Annotated[Address, PlainValidator(parse_address), PlainSerializer(str), _NUMBER_OR_TEXT]
-# Relative to the config file's folder, so that a config works from any working directory.
-ConfigPath = Annotated[Path, AfterValidator(_beside_config)]
-Key = Annotated[SecretStr, AfterValidator(_header_safe)]
+# A path is relative to the config file's folder, so that a config works from any working directory.
+ConfigPath = Annotated[Path, AfterValidator(_resolve_path)]
+Key = Annotated[SecretStr, AfterValidator(_check_key)]
