@@ -1,8 +1,10 @@
 FROM python:3.13-slim AS build
 RUN python -m venv /opt/llmproxy
 WORKDIR /src
-COPY pyproject.toml README.md ./
+COPY pyproject.toml constraints.txt README.md ./
 COPY llmproxy llmproxy
+# These are variables and not flags, so that they also pin the build back end, in old and new pip alike.
+ENV PIP_CONSTRAINT=/src/constraints.txt PIP_BUILD_CONSTRAINT=/src/constraints.txt
 RUN /opt/llmproxy/bin/pip install --no-cache-dir ".[all]"
 
 FROM python:3.13-slim

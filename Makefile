@@ -4,20 +4,26 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12 python3.11 py
 # More workers than cores: the tests mostly wait on sockets.
 WORKERS ?= 4
 ARGS ?=
+UPGRADE ?= --upgrade
 
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 BIN := .venv/bin
+# These are variables and not flags, so that they also pin the build back end, in old and new pip alike.
+PINNED := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt
+# These are pinned too: what builds the package, and what .ci/run converts its test model with.
+OTHER_TOOLS := hatchling editables gguf huggingface-hub
 
-.PHONY: help demo test lint format install clean
+.PHONY: help demo test lint format install constraints clean
 .NOTPARALLEL:
 
 help:
-	@echo "make demo     run a simulated fleet behind the gateway (ARGS='--port 9000')"
-	@echo "make test     run the tests (ARGS='tests/gateway -k retry', WORKERS=0)"
-	@echo "make lint     check format, style, types and the direction of imports"
-	@echo "make format   fix what ruff can"
-	@echo "make install  only set up .venv with the development tools"
-	@echo "make clean    remove .venv and the tools' caches"
+	@echo "make demo         run a simulated fleet behind the gateway (ARGS='--port 9000')"
+	@echo "make test         run the tests (ARGS='tests/gateway -k retry', WORKERS=0)"
+	@echo "make lint         check format, style, types and the direction of imports"
+	@echo "make format       fix what ruff can"
+	@echo "make install      only set up .venv with the development tools"
+	@echo "make constraints  pin the newest versions in constraints.txt (UPGRADE= keeps the pins that fit)"
+	@echo "make clean        remove .venv and the tools' caches"
 
 demo: .venv/runtime-installed
 	$(BIN)/llmproxy demo $(ARGS)
@@ -37,6 +43,13 @@ format: install
 
 install: .venv/dev-installed
 
+# uv resolves for every platform and supported Python at once, which pip cannot. Its header would record
+# the command and the index of whoever ran it.
+constraints: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	printf '%s\n' $(OTHER_TOOLS) | $(BIN)/uv pip compile --quiet pyproject.toml - --all-extras $(UPGRADE) \
+		--universal --python-version 3.11 --no-header --no-annotate --output-file constraints.txt
+
 clean:
 	rm -rf .venv .*_cache .hypothesis dist
 
@@ -50,10 +63,10 @@ $(BIN)/pip:
 		echo "On Debian and Ubuntu: sudo apt install python3-venv"; exit 1; } >&2
 	$(PYTHON) -m venv .venv
 
-.venv/runtime-installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+.venv/runtime-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PINNED) $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
-.venv/dev-installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[all,dev]'
+.venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PINNED) $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[all,dev]'
 	@touch $@ .venv/runtime-installed

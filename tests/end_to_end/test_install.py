@@ -11,6 +11,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.support.programs import free_port, require
 from tests.support.waiting import eventually
@@ -91,3 +93,17 @@ def test_the_extra_all_holds_every_optional_runtime_dependency():
     optional = {need for name, needs in extras.items() if name not in ("all", "dev") for need in needs}
     assert set(extras["all"]) == optional
     assert not any(need.startswith("llmproxy") for needs in extras.values() for need in needs)
+
+
+def test_the_constraints_pin_every_dependency_within_its_range():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    assert [line for line in lines if not re.fullmatch(r"[a-z0-9-]+==[\w.]+( ; [^/]+)?", line)] == []
+    pins = [line.partition(" ;")[0].split("==") for line in lines]
+    config = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project = config["project"]
+    groups = config["build-system"]["requires"], project["dependencies"]
+    for group in (*groups, *project["optional-dependencies"].values()):
+        for need in map(Requirement, group):
+            versions = [version for name, version in pins if name == canonicalize_name(need.name)]
+            assert versions, f"{need} has no pin; run: make constraints UPGRADE="
+            assert all(version in need.specifier for version in versions), f"{need} excludes its pin"
