@@ -159,7 +159,7 @@ ENDPOINT_URLS = (
     "10.0.0.7:8000/v1/chat/completions",
     "[10.0.0.7]:8000",
     "[0:0::1]:8000",
-    "http://[::FFFF:A00:7%eth0]",
+    "http://[FE80:0::A%eth0]",
     "http://[fe80::1%25eth0]:8000",
     "http://bücher.example/é",
     "http://straße.example",
