@@ -8,6 +8,11 @@ from llmproxy.scheduling.request import Request
 
 
 class PreSchedule(Protocol):
+    """A plugin that can bring endpoints back adds `def may_wait_again(request) -> bool`.
+
+    That is asked when all of a request's candidates have gone. If it agrees, `candidates` is called again.
+    """
+
     async def candidates(self, request: Request) -> Sequence[Endpoint]:
         """Gives the endpoints of `request.pool` to choose among. It may wait for some, or start some.
 

@@ -59,6 +59,7 @@ class Attempt(Exchange):
         self._stream: EventStream | None = None
         self._document: Document | None = None
         self._body_size = 0
+        self._text_events: list[bytes] = []
         self._write_chunk: Callable[[bytes], None] | None = None  # Set while the parser is between chunks.
 
     async def run(self, connector: Connector, message: list[bytes]) -> Outcome:
@@ -134,16 +135,29 @@ class Attempt(Exchange):
         """
         write, line, stream = self._write_chunk, _SIZE_LINES.get(len(data)), self._stream
         assert stream is not None
-        if write and line and stream.take_text_event(data, line, b"\r\n"):
+        is_one_chunk = line and data[: len(line)] == line and data[-2:] == b"\r\n"
+        if write and line and is_one_chunk and stream.take_text_event(data[len(line) : -2]):
             self.heard_at = monotonic()
             write(data)
-        else:
-            self.parser.feed_data(data)
-            # The body so far ends with an event, so this CRLF is no part of it. It closes a chunk.
-            between_chunks = data.endswith(b"\n\n\r\n") and stream.is_between_events and not self.ended
-            self._write_chunk = self._sink.chunk_writer() if between_chunks else None
+            return
+        self.parser.feed_data(data)
+        self._pass_text_events()
+        # The body so far ends with an event, so this CRLF is no part of it. It closes a chunk.
+        between_chunks = data.endswith(b"\n\n\r\n") and stream.is_between_events and not self.ended
+        self._write_chunk = self._sink.chunk_writer() if between_chunks else None
+
+    def _pass_text_events(self) -> None:
+        """On a busy core a read brings several text events, which then go out in one write."""
+        if self._text_events:
+            self.heard_at = monotonic()
+            self._sink.write_events([Event(Kind.CONTENT, b"".join(self._text_events))])
+            self._text_events.clear()
 
     def on_body(self, piece: bytes) -> None:
+        if self._write_chunk and self._stream and self._stream.take_text_event(piece):
+            self._text_events.append(piece)
+            return
+        self._pass_text_events()
         if self._decoder and not self.ended:
             try:
                 piece = self._decoder.decode(piece, _MAX_DECODED_PIECE)
@@ -180,6 +194,7 @@ class Attempt(Exchange):
         self.check_at = 0.0
 
     def on_message_end(self) -> Failure | None:
+        self._pass_text_events()
         if self._decoder and self._decoder.unfinished:
             return Failure.RESET
         if self._stream:
@@ -198,6 +213,7 @@ class Attempt(Exchange):
         return None
 
     def on_end(self) -> None:
+        self._pass_text_events()
         self._write_chunk = self._on_first_token = None
         self._sink.attach(None)
         self._watchdog.watched.discard(self)

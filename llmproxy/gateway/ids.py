@@ -1,6 +1,6 @@
 """The ids of requests and sessions: read from the client, or minted."""
 
-import os
+import random
 import re
 from collections.abc import Mapping
 
@@ -9,11 +9,15 @@ from llmproxy.protocol.errors import Refused
 MAX_SESSION_ID = 256
 # A request id must stand as one word in a log line and a URL.
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
+_RANDOM = random.Random()  # It is our own, since a plugin may seed the shared one.
 
 
 def new_id() -> str:
-    """A version 4 UUID. A request takes two, and the `uuid` module takes four times as long."""
-    digits = os.urandom(16).hex()
+    """A version 4 UUID. It names a request or a session, and is no secret.
+
+    A request takes two, and the `uuid` module would spend a twentieth of a short request on them.
+    """
+    digits = _RANDOM.randbytes(16).hex()
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
 
 

@@ -43,6 +43,7 @@ class ClientConnection(web.RequestHandler):
             max_headers=MAX_HEADERS,
         )
         self.opened_in_time = listener.accepting  # False for one that was opened late in a drain.
+        self.client_address = "unknown"
         self.source: Source | None = None
         self.on_broken_body: Callable[[], None] | None = None
         self.framing = Framing()
@@ -55,6 +56,11 @@ class ClientConnection(web.RequestHandler):
     def has_broken_body(self) -> bool:
         """Whether the bytes stopped being HTTP within the request that is being served."""
         return self.framing.is_broken and self.framing.requests <= self.requests_served
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        if peer := transport.get_extra_info("peername"):
+            self.client_address = peer[0]
+        super().connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
         self.framing.feed(data)

@@ -55,7 +55,7 @@ def read_stream(api, pieces):
     """Tries the short path first for each piece, as an attempt does."""
     stream, events = EventStream(reader_for(api)), []
     for piece in pieces:
-        if stream.is_between_events and stream.take_text_event(piece, b"", b""):
+        if stream.take_text_event(piece):
             events.append((Kind.CONTENT, piece))
         else:
             events += [event[:2] for event in stream.feed(piece)]
@@ -185,11 +185,11 @@ def test_a_large_opening_event_is_no_token():
 
 
 @pytest.mark.parametrize("engine", ["vllm", "llamacpp"])
-@pytest.mark.parametrize("name", ["chat_stream", "completions_stream", "messages_stream"])
+@pytest.mark.parametrize("name", ["chat_stream", "completions_stream", "messages_stream", "responses_stream"])
 def test_text_events_after_the_first_need_no_parsing(engine, name):
     stream, taken = EventStream(reader_for(api_of(name))), 0
     for event in events_of(recorded(f"{engine}/{name}").body):
-        if stream.take_text_event(event, b"", b""):
+        if stream.take_text_event(event):
             taken += 1
         else:
             stream.feed(event)

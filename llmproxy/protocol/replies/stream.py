@@ -20,19 +20,21 @@ _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 _DATA_FIELD = re.compile(rb"(?:^|[\r\n])data:")
 _BOM = b"\xef\xbb\xbf"
 _QUOTE = ord('"')
+_DIGITS = b"0123456789"
 _MARKER = "\x01marker"
 # A pattern that no event has repeated is dropped for a new one this often, and then no more.
 _PATTERN_TRIES = 3
 
 
 class EventPattern(NamedTuple):
-    """The bytes of a text event before and after its text.
+    """The bytes of a text event around its text: up to its opening quote, and from its closing quote on.
 
     Bytes with this start and this end, and no quote between them, are the same JSON with another text.
     """
 
     prefix: bytes
     suffix: bytes
+    suffix_without_digits: bytes  # The Responses API numbers its events.
 
 
 class EventStream:
@@ -49,17 +51,20 @@ class EventStream:
     def is_between_events(self) -> bool:
         return self.is_readable and not self._unfinished
 
-    def take_text_event(self, data: bytes, before: bytes, after: bytes) -> bool:
-        """Takes `data` if it is one event that differs from an earlier one only in its text.
+    def take_text_event(self, event: bytes) -> bool:
+        """Takes these bytes if they are one event that differs from an earlier one only in its text.
 
         That is so for nearly every event of a stream, and it costs a fraction of parsing the event.
-        `before` and `after` are the framing around it. The stream must be between events.
         """
-        if self._pattern is None:
+        if self._pattern is None or self._unfinished:
             return False
-        prefix, suffix = self._pattern
-        text = data[len(before) + len(prefix) : -len(suffix) - len(after)]
-        if _QUOTE in text or data != b"".join((before, prefix, text, suffix, after)):
+        prefix, suffix, suffix_without_digits = self._pattern
+        text_start = len(prefix)
+        text_end = event.find(_QUOTE, text_start)
+        rest = event[text_end:]
+        if event[:text_start] != prefix or (
+            rest != suffix and rest.translate(None, _DIGITS) != suffix_without_digits
+        ):
             return False
         self._pattern_tries = _PATTERN_TRIES
         return True
@@ -138,7 +143,8 @@ class EventStream:
                 before, after = event.raw[:start], event.raw[start + len(spelling) :]
                 probe = parse_object(_data_of(before + orjson.dumps(_MARKER) + after) or b"")
                 if probe and reader.text_of(probe) == _MARKER != text:
-                    self._pattern = EventPattern(before + b'"', b'"' + after)
+                    suffix = b'"' + after
+                    self._pattern = EventPattern(before + b'"', suffix, suffix.translate(None, _DIGITS))
                 return
 
     def _outline(self, event: bytes | bytearray) -> Document | None:
