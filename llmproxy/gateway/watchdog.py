@@ -27,13 +27,12 @@ class Watchdog:
         while True:
             due = monotonic() + TICK
             await asyncio.sleep(TICK)
-            now = monotonic()
-            if now - due > _LATE:
-                for timed in self.watched:
-                    timed.postpone(now - due, now)
-            self._check(now)
+            self._check(due, monotonic())
 
-    def _check(self, now: float) -> None:
+    def _check(self, due: float, now: float) -> None:
+        if now - due > _LATE:
+            for timed in self.watched:
+                timed.postpone(now - due, now)
         for timed in [timed for timed in self.watched if timed.check_at <= now]:
             if timed in self.watched:
                 timed.check_time(now)
