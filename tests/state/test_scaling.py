@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from llmproxy.admission import board, controller
+from llmproxy.scale_from_zero import board, controller
 from tests.scale_from_zero.scaled import Slow, ask, machine, polls_pass, refusal, until_phase
 from tests.support.backend import answer
 from tests.support.proxy import write_config
