@@ -17,7 +17,7 @@ from llmproxy.config.values import Section
 from llmproxy.discovery.contract import Discovery
 from llmproxy.fleet.pool import Extractor
 from llmproxy.registry import Builder
-from llmproxy.scale_from_zero.plugin import ScaleFromZero
+from llmproxy.scale_from_zero.lifecycle import check_plugins
 from llmproxy.scheduling.contracts import Filter
 from llmproxy.scheduling.presets import PRESETS
 from llmproxy.scheduling.scheduler import WeightedScorer
@@ -52,10 +52,6 @@ class PoolPlan:
     def api_key(self) -> str | None:
         return self.config.api_key.get_secret_value() if self.config.api_key else None
 
-    @property
-    def scaling(self) -> ScaleFromZero | None:
-        return next((each for each in self.pre_schedule.plugins if isinstance(each, ScaleFromZero)), None)
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -74,7 +70,8 @@ def load_plan(source: ConfigSource) -> Plan:
         for name, pool in config.pools.items():
             with under("pools", name):
                 pools[name] = _plan_pool(pool, source.folder)
-                _check_group(pools[name], config)
+                with under("pre_schedule"):
+                    check_plugins(pools[name].pre_schedule.plugins, config)
         with under("tls"):
             return Plan(config, pools, _listener_tls(config.tls) if config.tls else None)
     except ConfigError as error:
@@ -98,14 +95,6 @@ def _plan_pool(config: PoolConfig, folder: Path) -> PoolPlan:
         part("scheduler", build_stages),
         tls,
     )
-
-
-def _check_group(plan: PoolPlan, config: Config) -> None:
-    group = plan.scaling.policy.group if plan.scaling else None
-    if group and group not in config.groups:
-        fix = suggest(group, config.groups) if config.groups else "add it under the top-level key `groups`"
-        with under("pre_schedule", "group"):
-            raise ConfigError(f"there is no group {group!r}; {fix}")
 
 
 def _each(build: Builder, kind: str, specs: Sequence[object]) -> list[Any]:

@@ -18,12 +18,7 @@ from llmproxy.gateway.retries import RetryBudget
 from llmproxy.gateway.routing import Destination
 from llmproxy.monitor.monitor import Monitor
 from llmproxy.registry import type_name
-from llmproxy.scale_from_zero.activators.vllm_sleep import VllmSleepActivator
-from llmproxy.scale_from_zero.board import Board
-from llmproxy.scale_from_zero.controller import Controller
-from llmproxy.scale_from_zero.groups import Groups
-from llmproxy.scale_from_zero.phases import Phase
-from llmproxy.scale_from_zero.plugin import ScaleFromZero
+from llmproxy.scale_from_zero.lifecycle import PoolScaling, Scaling
 from llmproxy.scheduling.scheduler import Scheduler
 from llmproxy.state.sessions import Sessions
 from llmproxy.telemetry.recorder import Recorder
@@ -40,16 +35,13 @@ class PoolRunner:
         name: str,
         plan: PoolPlan,
         queue: WaitQueue,
-        groups: Groups,
-        board: Board | None,
+        scaling: Scaling,
         sessions: Sessions,
         recorder: Recorder,
     ) -> None:
         self.pool, self._plan, self._recorder = Pool(name, plan.config), plan, recorder
         self.monitor = Monitor(self.pool)
-        self.controller: Controller | None = None
-        self._stopped_controller: Controller | None = None
-        self._queue, self._groups, self._board = queue, groups, board
+        self._scaling = PoolScaling(scaling, self.pool, self.monitor, self.first_poll)
         self._gate = Gate(self.pool, queue, sessions, self._plugin_failed)
         self._membership = Membership(name, self._set_members, self._discovery_failed)
         self._connector, self._budget = Connector(), RetryBudget()
@@ -66,10 +58,7 @@ class PoolRunner:
         )
         config = plan.config
         self.monitor.connector.configure(plan.api_key, plan.tls, config.monitor.timeout)
-        # Before the first probe, which must neither pass a sleeping engine nor warn of a stopped one.
-        self.monitor.wishes.ask_is_sleeping |= _sleeps(plan.scaling)
-        if plan.scaling and not self.controller:
-            self.pool.phase = Phase.STARTING
+        self._scaling.prepare(plan.pre_schedule.plugins)
         for plugin in self._plugins():
             if not _among(plugin, self._started):
                 self._started.append(plugin)
@@ -88,56 +77,32 @@ class PoolRunner:
         self._connector.configure(plan.api_key, plan.tls, timeouts.connect)
         self._gate.plugin, self._gate.on_pick = plan.pre_schedule.value, self._hooks("picked")
         self._gate.scheduler = Scheduler(*plan.scheduler.value, self._plugin_failed)
-        self._scale_by(plan.scaling)
+        self._scaling.switch(plan.pre_schedule.plugins)
         self.pool.configure(config)
         self._membership.retire_replaced()
         return Destination(self._gate, self._connector, self._budget, timeouts)
 
-    def _scale_by(self, plugin: ScaleFromZero | None) -> None:
-        """One controller serves each plugin in turn, so a reload loses no phase and no waiting request."""
-        self.monitor.wishes.ask_is_sleeping = _sleeps(plugin)
-        if plugin:
-            if not self.controller:
-                self.controller = Controller(
-                    self.pool, self.monitor, self._queue, self._groups, plugin.policy, self._board
-                )
-                self.controller.start(self._fresh_poll)
-            self.controller.configure(plugin.policy)
-            plugin.room = self.controller.room
-        elif self.controller:
-            self._stopped_controller, self.controller = self.controller, None
-            self._stopped_controller.stop()
-
-    async def _fresh_poll(self) -> None:
-        await self.first_poll()
-        await self.monitor.poll_now()
-
     def retire(self) -> None:
-        """From now on it starts and stops nothing, and has no place in a group."""
-        if self.controller:
-            self.pool.on_state.clear()
-            self.pool.set_members((), self)  # or the requests that wait would go to endpoints that sleep
-            self._scale_by(None)
-
-    async def _close_controller(self) -> None:
-        stopped, self._stopped_controller = self._stopped_controller, None
-        if stopped:
-            await stopped.close()
+        """Called at the switch to a config that no longer has this pool. `close` follows."""
+        self._scaling.retire(self._remove_endpoints)
 
     async def close_replaced(self) -> None:
-        await self._close_controller()
+        await self._scaling.close_stopped()
         await self._close_plugins(keep=self._plugins())
 
     async def close(self) -> None:
         """Requests that are under way finish; those that wait are told that the pool is empty."""
         self.retire()
         await self._membership.close()
-        await self._close_controller()
+        await self._scaling.close_stopped()
         await self._close_plugins(keep=())
         await self.monitor.close()
-        self.pool.on_state.clear()
-        self.pool.set_members((), self)
+        self._remove_endpoints()
         self._connector.close()
+
+    def _remove_endpoints(self) -> None:
+        self.pool.on_state.clear()  # the whole pool is going, so no line is logged for each endpoint
+        self.pool.set_members((), self)
 
     def _plugins(self) -> list[object]:
         plan = self._plan
@@ -194,10 +159,6 @@ class PoolRunner:
             log.warning("%s is ejected: %s", subject, endpoint.health.reason)
         else:
             log.info("%s is %s", subject, "back on trial" if endpoint.health.on_trial else endpoint.state)
-
-
-def _sleeps(plugin: ScaleFromZero | None) -> bool:
-    return plugin is not None and isinstance(plugin.policy.activator, VllmSleepActivator)
 
 
 def _kept(old: Part[T], new: Part[T]) -> Part[T]:

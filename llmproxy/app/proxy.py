@@ -18,11 +18,9 @@ from llmproxy.errors import cannot_listen
 from llmproxy.fleet.pool import Pool
 from llmproxy.gateway.routing import Routing
 from llmproxy.gateway.server import Gateway
-from llmproxy.scale_from_zero.board import Board
-from llmproxy.scale_from_zero.controller import Controller
-from llmproxy.scale_from_zero.groups import Groups
-from llmproxy.scale_from_zero.plugin import scaling_metrics
+from llmproxy.scale_from_zero.lifecycle import Scaling
 from llmproxy.state.sessions import Sessions
+from llmproxy.state.store import Store
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry import metrics
 from llmproxy.telemetry.logs import Logs
@@ -56,10 +54,11 @@ class Proxy:
         self.sessions, self.queue = Sessions(plan.config.sessions), WaitQueue(plan.config.queue)
         self.gateway = Gateway(self.sessions, self.recorder)
         self.runners: dict[str, PoolRunner] = {}
-        self._groups, self._tasks = Groups(), Tasks()
+        self._tasks = Tasks()
         self.recorder.page.sources.append(self._metrics)
-        self._board: Board | None = None
+        self._store: Store | None = None
         self.services = list(self._optional_services(plan.config))
+        self.scaling = Scaling(self.queue, self._store)
 
     def _optional_services(self, config: Config) -> Iterator[Service]:
         """Imported only when used: two of them need extras, and all would lengthen the start."""
@@ -67,7 +66,7 @@ class Proxy:
             from llmproxy.state.replica import Replica
 
             replica = Replica(config.state, self.sessions, self.recorder)
-            self._board = Board(replica.store, lambda: self.controllers)
+            self._store = replica.store
             yield replica
         if config.tracing:
             from llmproxy.telemetry.tracing import Tracer
@@ -86,11 +85,6 @@ class Proxy:
     def pools(self) -> list[Pool]:
         return [runner.pool for runner in self.runners.values()]
 
-    @property
-    def controllers(self) -> dict[str, Controller]:
-        """Of the pools that scale from zero."""
-        return {name: runner.controller for name, runner in self.runners.items() if runner.controller}
-
     async def start(self) -> None:
         """Returns once it listens. `gateway.ready` tells when the back ends were first polled."""
         self._logs.configure(self.plan.config.log)
@@ -98,8 +92,7 @@ class Proxy:
         self._switch(self.plan, await self._prepare(self.plan))
         for service in self.services:
             await service.start()
-        if self._board:
-            await self._board.start()
+        await self.scaling.start()
         await self._listener.start_serving()
         log.info("Listening on %s", self.url)
         self._tasks.keep_running(self.sessions.sweep_forever)
@@ -123,8 +116,7 @@ class Proxy:
         """Fails `/health` at once, but takes requests until load balancers have had time to notice."""
         timeouts = self.plan.config.timeouts
         self.gateway.draining = True
-        for controller in self.controllers.values():
-            controller.scales_idle = False  # the proxy that takes over may be using the pool
+        self.scaling.drain()
         log.info("Draining for up to %g s; a second signal stops at once", timeouts.drain)
         with suppress(TimeoutError):
             async with asyncio.timeout(timeouts.drain):
@@ -141,8 +133,7 @@ class Proxy:
         await self._tasks.close()
         await self.gateway.close()
         await asyncio.gather(*(runner.close() for runner in self.runners.values()))
-        if self._board:
-            await self._board.close()
+        await self.scaling.close()
         for service in self.services:
             await service.close()
 
@@ -171,7 +162,7 @@ class Proxy:
     async def _prepare(self, plan: Plan) -> dict[str, PoolRunner]:
         runners = {
             name: self.runners.get(name)
-            or PoolRunner(name, pool, self.queue, self._groups, self._board, self.sessions, self.recorder)
+            or PoolRunner(name, pool, self.queue, self.scaling, self.sessions, self.recorder)
             for name, pool in plan.pools.items()
         }
         for name, runner in runners.items():
@@ -184,14 +175,14 @@ class Proxy:
         config, self.plan, self.runners = plan.config, plan, runners
         self._logs.configure(config.log)
         self.sessions.configure(config.sessions)
-        self.queue.limits, self._groups.rules = config.queue, config.groups
+        self.queue.limits = config.queue
         ways = {
             name: runner.switch(config.timeouts_of(config.pools[name])) for name, runner in runners.items()
         }
         self.gateway.route_by(Routing(config, ways))
         for service in self.services:
             service.configure(config, {name: runner.pool for name, runner in runners.items()})
-        _warn_of_unwakeable_pools(plan)
+        self.scaling.configure(config)
         if not config.auth.keys and not self.address.is_loopback:
             log.warning(
                 "Anyone who can reach %s can use the back ends; set --api-key or auth.keys", self.address
@@ -203,21 +194,9 @@ class Proxy:
 
     def _metrics(self) -> Iterator[Metric]:
         yield from metrics.pool_metrics(self.pools, self.queue.waiting)
-        yield from scaling_metrics(self.controllers)
+        yield from self.scaling.metrics()
         yield from metrics.request_metrics(self.pools, self.recorder.counts)
         yield from metrics.process_metrics(self.recorder.counts, len(self.sessions), self._logs.dropped)
-
-
-def _warn_of_unwakeable_pools(plan: Plan) -> None:
-    models = plan.config.models.values()
-    named = {pool for model in models for pool in (model.pool, *(target.pool for target in model.targets))}
-    for name, pool in plan.pools.items():
-        if pool.scaling and name not in named and len(plan.pools) > 1:
-            log.warning(
-                "No entry of `models` names the pool %s, so no request can wake it before it has listed "
-                "its models once",
-                name,
-            )
 
 
 async def _first_poll(runners: dict[str, PoolRunner]) -> None:

@@ -64,6 +64,12 @@ class Monitor:
             for watcher in self.watchers.values():
                 watcher.cut_pauses()
 
+    def set_sleep_check(self, enabled: bool) -> None:
+        self.wishes.ask_is_sleeping = enabled
+
+    def set_expect_down(self, expected: bool) -> None:
+        self.wishes.expect_down = expected
+
     def answers(self, endpoint: Endpoint) -> bool:
         """Whether it passed its last probe."""
         return endpoint in self.watchers and self.watchers[endpoint].answers

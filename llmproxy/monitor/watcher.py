@@ -41,6 +41,7 @@ class Wishes:
 
     hurried: bool = False
     ask_is_sleeping: bool = False
+    expect_down: bool = False
 
 
 class Watcher:
@@ -154,7 +155,7 @@ class Watcher:
             health.probe_failed(f"{target}: {page}", monotonic())
             if page.failure is Failure.REFUSED:
                 endpoint.prefixes.clear()  # the process is gone, and its cache with it
-            if health.state is State.STARTING and not endpoint.holds and self._pool.phase in ("", "awake"):
+            if health.state is State.STARTING and not endpoint.holds and not self._wishes.expect_down:
                 self._warn("health", f"not ready yet ({target}: {page})")
         self.answers = _passes(page)
         self._pool.refresh(endpoint)

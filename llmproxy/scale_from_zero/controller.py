@@ -89,6 +89,7 @@ class Controller:
         self._groups.standings.remove(self.standing)
         self._monitor.on_presence = None
         self._monitor.hurry(False)
+        self._monitor.set_expect_down(False)
         self._pool.phase, self._pool.last_resort = "", True
         self._presence.let_go()
         self._pool.changed()
@@ -294,6 +295,7 @@ class Controller:
         if phase is self.standing.phase or self.standing not in self._groups.standings:
             return
         self.standing.phase = self._pool.phase = phase
+        self._monitor.set_expect_down(phase is not Phase.AWAKE)
         self._entered_at = monotonic()
         self._drain = secrets.token_hex(8) if phase is Phase.DRAINING else ""
         if phase is not Phase.QUEUED or not self._groups.has_place(self.standing):

@@ -1,19 +1,14 @@
 """The `scale-from-zero` plugin."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
+from collections.abc import Sequence
 from typing import Annotated
-
-from prometheus_client import Metric
 
 from llmproxy.config.values import Duration, Name, nested_plugin
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.scale_from_zero.activators.contract import Activator
-from llmproxy.scale_from_zero.controller import Controller
 from llmproxy.scale_from_zero.policy import Policy
 from llmproxy.scale_from_zero.waiting_room import WaitingRoom
 from llmproxy.scheduling.request import Request
-from llmproxy.telemetry.metrics import family
 
 
 class ScaleFromZero:
@@ -38,14 +33,3 @@ class ScaleFromZero:
         """A request whose pool crashed or was displaced waits for it as a new one would."""
         owner_is_gone = request.pinned and request.pinned not in request.pool.by_name
         return not owner_is_gone and request.waited < self.policy.wait
-
-
-def scaling_metrics(controllers: Mapping[str, Controller]) -> Iterator[Metric]:
-    phases = (((pool, each.standing.phase), 1) for pool, each in controllers.items())
-    yield family("gauge", "pool_phase", "1 for a scale-from-zero pool's current phase.", "pool phase", phases)
-    runs = (
-        ((pool, *outcome), each.activations[outcome])
-        for pool, each in controllers.items()
-        for outcome in product(("up", "down"), ("ok", "failed"))
-    )
-    yield family("counter", "activations", "Runs of the pool's activator.", "pool action result", runs)

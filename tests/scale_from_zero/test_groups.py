@@ -23,7 +23,9 @@ async def test_the_least_recently_used_pool_gives_up_its_place(backend, proxy):
     client, moves, *_ = await sharing(backend, proxy, "abc", {"capacity": 2})
     for name in "aba":
         assert await client.served_by(model=name) == name
-        await eventually(lambda: not any(each.standing.busy for each in client.proxy.controllers.values()))
+        await eventually(
+            lambda: not any(each.standing.busy for each in client.proxy.scaling.controllers.values())
+        )
     assert await client.served_by(model="c") == "c"
     assert moves == ["a up", "b up", "b down", "c up"]
 

@@ -36,7 +36,7 @@ async def test_a_sleeping_pool_is_listed_ready_and_quiet_and_a_dry_run_leaves_it
     client = await proxy(**a.config())
     await until_phase(client, "asleep")
     pool = client.proxy.runners["default"].pool
-    plugin = client.proxy.plan.pools["default"].scaling
+    plugin = client.proxy.plan.pools["default"].pre_schedule.value
     assert not await plugin.candidates(Request(pool, "m", dry_run=True))
     assert [model["id"] for model in (await (await client.http.get("/v1/models")).json())["data"]] == ["m"]
     assert (await client.http.get("/health")).status == 200
@@ -318,6 +318,33 @@ async def test_a_reload_that_removes_the_plugin_or_the_pool_answers_its_waiters(
     await client.until_metric("llmproxy_ready_endpoints", 1)
     assert await client.served_by() == "a"
     assert client.proxy.runners[pool].pool.phase == ""
+
+
+async def test_an_endpoint_that_is_down_is_warned_of_only_while_its_pool_does_not_scale(backend, proxy):
+    a = await machine(backend, running=True, health=503)
+    client = await proxy(**a.config())
+    await until_phase(client, "asleep")
+    await polls_pass(a.server)
+    assert "not ready yet" not in client.log
+    await client.reload(pools={"default": pool_of(a.server)})
+    await eventually(lambda: "not ready yet" in client.log)
+    assert await client.metric("llmproxy_pool_phase") == 0
+
+
+async def test_a_reload_that_adds_the_plugin_adopts_the_running_pool(backend, proxy):
+    a = await machine(backend, running=True)
+    client = await proxy(a.server)
+    await client.reload(**a.config(idle="50ms"))
+    await until_phase(client, "asleep")
+    assert a.moves == ["a down"]
+
+
+async def test_a_pool_that_no_model_names_is_warned_of(backend, proxy):
+    a = await machine(backend)
+    pools = {"named": a.pool(), "plain": pool_of(a.server), "unnamed": a.pool()}
+    client = await proxy(pools=pools, models={"m": {"pool": "named"}})
+    await eventually(lambda: "names the pool unnamed" in client.log)
+    assert client.log.count("no request can wake it") == 1
 
 
 async def test_a_draining_proxy_serves_its_waiters_and_stops_nothing(backend, proxy):
