@@ -63,7 +63,11 @@ class Lease:
 
     def turned_down(self) -> None:
         """The engine never computed the prompt, so it must not draw the next one like it."""
-        self.endpoint.prefixes.forget(self._blocks, keep=self._deepest & BLOCK_END)
+        cached_before = self._deepest & BLOCK_END
+        added = [block for block in self._blocks if block & BLOCK_END > cached_before]
+        self.endpoint.prefixes.forget(added, keep=0)
+        for callback in self.pool.on_withdrawal:
+            callback(self.endpoint, added)
 
     def release(self) -> None:
         endpoint = self.endpoint

@@ -55,6 +55,8 @@ class Pool:
         self.on_capacity: list[Callable[[], None]] = []
         # Called with a prompt's blocks when it is sent to an endpoint.
         self.on_prompt: list[Callable[[Endpoint, Sequence[int]], None]] = []
+        # Called with the blocks that are dropped again, when the endpoint did not compute such a prompt.
+        self.on_withdrawal: list[Callable[[Endpoint, Sequence[int]], None]] = []
         self._staging = False
         self._serving: dict[str, Serving] = {}
 
