@@ -8,7 +8,7 @@ from itertools import islice
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
 from llmproxy.state.sessions import Entry, Kind
-from llmproxy.state.wire import LoadRow, SentPrompt
+from llmproxy.state.wire import LoadRow, PrefixEvent
 
 MAX_ENTRIES = 20_000
 MAX_PROMPTS = 1024
@@ -21,7 +21,7 @@ class Outbox:
         self.changed = asyncio.Event()
         self._on_overflow = on_overflow
         self._entries: dict[tuple[Kind, bytes], Entry] = {}
-        self._prompts: deque[SentPrompt] = deque(maxlen=MAX_PROMPTS)
+        self._prompts: deque[PrefixEvent] = deque(maxlen=MAX_PROMPTS)
         self._busy: dict[Endpoint, str] = {}  # with its pool's name; spares a walk over the whole fleet
 
     def __len__(self) -> int:
@@ -31,10 +31,16 @@ class Outbox:
         def picked(endpoint: Endpoint, blocks: Sequence[int]) -> None:
             self._busy[endpoint] = pool.name
             if blocks:
-                self._prompts.append(SentPrompt.of(pool.name, endpoint.name, blocks))
+                self._prompts.append(PrefixEvent.of(pool.name, endpoint.name, blocks, withdrawn=False))
             self.changed.set()
 
+        def withdrawn(endpoint: Endpoint, blocks: Sequence[int]) -> None:
+            if blocks:
+                self._prompts.append(PrefixEvent.of(pool.name, endpoint.name, blocks, withdrawn=True))
+                self.changed.set()
+
         pool.on_prompt.append(picked)
+        pool.on_withdrawal.append(withdrawn)
         pool.on_capacity.append(self.changed.set)
 
     def add(self, entry: Entry) -> None:
@@ -50,7 +56,7 @@ class Outbox:
             if (entry.kind, entry.key) not in self._entries:
                 self.add(entry)
 
-    def take(self) -> tuple[list[Entry], list[SentPrompt]]:
+    def take(self) -> tuple[list[Entry], list[PrefixEvent]]:
         """As much as goes into one message."""
         entries = [self._entries.pop(name) for name in list(islice(self._entries, _ENTRIES_A_MESSAGE))]
         prompts, size = [], 0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
-from llmproxy.state.wire import LoadRow, SentPrompt
+from llmproxy.state.wire import LoadRow, PrefixEvent
 
 LOAD_LIFETIME = 3.0
 _MAX_PEERS = 1024
@@ -44,7 +44,7 @@ class Peers:
         self._reports: dict[bytes, _Report] = {}
         self._loaded: set[Endpoint] = set()
         # Prompts for endpoints that we have yet to discover or poll, as at every start; with when they came.
-        self._parked: dict[_Name, deque[tuple[float, SentPrompt]]] = {}
+        self._parked: dict[_Name, deque[tuple[float, PrefixEvent]]] = {}
         self._parked_bytes = 0
         self._fleet_changed = asyncio.Event()
 
@@ -76,7 +76,7 @@ class Peers:
             endpoint.set_peer_load(*load)
         self._loaded = set(sums)
 
-    def sent(self, prompt: SentPrompt) -> None:
+    def sent(self, prompt: PrefixEvent) -> None:
         name = prompt.pool, prompt.endpoint
         if name not in self._parked and self._touch(prompt):
             return
@@ -106,11 +106,13 @@ class Peers:
     def _find(self, pool: str, name: str) -> Endpoint | None:
         return self.pools[pool].by_name.get(name) if pool in self.pools else None
 
-    def _touch(self, prompt: SentPrompt) -> bool:
+    def _touch(self, prompt: PrefixEvent) -> bool:
         endpoint = self._find(prompt.pool, prompt.endpoint)
         if not endpoint or endpoint.state is State.STARTING:  # its cache's size is not known yet
             return False
         pool = self.pools[prompt.pool]
-        if deepest := endpoint.prefixes.touch(prompt.blocks, pool.cache_size(endpoint)):
+        if prompt.withdrawn:
+            endpoint.prefixes.forget(prompt.blocks, keep=0)
+        elif deepest := endpoint.prefixes.touch(prompt.blocks, pool.cache_size(endpoint)):
             pool.popularity.count(deepest, monotonic())
         return True

@@ -34,14 +34,17 @@ class Clock(Protocol):
     def moment(self, stamp: int) -> float: ...
 
 
-class SentPrompt(NamedTuple):
+class PrefixEvent(NamedTuple):
+    """A prompt's blocks were sent to an endpoint, or are withdrawn because it did not compute them."""
+
     pool: str
     endpoint: str
     packed: bytes
+    withdrawn: bool
 
     @classmethod
-    def of(cls, pool: str, endpoint: str, blocks: Sequence[int]) -> "SentPrompt":
-        return cls(pool, endpoint, struct.pack(f"<{len(blocks)}Q", *blocks))
+    def of(cls, pool: str, endpoint: str, blocks: Sequence[int], *, withdrawn: bool) -> "PrefixEvent":
+        return cls(pool, endpoint, struct.pack(f"<{len(blocks)}Q", *blocks), withdrawn)
 
     @property
     def blocks(self) -> Sequence[int]:
@@ -58,7 +61,9 @@ class Load(BaseModel):
 class _Events(BaseModel):
     v: Literal[1]
     entries: list[tuple[Kind, _Key, _Stamp, Any]] = []
-    prompts: list[tuple[str, str, str]] = []
+    prompts: list[tuple[str, str, str]] = []  # pool, endpoint, blocks
+    # A row begins with the number of this message's prompts that came before it.
+    withdrawn: list[tuple[_Amount, str, str, str]] = []
 
 
 class _Value(BaseModel):
@@ -74,21 +79,42 @@ def read_load(data: bytes) -> Load:
     return Load.model_validate_json(data)
 
 
-def write_events(entries: Iterable[Entry], prompts: Iterable[SentPrompt], clock: Clock) -> bytes:
+def write_events(entries: Iterable[Entry], prefixes: Iterable[PrefixEvent], clock: Clock) -> bytes:
+    """Withdrawals have a field of their own, because older readers would take them for sent prompts."""
+    prompts: list[tuple[str, str, str]] = []
+    withdrawn: list[tuple[int, str, str, str]] = []
+    for event in prefixes:
+        row = (event.pool, event.endpoint, b64encode(event.packed).decode())
+        if event.withdrawn:
+            withdrawn.append((len(prompts), *row))
+        else:
+            prompts.append(row)
     message = {
         "v": FORMAT,
         "entries": [(e.kind, e.key.hex(), clock.stamp(e.written), orjson.Fragment(e.value)) for e in entries],
-        "prompts": [(p.pool, p.endpoint, b64encode(p.packed).decode()) for p in prompts],
+        "prompts": prompts,
     }
+    if withdrawn:
+        message["withdrawn"] = withdrawn
     return orjson.dumps(message)
 
 
-def read_events(data: bytes, clock: Clock) -> tuple[list[Entry], list[SentPrompt]]:
+def read_events(data: bytes, clock: Clock) -> tuple[list[Entry], list[PrefixEvent]]:
+    """Gives the prefix events in the order in which they happened."""
     events = _Events.model_validate_json(data)
     entries = [
         _entry(kind, bytes.fromhex(key), value, clock.moment(at)) for kind, key, at, value in events.entries
     ]
-    return entries, [_prompt(*fields) for fields in events.prompts]
+    prefixes: list[PrefixEvent] = []
+    sent = [_prefix_event(*row, withdrawn=False) for row in events.prompts]
+    taken = 0
+    for position, pool, endpoint, blocks in events.withdrawn:
+        if not taken <= position <= len(sent):
+            raise ValueError("a withdrawal's position is out of order")
+        prefixes += sent[taken:position]
+        prefixes.append(_prefix_event(pool, endpoint, blocks, withdrawn=True))
+        taken = position
+    return entries, prefixes + sent[taken:]
 
 
 def write_value(entry: Entry, at: int) -> bytes:
@@ -105,11 +131,11 @@ def _entry(kind: Kind, key: bytes, value: object, written: float) -> Entry:
     return Entry(kind, key, orjson.dumps(checked), written)
 
 
-def _prompt(pool: str, endpoint: str, text: str) -> SentPrompt:
-    prompt = SentPrompt(pool, endpoint, b64decode(text, validate=True))
-    if len(prompt.packed) % _BLOCK_SIZE or len(prompt.packed) > _BLOCK_SIZE * _MAX_BLOCKS:
+def _prefix_event(pool: str, endpoint: str, blocks: str, *, withdrawn: bool) -> PrefixEvent:
+    event = PrefixEvent(pool, endpoint, b64decode(blocks, validate=True), withdrawn)
+    if len(event.packed) % _BLOCK_SIZE or len(event.packed) > _BLOCK_SIZE * _MAX_BLOCKS:
         raise ValueError("not a prompt's blocks")
     # Blocks out of order would enter the prefix index with negative sizes.
-    if any(later <= earlier for later, earlier in pairwise(block & BLOCK_END for block in prompt.blocks)):
+    if any(later <= earlier for later, earlier in pairwise(block & BLOCK_END for block in event.blocks)):
         raise ValueError("the blocks are not last first")
-    return prompt
+    return event

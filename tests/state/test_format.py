@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from llmproxy.state import wire
 from tests.state.fleet import create_response, home, stored_name
 from tests.support.waiting import eventually
@@ -12,6 +14,9 @@ EVENTS = (
     '{"v":1,"entries":[["session","bba31fa2c2acb2905dfb2781d56ef10a",NOW,[["m","default","m","c"]]]],'
     '"prompts":[["default","c","WgEAwuM8W5YAAQCixseUTA=="]]}'
 )
+BLOCKS = '"default","c","WgEAwuM8W5YAAQCixseUTA=="'
+WITHDRAWN = f'{{"v":1,"entries":[],"prompts":[[{BLOCKS}]],"withdrawn":[[1,{BLOCKS}]]}}'
+SENT_AGAIN = f'{{"v":1,"entries":[],"prompts":[[{BLOCKS}],[{BLOCKS}]],"withdrawn":[[1,{BLOCKS}]]}}'
 RESPONSE_KEY = "llmproxy:v1:response:7c909af0f240712d0a90b0e15759fcff"
 RESPONSE = '{"at":NOW,"value":["m","default","m","b"]}'
 PROMPT = "A frozen prompt. " * 20
@@ -24,6 +29,9 @@ GARBAGE = [
     b'{"v":2,"at":1,"load":[],"entries":[]}',
     b'{"v":1,"at":1,"load":[["default","a",-1,0]],"prompts":[["default","a","AAAA"]]}',
     b'{"v":1,"prompts":[["default","a","AQAAAAAAAAACAAAAAAAAAA=="]]}',
+    b'{"v":1,"withdrawn":[[0,"default","a","AAAA"]]}',
+    b'{"v":1,"withdrawn":[[1,"default","a",""]]}',
+    b'{"v":1,"prompts":[["default","a",""]],"withdrawn":[[1,"default","a",""],[0,"default","a",""]]}',
     b'{"v":1,"at":1e99,"load":[],"entries":[["session","00",1,[]]]}',
     b'{"v":1,"entries":[["session","%b",1,[["too","short"]]]]}' % (b"0" * 32),
 ]
@@ -61,6 +69,21 @@ async def test_format_1_is_written_with_the_same_hashes(fleet):
     written = json.loads(fields[b"data"])
     sample = json.loads(EVENTS.replace("NOW", str(written["entries"][0][2])))
     assert written == sample
+
+
+@pytest.mark.parametrize(("sample", "size"), [(WITHDRAWN, 0), (SENT_AGAIN, 346)], ids=["once", "sent again"])
+async def test_a_withdrawal_is_read_at_its_position_among_the_prompts(fleet, sample, size):
+    replica = await fleet.replica()
+    await post(fleet, "events", sample)
+    await post(fleet, "events", (await stamped(fleet, EVENTS)).replace('"default","c"', '"default","b"'))
+    await eventually(lambda: replica.endpoint("b").prefixes.size)
+    assert replica.endpoint("c").prefixes.size == size
+
+
+def test_a_withdrawal_is_written_with_its_position_among_the_prompts():
+    blocks = (0x965B3CE3C200015A, 0x4C94C7C6A2000100)
+    events = [wire.PrefixEvent.of("default", "c", blocks, withdrawn=each) for each in (False, True, False)]
+    assert wire.write_events([], events, clock=None).decode() == SENT_AGAIN
 
 
 def test_added_fields_are_passed_over():

@@ -1,7 +1,12 @@
 import asyncio
+import uuid
+from time import monotonic
+
+import pytest
 
 from llmproxy.state import publisher
-from tests.state.fleet import home
+from llmproxy.state.sessions import Binding, state_key
+from tests.state.fleet import home, respond
 from tests.support.backend import event, vllm_metrics
 from tests.support.proxy import pool_of
 from tests.support.waiting import eventually
@@ -88,6 +93,58 @@ async def test_prefixes_draw_requests_on_a_peer_and_on_a_new_replica(fleet):
         for number, expected in enumerate(cached):
             await eventually(lambda endpoints=endpoints: not any(each.load for each in endpoints))
             assert await replica.served_by(document(number)) == expected
+
+
+async def refuse(received):
+    await received.reply({"error": {"message": "The prompt is too long."}}, 400)
+
+
+async def until_heard(sender, listener):
+    """Messages arrive in order, so the listener has then applied all that the sender did before."""
+    await eventually(lambda: not sender.proxy.services[0].outbox)
+    session = uuid.uuid4().hex
+    sender.proxy.sessions.bind(
+        state_key("", session), Binding("m", "default", "m", "a"), [], False, monotonic()
+    )
+    await eventually(lambda: home(listener, session))
+
+
+async def test_a_refused_prompt_is_withdrawn_on_a_peer_but_what_was_cached_before_stays(fleet):
+    del fleet.backends[1:]
+    first, second = await fleet.pair()
+    await first.served_by(document(1))
+    before = blocks_known(first)
+
+    async def refuse_once_the_peer_knows(received):
+        await eventually(lambda: blocks_known(second)["a"] > before["a"])
+        await refuse(received)
+
+    fleet.backends[0].script = refuse_once_the_peer_knows
+    assert (await first.chat(document(1) + document(2))).status == 400
+    await eventually(lambda: blocks_known(second) == blocks_known(first) == before)
+
+
+@pytest.mark.parametrize("last_reply", [respond, refuse])
+@pytest.mark.parametrize("listener_is", ["running", "new", "yet to get the pool"])
+async def test_sends_and_withdrawals_of_one_prompt_keep_their_order(fleet, listener_is, last_reply):
+    del fleet.backends[1:]
+    sender = await fleet.replica()
+    if listener_is != "new":
+        pool = "default" if listener_is == "running" else "other"
+        listener = await fleet.replica(pools={pool: pool_of(*fleet.backends)})
+    await sender.served_by(document(1))
+    before = blocks_known(sender)
+    for script in (refuse, refuse, last_reply):
+        fleet.backends[0].script = script
+        await sender.chat(document(2))
+    await eventually(lambda: not sender.endpoint("a").in_flight)
+    assert (blocks_known(sender) == before) == (last_reply is refuse)
+
+    if listener_is == "new":
+        listener = await fleet.replica()
+    await until_heard(sender, listener)
+    await listener.reload(pools={"default": pool_of(*fleet.backends)}, state={"url": fleet.store.url})
+    await eventually(lambda: blocks_known(listener) == blocks_known(sender))
 
 
 async def test_a_prefix_is_as_popular_on_a_peer_as_where_it_was_hit(fleet):
