@@ -16,6 +16,7 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.gateway.retries import RetryBudget
 from llmproxy.gateway.routing import Destination
+from llmproxy.monitor.clock import RunningClock
 from llmproxy.monitor.monitor import Monitor
 from llmproxy.registry import type_name
 from llmproxy.scale_from_zero.lifecycle import PoolScaling, Scaling
@@ -36,11 +37,12 @@ class PoolRunner:
         plan: PoolPlan,
         queue: WaitQueue,
         scaling: Scaling,
+        clock: RunningClock,
         sessions: Sessions,
         recorder: Recorder,
     ) -> None:
         self.pool, self._plan, self._recorder = Pool(name, plan.config), plan, recorder
-        self.monitor = Monitor(self.pool)
+        self.monitor = Monitor(self.pool, clock)
         self._scaling = PoolScaling(scaling, self.pool, self.monitor, self.first_poll)
         self._gate = Gate(self.pool, queue, sessions, self._plugin_failed)
         self._membership = Membership(name, self._set_members, self._discovery_failed)

@@ -18,6 +18,7 @@ from llmproxy.errors import cannot_listen
 from llmproxy.fleet.pool import Pool
 from llmproxy.gateway.routing import Routing
 from llmproxy.gateway.server import Gateway
+from llmproxy.monitor.clock import RunningClock
 from llmproxy.scale_from_zero.lifecycle import Scaling
 from llmproxy.state.sessions import Sessions
 from llmproxy.state.store import Store
@@ -55,6 +56,7 @@ class Proxy:
         self.gateway = Gateway(self.sessions, self.recorder)
         self.runners: dict[str, PoolRunner] = {}
         self._tasks = Tasks()
+        self._clock = RunningClock()
         self.recorder.page.sources.append(self._metrics)
         self._store: Store | None = None
         self.services = list(self._optional_services(plan.config))
@@ -89,6 +91,7 @@ class Proxy:
         """Returns once it listens. `gateway.ready` tells when the back ends were first polled."""
         self._logs.configure(self.plan.config.log)
         await self._listen()
+        self._tasks.keep_running(self._clock.tick_forever)
         self._switch(self.plan, await self._prepare(self.plan))
         for service in self.services:
             await service.start()
@@ -162,7 +165,7 @@ class Proxy:
     async def _prepare(self, plan: Plan) -> dict[str, PoolRunner]:
         runners = {
             name: self.runners.get(name)
-            or PoolRunner(name, pool, self.queue, self.scaling, self.sessions, self.recorder)
+            or PoolRunner(name, pool, self.queue, self.scaling, self._clock, self.sessions, self.recorder)
             for name, pool in plan.pools.items()
         }
         for name, runner in runners.items():

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
+from llmproxy.monitor.clock import RunningClock
 from llmproxy.monitor.watcher import Watcher, Wishes
 from llmproxy.tasks import Tasks
 from llmproxy.upstream.connector import Connector
@@ -16,8 +17,9 @@ _FIRST_SCRAPE_WAIT = _POLL_NOW_WAIT = 1.0
 
 
 class Monitor:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, clock: RunningClock) -> None:
         self._pool = pool
+        self._clock = clock
         self.connector = Connector()  # its own, so that a poll never holds a connection a request wants
         self.on_scrape: Sequence[Callable[[Endpoint], None]] = ()
         # Called when the answer of `answers` or `is_up` has changed.
@@ -33,7 +35,14 @@ class Monitor:
             self._tasks.pop(endpoint).cancel()
         for endpoint in members - self.watchers.keys():
             watcher = Watcher(
-                self._pool, endpoint, self.connector, self.wishes, self._stretch, self._scraped, self._moved
+                self._pool,
+                endpoint,
+                self.connector,
+                self._clock,
+                self.wishes,
+                self._stretch,
+                self._scraped,
+                self._moved,
             )
             self.watchers[endpoint], self._tasks[endpoint] = watcher, Tasks()
             self._tasks[endpoint].keep_running(watcher.probe_forever)

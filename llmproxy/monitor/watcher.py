@@ -13,6 +13,7 @@ import orjson
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.monitor.clock import RunningClock
 from llmproxy.protocol.engine_metrics import EngineMetrics, parse_engine_metrics
 from llmproxy.protocol.model_list import parse_model_list
 from llmproxy.upstream.connector import Connector
@@ -50,6 +51,7 @@ class Watcher:
         pool: Pool,
         endpoint: Endpoint,
         connector: Connector,
+        clock: RunningClock,
         wishes: Wishes,
         stretch: Callable[[], float],
         on_scrape: Callable[[Endpoint], None],
@@ -58,6 +60,7 @@ class Watcher:
         self._pool, self._endpoint, self._connector = pool, endpoint, connector
         self._wishes, self._stretch = wishes, stretch
         self._on_scrape, self._on_presence = on_scrape, on_presence
+        self._clock = clock
         self.answers = False
         self._reported = (False, False)
         self._has_sleep_route = False
@@ -114,8 +117,23 @@ class Watcher:
             self._reported = (self.answers, self.is_up)
             self._on_presence()
 
+    async def _fetch(self, target: str) -> Page:
+        """Repeats a request that failed while the proxy was paused, as that says nothing of the endpoint.
+
+        The repeats end once the endpoint has had its whole time-out while the proxy ran. So a proxy that
+        is paused again and again still notices an endpoint that hangs.
+        """
+        timeout = self._pool.config.monitor.timeout
+        deadline = self._clock.now() + timeout
+        while True:
+            paused_before = self._clock.paused_for()
+            page = await fetch(self._connector, self._endpoint.spec, target, timeout)
+            was_paused = self._clock.paused_for() > paused_before
+            if not (page.failure and was_paused) or self._clock.now() >= deadline:
+                return page
+
     async def _get(self, target: str) -> Page:
-        page = await fetch(self._connector, self._endpoint.spec, target, self._pool.config.monitor.timeout)
+        page = await self._fetch(target)
         if page.status in _DENIED:
             fix = (
                 "check the pool's api_key"
@@ -213,7 +231,7 @@ class Watcher:
         endpoint, now = self._endpoint, monotonic()
         if metrics.work is not None and endpoint.metrics:
             self._count_stall(now)
-        self._scraped_at = now
+        self._scraped_at = self._clock.now()
         endpoint.record_scrape(metrics, now)
         if self._is_stalled():
             endpoint.health.eject(f"no progress for {endpoint.health.stalled_for:.0f} s", now)
@@ -221,7 +239,7 @@ class Watcher:
         self._pool.hold(endpoint, _GAUGE, State.ASLEEP if asleep else None)
         self.stop()
         fresh_for = max(interval, 0.5) * self._stretch() * _FRESH_INTERVALS
-        self._expiry = asyncio.get_running_loop().call_later(fresh_for, self._expire)
+        self._expire_at(self._scraped_at + fresh_for)
         self._on_scrape(endpoint)
 
     def _count_stall(self, now: float) -> None:
@@ -231,7 +249,7 @@ class Watcher:
         if any(
             health.tried_since <= p.queued_at < now - _LONG_ENOUGH_TO_STALL for p in self._endpoint.leases
         ):
-            health.stalled_for += now - self._scraped_at
+            health.stalled_for += self._clock.now() - self._scraped_at
 
     def _is_stalled(self) -> bool:
         endpoint = self._endpoint
@@ -241,9 +259,16 @@ class Watcher:
         longest_prefill = max(endpoint.leases.values()) * per_token
         return endpoint.health.stalled_for > endpoint.health.rules.stall + longest_prefill
 
-    def _expire(self) -> None:
-        self._endpoint.forget_metrics()
-        self._pool.hold(self._endpoint, _GAUGE, None)
+    def _expire_at(self, deadline: float) -> None:
+        """Forgets the gauges at `deadline` on the running clock, unless a newer scrape cancels this.
+
+        If a pause made them expire, a sleeping engine would get requests until the next scrape.
+        """
+        if (remaining := deadline - self._clock.now()) > 0:
+            self._expiry = asyncio.get_running_loop().call_later(remaining, self._expire_at, deadline)
+        else:
+            self._endpoint.forget_metrics()
+            self._pool.hold(self._endpoint, _GAUGE, None)
 
     def stop(self) -> None:
         if self._expiry:
