@@ -144,7 +144,7 @@ class PoolRunner:
 
     def _set_members(self, specs: list[EndpointSpec]) -> None:
         self.pool.set_members(specs, self)
-        self.monitor.follow_members()
+        self.monitor.sync_endpoints()
 
     def _plugin_failed(self, plugin: object, error: Exception) -> None:
         self._recorder.plugin_failed(type_name(plugin), error)

@@ -7,99 +7,111 @@ from contextlib import suppress
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
 from llmproxy.monitor.clock import RunningClock
-from llmproxy.monitor.watcher import Watcher, Wishes
+from llmproxy.monitor.watcher import ProbeOptions, Watcher
 from llmproxy.tasks import Tasks
 from llmproxy.upstream.connector import Connector
 
 # Past this many endpoints the polls come further apart, so that their total cost stays the same.
 _FULL_RATE_ENDPOINTS = 64
-_FIRST_SCRAPE_WAIT = _POLL_NOW_WAIT = 1.0
+_FIRST_SCRAPE_TIMEOUT = 1.0
+_POLL_NOW_TIMEOUT = 1.0
 
 
 class Monitor:
     def __init__(self, pool: Pool, clock: RunningClock) -> None:
         self._pool = pool
         self._clock = clock
-        self.connector = Connector()  # its own, so that a poll never holds a connection a request wants
+        # The monitor has connections of its own, so that a poll never holds one that a request could use.
+        self.connector = Connector()
+        self.options = ProbeOptions()
+        # Each is called when an endpoint has fresh metrics.
         self.on_scrape: Sequence[Callable[[Endpoint], None]] = ()
-        # Called when the answer of `answers` or `is_up` has changed.
-        self.on_presence: Callable[[], None] | None = None
-        self.wishes = Wishes()
-        self.watchers: dict[Endpoint, Watcher] = {}
+        # It is called when `passed_probe` or `is_up` has changed for an endpoint.
+        self.on_liveness_change: Callable[[], None] | None = None
+        self._watchers: dict[Endpoint, Watcher] = {}
         self._tasks: dict[Endpoint, Tasks] = {}
 
-    def follow_members(self) -> None:
+    def sync_endpoints(self) -> None:
+        """Starts watching the endpoints that have joined the pool, and stops watching those that left."""
         members = set(self._pool.endpoints)
-        for endpoint in self.watchers.keys() - members:
-            self.watchers.pop(endpoint).stop()
+        for endpoint in self._watchers.keys() - members:
+            self._watchers.pop(endpoint).cancel_expiry()
             self._tasks.pop(endpoint).cancel()
-        for endpoint in members - self.watchers.keys():
-            watcher = Watcher(
-                self._pool,
-                endpoint,
-                self.connector,
-                self._clock,
-                self.wishes,
-                self._stretch,
-                self._scraped,
-                self._moved,
-            )
-            self.watchers[endpoint], self._tasks[endpoint] = watcher, Tasks()
-            self._tasks[endpoint].keep_running(watcher.probe_forever)
-            self._tasks[endpoint].keep_running(watcher.scrape_forever)
+        for endpoint in members - self._watchers.keys():
+            self._watch(endpoint)
 
     async def first_poll(self) -> None:
-        """Returns once every present endpoint was tried."""
-        watchers, monitor = list(self.watchers.values()), self._pool.config.monitor
-        # One that leaves meanwhile never reports, hence the limits.
+        """Returns once every present endpoint has been probed and scraped, with whatever result."""
+        watchers = list(self._watchers.values())
+        # An endpoint that leaves meanwhile never reports, so the waits need limits.
         with suppress(TimeoutError):
-            async with asyncio.timeout(2 * monitor.timeout):
+            async with asyncio.timeout(2 * self._pool.config.monitor.timeout):
                 for watcher in watchers:
-                    await watcher.probed.wait()
-            async with asyncio.timeout(_FIRST_SCRAPE_WAIT):
+                    await watcher.first_probe_done.wait()
+            async with asyncio.timeout(_FIRST_SCRAPE_TIMEOUT):
                 for watcher in watchers:
-                    await watcher.scraped.wait()
+                    await watcher.first_scrape_done.wait()
 
     async def poll_now(self) -> None:
         """Returns after a new probe of every endpoint, unless one is slow to answer."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(_POLL_NOW_WAIT):
-                await asyncio.gather(*(watcher.probe_now() for watcher in self.watchers.values()))
+            async with asyncio.timeout(_POLL_NOW_TIMEOUT):
+                await asyncio.gather(*(watcher.poll_now() for watcher in self._watchers.values()))
 
-    def hurry(self, hurried: bool) -> None:
-        """Polls fast, for as long as requests wait for an endpoint to come or go."""
-        began, self.wishes.hurried = hurried and not self.wishes.hurried, hurried
-        if began:
-            for watcher in self.watchers.values():
-                watcher.cut_pauses()
+    def set_fast_polling(self, enabled: bool) -> None:
+        """Sets `ProbeOptions.fast`. The first fast poll begins at once."""
+        was_enabled = self.options.fast
+        self.options.fast = enabled
+        if enabled and not was_enabled:
+            for watcher in self._watchers.values():
+                watcher.skip_wait()
 
     def set_sleep_check(self, enabled: bool) -> None:
-        self.wishes.ask_is_sleeping = enabled
+        """Sets `ProbeOptions.check_sleep`."""
+        self.options.check_sleep = enabled
 
     def set_expect_down(self, expected: bool) -> None:
-        self.wishes.expect_down = expected
+        """Sets `ProbeOptions.expect_down`."""
+        self.options.expect_down = expected
 
-    def answers(self, endpoint: Endpoint) -> bool:
-        """Whether it passed its last probe."""
-        return endpoint in self.watchers and self.watchers[endpoint].answers
+    def passed_probe(self, endpoint: Endpoint) -> bool:
+        """Whether the endpoint passed its last probe."""
+        return endpoint in self._watchers and self._watchers[endpoint].passed_probe
 
     def is_up(self, endpoint: Endpoint) -> bool:
-        """Whether it answers, and its engine does not say that it sleeps."""
-        return endpoint in self.watchers and self.watchers[endpoint].is_up
+        """Whether the endpoint passed its last probe, and its engine does not say that it sleeps."""
+        return endpoint in self._watchers and self._watchers[endpoint].is_up
 
-    def _moved(self) -> None:
-        if self.on_presence:
-            self.on_presence()
+    async def close(self) -> None:
+        for endpoint, watcher in self._watchers.items():
+            watcher.cancel_expiry()
+            await self._tasks[endpoint].close()
+        self.connector.close()
 
-    def _stretch(self) -> float:
-        return max(len(self.watchers) / _FULL_RATE_ENDPOINTS, 1)
+    def _watch(self, endpoint: Endpoint) -> None:
+        watcher = Watcher(
+            self._pool,
+            endpoint,
+            self.connector,
+            self._clock,
+            self.options,
+            interval_factor=self._interval_factor,
+            on_scrape=self._scraped,
+            on_liveness_change=self._liveness_changed,
+        )
+        tasks = Tasks()
+        tasks.keep_running(watcher.probe_forever)
+        tasks.keep_running(watcher.scrape_forever)
+        self._watchers[endpoint] = watcher
+        self._tasks[endpoint] = tasks
+
+    def _interval_factor(self) -> float:
+        return max(len(self._watchers) / _FULL_RATE_ENDPOINTS, 1)
 
     def _scraped(self, endpoint: Endpoint) -> None:
         for hook in self.on_scrape:
             hook(endpoint)
 
-    async def close(self) -> None:
-        for endpoint, watcher in self.watchers.items():
-            watcher.stop()
-            await self._tasks[endpoint].close()
-        self.connector.close()
+    def _liveness_changed(self) -> None:
+        if self.on_liveness_change:
+            self.on_liveness_change()

@@ -1,4 +1,7 @@
-"""Follows one endpoint. Probes and scrapes run apart, so a hung metrics page cannot look like ill health."""
+"""Probes one endpoint's health and models, and scrapes its metrics.
+
+Probes and scrapes run in separate loops, so that a hung metrics page cannot look like ill health.
+"""
 
 import asyncio
 import logging
@@ -24,25 +27,32 @@ log = logging.getLogger(__name__)
 
 _DENIED = (401, 403)
 _NO_SUCH_PAGE = (404, 405, 501)
-# The two ways in which an engine says that it sleeps.
-_GAUGE, _ROUTE = "engine", "is_sleeping"
-_HURRIED_INTERVAL = 0.05
+# An engine says that it sleeps through a gauge or through `/is_sleeping`. Each has its own hold.
+_SLEEP_GAUGE_HOLD = "engine"
+_SLEEP_ROUTE_HOLD = "is_sleeping"
+
+_FAST_INTERVAL = 0.05
 _MISSING_PAGE_INTERVAL = 5.0
 # llama.cpp notices an abandoned request only after a second in which nobody asked it anything.
 _LLAMACPP_INTERVAL = 1.5
-_FRESH_INTERVALS = 4
-# A prefill may take this many times its usual time, and this long a token, before it is a stall.
-_PREFILL_SLACK, _SLOWEST_PREFILL = 10, 0.002
-_LONG_ENOUGH_TO_STALL = 1.0
+# Gauges are forgotten after this many intervals without a scrape. A shorter interval counts as the minimum.
+_EXPIRY_INTERVALS = 4
+_MIN_EXPIRY_INTERVAL = 0.5
+
+# A long prefill is no stall. It may take this many times its usual time, or this many seconds a token.
+_PREFILL_SLACK = 10
+_SLOWEST_PREFILL = 0.002
+# A request that is younger than this may not show in the engine's counters yet.
+_MIN_STALLED_AGE = 1.0
 
 
 @dataclass
-class Wishes:
-    """What scale-from-zero asks of all of a pool's watchers."""
+class ProbeOptions:
+    """How all of a pool's endpoints are polled at present."""
 
-    hurried: bool = False
-    ask_is_sleeping: bool = False
-    expect_down: bool = False
+    fast: bool = False  # Requests are waiting for an endpoint to come or go.
+    check_sleep: bool = False  # Each probe also asks `/is_sleeping`.
+    expect_down: bool = False  # The endpoints may be stopped on purpose, so that is not worth a warning.
 
 
 class Watcher:
@@ -52,203 +62,208 @@ class Watcher:
         endpoint: Endpoint,
         connector: Connector,
         clock: RunningClock,
-        wishes: Wishes,
-        stretch: Callable[[], float],
+        options: ProbeOptions,
+        *,
+        interval_factor: Callable[[], float],
         on_scrape: Callable[[Endpoint], None],
-        on_presence: Callable[[], None],
+        on_liveness_change: Callable[[], None],
     ) -> None:
-        self._pool, self._endpoint, self._connector = pool, endpoint, connector
-        self._wishes, self._stretch = wishes, stretch
-        self._on_scrape, self._on_presence = on_scrape, on_presence
+        self._pool = pool
+        self._endpoint = endpoint
+        self._connector = connector
         self._clock = clock
-        self.answers = False
-        self._reported = (False, False)
+        self._options = options
+        self._interval_factor = interval_factor
+        self._on_scrape = on_scrape
+        self._on_liveness_change = on_liveness_change
+        self._last_warnings: dict[str, str] = {}  # by topic
+
+        self.passed_probe = False
+        self.first_probe_done = asyncio.Event()
+        self._probe_due = asyncio.Event()
+        self._next_probe_done = asyncio.Event()  # It belongs to a probe that has not begun yet.
+        self._models_due_at = 0.0
         self._has_sleep_route = False
-        self._probe_due, self._scrape_due = asyncio.Event(), asyncio.Event()
-        self._next_probe = asyncio.Event()  # set at the end of a probe that has yet to begin
-        self.probed, self.scraped = asyncio.Event(), asyncio.Event()  # set once each was first tried
-        self._models_due = self._scraped_at = 0.0
+        self._reported_liveness = (False, False)
+
+        self.first_scrape_done = asyncio.Event()
+        self._scrape_due = asyncio.Event()
+        self._scraped_at = 0.0  # on the running clock
         self._expiry: asyncio.TimerHandle | None = None
-        self._warnings: dict[str, str] = {}
 
     @property
     def is_up(self) -> bool:
         holds = self._endpoint.holds
-        return self.answers and _GAUGE not in holds and _ROUTE not in holds
+        return self.passed_probe and _SLEEP_GAUGE_HOLD not in holds and _SLEEP_ROUTE_HOLD not in holds
 
-    def cut_pauses(self) -> None:
+    def skip_wait(self) -> None:
+        """Starts the next probe now, and the next scrape too if only a scrape can show the engine wake."""
         self._probe_due.set()
-        if _GAUGE in self._endpoint.holds:
+        if _SLEEP_GAUGE_HOLD in self._endpoint.holds:
             self._scrape_due.set()
 
-    async def probe_now(self) -> None:
+    async def poll_now(self) -> None:
+        """Starts a probe and a scrape, and waits for the probe. One that was under way does not count."""
         self._probe_due.set()
         self._scrape_due.set()
-        await self._next_probe.wait()
+        await self._next_probe_done.wait()
 
     async def probe_forever(self) -> None:
         while True:
-            ended, self._next_probe = self._next_probe, asyncio.Event()
+            done = self._next_probe_done
+            self._next_probe_done = asyncio.Event()
             self._probe_due.clear()
-            await self.probe()
-            self._report_presence()
-            self.probed.set()
-            ended.set()
-            await self._pause(self._pool.config.monitor.health, self._wishes.hurried, self._probe_due)
+            await self._probe()
+            self._report_liveness()
+            self.first_probe_done.set()
+            done.set()
+            await self._wait(self._probe_due, self._pool.config.monitor.health, fast=self._options.fast)
 
     async def scrape_forever(self) -> None:
         while True:
             self._scrape_due.clear()
-            interval = await self.scrape()
-            self._report_presence()
-            self.scraped.set()
-            hurried = self._wishes.hurried and _GAUGE in self._endpoint.holds
-            await self._pause(interval, hurried, self._scrape_due)
+            interval = await self._scrape()
+            self._report_liveness()
+            self.first_scrape_done.set()
+            fast = self._options.fast and _SLEEP_GAUGE_HOLD in self._endpoint.holds
+            await self._wait(self._scrape_due, interval, fast=fast)
 
-    async def _pause(self, interval: float, hurried: bool, due: asyncio.Event) -> None:
-        interval = min(interval, _HURRIED_INTERVAL) if hurried else interval
+    def cancel_expiry(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+
+    async def _wait(self, due: asyncio.Event, interval: float, *, fast: bool) -> None:
+        if fast:
+            interval = min(interval, _FAST_INTERVAL)
+        jitter = random.uniform(0.9, 1.1)  # It keeps a fleet's polls from arriving together.
         with suppress(TimeoutError):
-            # The jitter keeps a fleet's polls from arriving together.
-            async with asyncio.timeout(interval * self._stretch() * random.uniform(0.9, 1.1)):
+            async with asyncio.timeout(interval * self._interval_factor() * jitter):
                 await due.wait()
 
-    def _report_presence(self) -> None:
-        if self._reported != (self.answers, self.is_up):
-            self._reported = (self.answers, self.is_up)
-            self._on_presence()
+    def _report_liveness(self) -> None:
+        liveness = (self.passed_probe, self.is_up)
+        if liveness != self._reported_liveness:
+            self._reported_liveness = liveness
+            self._on_liveness_change()
 
-    async def _fetch(self, target: str) -> Page:
-        """Repeats a request that failed while the proxy was paused, as that says nothing of the endpoint.
-
-        The repeats end once the endpoint has had its whole time-out while the proxy ran. So a proxy that
-        is paused again and again still notices an endpoint that hangs.
-        """
-        timeout = self._pool.config.monitor.timeout
-        deadline = self._clock.now() + timeout
-        while True:
-            paused_before = self._clock.paused_for()
-            page = await fetch(self._connector, self._endpoint.spec, target, timeout)
-            was_paused = self._clock.paused_for() > paused_before
-            if not (page.failure and was_paused) or self._clock.now() >= deadline:
-                return page
-
-    async def _get(self, target: str) -> Page:
-        page = await self._fetch(target)
-        if page.status in _DENIED:
-            fix = (
-                "check the pool's api_key"
-                if self._connector.authorization
-                else "set api_key or --backend-key"
-            )
-            self._warn(f"auth {target}", f"authentication failed on {target} ({page}); {fix}")
-        elif page.status:
-            self._warn(f"auth {target}", "")
-        return page
-
-    def _warn(self, topic: str, message: str) -> None:
-        """Logs a trouble when it begins or changes, not at every poll. An empty message ends it."""
-        if message and self._warnings.get(topic) != message:
-            log.warning("Endpoint %s of pool %s: %s", self._endpoint.name, self._pool.name, message)
-        self._warnings[topic] = message
-
-    async def probe(self) -> None:
-        endpoint, health = self._endpoint, self._endpoint.health
-        target, page = "/health", await self._get("/health")
-        if _passes(page) and self._wishes.ask_is_sleeping:
-            target, page = "/is_sleeping", await self._ask_is_sleeping()
-        elif self._has_sleep_route and not self._wishes.ask_is_sleeping:
-            self._note_sleep(None)
+    async def _probe(self) -> None:
+        endpoint = self._endpoint
+        target = "/health"
+        page = await self._get(target)
+        if _passes(page) and self._options.check_sleep:
+            target = "/is_sleeping"
+            page = await self._check_sleep()
+        elif self._has_sleep_route and not self._options.check_sleep:
+            self._record_sleep(None)  # A reload has turned the check off.
         if page.failure is Failure.EXHAUSTED:
-            return
-        health.note_listener(page.failure is not Failure.REFUSED, monotonic())
+            return  # The proxy is out of file descriptors, which says nothing of the endpoint.
+        endpoint.health.note_listener(page.failure is not Failure.REFUSED, monotonic())
         if _passes(page):
-            model_awaited = self._wishes.hurried and endpoint.state is State.READY
-            # One that comes back may have come back with other models.
-            if monotonic() >= self._models_due or health.state is State.STARTING or model_awaited:
-                await self._list_models()
-            health.probe_passed(monotonic())
-            self._warn("health", "")
+            await self._probe_passed()
         else:
-            self._models_due = 0.0
-            health.probe_failed(f"{target}: {page}", monotonic())
-            if page.failure is Failure.REFUSED:
-                endpoint.prefixes.clear()  # the process is gone, and its cache with it
-            if health.state is State.STARTING and not endpoint.holds and not self._wishes.expect_down:
-                self._warn("health", f"not ready yet ({target}: {page})")
-        self.answers = _passes(page)
+            self._probe_failed(target, page)
+        self.passed_probe = _passes(page)
         self._pool.refresh(endpoint)
 
-    async def _ask_is_sleeping(self) -> Page:
-        """A sleeping engine passes `/health`, and a request can crash it."""
+    async def _probe_passed(self) -> None:
+        endpoint = self._endpoint
+        # Requests that wait although this endpoint is ready are waiting for it to list their model.
+        model_awaited = self._options.fast and endpoint.state is State.READY
+        if monotonic() >= self._models_due_at or endpoint.health.state is State.STARTING or model_awaited:
+            await self._list_models()
+        endpoint.health.probe_passed(monotonic())
+        self._clear_warning("health")
+
+    def _probe_failed(self, target: str, page: Page) -> None:
+        endpoint = self._endpoint
+        self._models_due_at = 0.0  # The endpoint may come back with other models.
+        endpoint.health.probe_failed(f"{target}: {page}", monotonic())
+        if page.failure is Failure.REFUSED:
+            endpoint.prefixes.clear()  # The process is gone, and its cache with it.
+        if endpoint.health.state is State.STARTING and not endpoint.holds and not self._options.expect_down:
+            self._warn("health", f"not ready yet ({target}: {page})")
+
+    async def _check_sleep(self) -> Page:
+        """A sleeping engine passes `/health`, yet a request can crash it."""
         page = await self._get("/is_sleeping")
         if _passes(page):
             asleep = _parse_is_sleeping(page)
-            unreadable = f"cannot read /is_sleeping ({page}); start vLLM with VLLM_SERVER_DEV_MODE=1"
-            self._warn("sleep", unreadable if asleep is None else "")
-            self._note_sleep(asleep)
+            if asleep is None:
+                self._warn(
+                    "sleep", f"cannot read /is_sleeping ({page}); start vLLM with VLLM_SERVER_DEV_MODE=1"
+                )
+            else:
+                self._clear_warning("sleep")
+            self._record_sleep(asleep)
         return page
 
-    def _note_sleep(self, asleep: bool | None) -> None:
+    def _record_sleep(self, asleep: bool | None) -> None:
+        """Takes the answer of `/is_sleeping`, or None if there is none."""
         self._has_sleep_route = asleep is not None
-        self._pool.hold(self._endpoint, _ROUTE, State.ASLEEP if asleep else None)
+        self._pool.hold(self._endpoint, _SLEEP_ROUTE_HOLD, State.ASLEEP if asleep else None)
         if self._has_sleep_route:
-            self._pool.hold(self._endpoint, _GAUGE, None)  # it lags behind the route
+            self._pool.hold(self._endpoint, _SLEEP_GAUGE_HOLD, None)  # The gauge lags behind the route.
 
     async def _list_models(self) -> None:
         endpoint = self._endpoint
         page = await self._get("/v1/models")
         models = parse_model_list(page.body) if page.status == 200 else None
-        self._models_due = monotonic() + self._pool.config.monitor.models * self._stretch()
-        if models is None and endpoint.models:
+        self._models_due_at = monotonic() + self._pool.config.monitor.models * self._interval_factor()
+        if models is not None:
+            self._clear_warning("models")
+        elif endpoint.models:
             self._warn("models", f"cannot read /v1/models ({page}); keeping its last list")
             return
-        unreadable = f"cannot read /v1/models ({page}); taking it to serve any model"
-        self._warn("models", unreadable if models is None else "")
+        else:
+            self._warn("models", f"cannot read /v1/models ({page}); taking it to serve any model")
         if models != endpoint.models:
             endpoint.models = models
             self._pool.models_changed()
 
-    async def scrape(self) -> float:
-        """Gives the time until the next one."""
-        endpoint, interval = self._endpoint, self._pool.config.monitor.metrics
+    async def _scrape(self) -> float:
+        """Gives the time until the next scrape."""
+        interval = self._pool.config.monitor.metrics
         page = await self._get("/metrics")
         metrics = parse_engine_metrics(page.body) if page.status == 200 else None
         if metrics is None:
-            if endpoint.state is State.READY:
-                endpoint.scrape_errors += 1
+            if self._endpoint.state is State.READY:
+                self._endpoint.scrape_errors += 1
                 cause = "no request gauges" if page.status == 200 else page
                 self._warn("metrics", f"cannot read /metrics ({cause}); routing by our own counts")
-            absent = page.status == 200 or page.status in _DENIED + _NO_SUCH_PAGE
-            return max(interval, _MISSING_PAGE_INTERVAL) if absent else interval
+            has_no_page = page.status == 200 or page.status in _DENIED + _NO_SUCH_PAGE
+            return max(interval, _MISSING_PAGE_INTERVAL) if has_no_page else interval
         if metrics.engine == "llamacpp":
             interval = max(interval, _LLAMACPP_INTERVAL)
-        no_kv_gauge = metrics.kv_use is None and metrics.engine != "llamacpp"
-        self._warn("metrics", "/metrics has no gauge of KV cache use" if no_kv_gauge else "")
-        self._record(metrics, interval)
+        if metrics.kv_use is None and metrics.engine != "llamacpp":
+            self._warn("metrics", "/metrics has no gauge of KV cache use")
+        else:
+            self._clear_warning("metrics")
+        self._record_metrics(metrics, interval)
         return interval
 
-    def _record(self, metrics: EngineMetrics, interval: float) -> None:
-        endpoint, now = self._endpoint, monotonic()
+    def _record_metrics(self, metrics: EngineMetrics, interval: float) -> None:
+        endpoint = self._endpoint
+        now = monotonic()
+        # The time since the last scrape is counted first. `record_scrape` resets the sum if it sees progress.
         if metrics.work is not None and endpoint.metrics:
-            self._count_stall(now)
+            self._add_stalled_time(now)
         self._scraped_at = self._clock.now()
         endpoint.record_scrape(metrics, now)
         if self._is_stalled():
             endpoint.health.eject(f"no progress for {endpoint.health.stalled_for:.0f} s", now)
         asleep = metrics.asleep and not self._has_sleep_route
-        self._pool.hold(endpoint, _GAUGE, State.ASLEEP if asleep else None)
-        self.stop()
-        fresh_for = max(interval, 0.5) * self._stretch() * _FRESH_INTERVALS
+        self._pool.hold(endpoint, _SLEEP_GAUGE_HOLD, State.ASLEEP if asleep else None)
+        self.cancel_expiry()
+        fresh_for = max(interval, _MIN_EXPIRY_INTERVAL) * self._interval_factor() * _EXPIRY_INTERVALS
         self._expire_at(self._scraped_at + fresh_for)
         self._on_scrape(endpoint)
 
-    def _count_stall(self, now: float) -> None:
-        """Adds up over requests, so that clients who give up early do not hide a frozen engine."""
+    def _add_stalled_time(self, now: float) -> None:
+        """The time adds up across requests, so that clients who give up early do not hide a frozen engine."""
         health = self._endpoint.health
-        # Requests from before a trial may be stuck for good, although the engine has recovered.
-        if any(
-            health.tried_since <= p.queued_at < now - _LONG_ENOUGH_TO_STALL for p in self._endpoint.leases
-        ):
+        # Requests from before a trial do not count: they may be stuck for good in an engine that recovered.
+        leases = self._endpoint.leases
+        if any(health.tried_since <= lease.queued_at < now - _MIN_STALLED_AGE for lease in leases):
             health.stalled_for += self._clock.now() - self._scraped_at
 
     def _is_stalled(self) -> bool:
@@ -268,14 +283,45 @@ class Watcher:
             self._expiry = asyncio.get_running_loop().call_later(remaining, self._expire_at, deadline)
         else:
             self._endpoint.forget_metrics()
-            self._pool.hold(self._endpoint, _GAUGE, None)
+            self._pool.hold(self._endpoint, _SLEEP_GAUGE_HOLD, None)
 
-    def stop(self) -> None:
-        if self._expiry:
-            self._expiry.cancel()
+    async def _get(self, target: str) -> Page:
+        page = await self._fetch(target)
+        if page.status in _DENIED:
+            has_key = bool(self._connector.authorization)
+            fix = "check the pool's api_key" if has_key else "set api_key or --backend-key"
+            self._warn(f"auth {target}", f"authentication failed on {target} ({page}); {fix}")
+        elif page.status:
+            self._clear_warning(f"auth {target}")
+        return page
+
+    async def _fetch(self, target: str) -> Page:
+        """Repeats a request that failed while the proxy was paused, as that says nothing of the endpoint.
+
+        The repeats end once the endpoint has had its whole time-out while the proxy ran. So a proxy that
+        is paused again and again still notices an endpoint that hangs.
+        """
+        timeout = self._pool.config.monitor.timeout
+        deadline = self._clock.now() + timeout
+        while True:
+            paused_before = self._clock.paused_for()
+            page = await fetch(self._connector, self._endpoint.spec, target, timeout)
+            was_paused = self._clock.paused_for() > paused_before
+            if not (page.failure and was_paused) or self._clock.now() >= deadline:
+                return page
+
+    def _warn(self, topic: str, message: str) -> None:
+        """Logs a problem when it begins or changes, and not at every poll."""
+        if self._last_warnings.get(topic) != message:
+            self._last_warnings[topic] = message
+            log.warning("Endpoint %s of pool %s: %s", self._endpoint.name, self._pool.name, message)
+
+    def _clear_warning(self, topic: str) -> None:
+        self._last_warnings.pop(topic, None)
 
 
 def _passes(page: Page) -> bool:
+    """A server that has no such page, or keeps it from us, has still shown that it is running."""
     return 200 <= page.status < 300 or page.status in _DENIED + _NO_SUCH_PAGE
 
 

@@ -15,12 +15,12 @@ from llmproxy.config.errors import ConfigError, suggest, under
 from llmproxy.config.schema import Config
 from llmproxy.fleet.pool import Pool
 from llmproxy.scale_from_zero.activators.vllm_sleep import VllmSleepActivator
-from llmproxy.scale_from_zero.board import Board
 from llmproxy.scale_from_zero.controller import Controller
+from llmproxy.scale_from_zero.election import LeaderElection
 from llmproxy.scale_from_zero.groups import Groups
+from llmproxy.scale_from_zero.liveness import PoolMonitor
 from llmproxy.scale_from_zero.phases import Phase
 from llmproxy.scale_from_zero.plugin import ScaleFromZero
-from llmproxy.scale_from_zero.presence import Probes
 from llmproxy.state.store import Store
 from llmproxy.telemetry.metrics import family
 
@@ -38,18 +38,18 @@ def check_plugins(plugins: Sequence[object], config: Config) -> None:
 
 
 class Scaling:
-    """Holds what all of a proxy's pools share: the groups, and the link to other replicas."""
+    """Holds what all of a proxy's pools share: the groups, and the leader election among replicas."""
 
     def __init__(self, queue: WaitQueue, store: Store | None) -> None:
         self.queue = queue
         self.groups = Groups()
-        self.controllers: dict[str, Controller] = {}  # by pool name, for the pools that scale from zero
-        self.board = Board(store, lambda: self.controllers) if store else None
+        self.controllers: dict[str, Controller] = {}  # by pool name
+        self.election = LeaderElection(store, lambda: self.controllers) if store else None
 
     async def start(self) -> None:
         """Call this after the store has started, and before the first request."""
-        if self.board:
-            await self.board.start()
+        if self.election:
+            await self.election.start()
 
     def configure(self, config: Config) -> None:
         """Call this right after every pool's `switch`, with no `await` in between."""
@@ -59,21 +59,21 @@ class Scaling:
     def drain(self) -> None:
         """Stops scaling idle pools down, because the proxy that takes over may be using them."""
         for controller in self.controllers.values():
-            controller.scales_idle = False
+            controller.scales_down_when_idle = False
 
     async def close(self) -> None:
         """Call this after the pools have closed, and before the store does."""
-        if self.board:
-            await self.board.close()
+        if self.election:
+            await self.election.close()
 
     def metrics(self) -> Iterator[Metric]:
         controllers = list(self.controllers.items())
-        phases = (((pool, controller.standing.phase), 1) for pool, controller in controllers)
+        phases = (((pool, controller.status.phase), 1) for pool, controller in controllers)
         yield family(
             "gauge", "pool_phase", "1 for a scale-from-zero pool's current phase.", "pool phase", phases
         )
         runs = (
-            ((pool, *outcome), controller.activations[outcome])
+            ((pool, *outcome), controller.activations.counts[outcome])
             for pool, controller in controllers
             for outcome in product(("up", "down"), ("ok", "failed"))
         )
@@ -81,7 +81,7 @@ class Scaling:
 
     def _warn_of_unwakeable_pools(self, config: Config) -> None:
         if len(config.pools) == 1:
-            return  # a model that names no pool goes to the only one
+            return  # A model that names no pool goes to the only one.
         named = {model.pool for model in config.models.values()}
         named |= {target.pool for model in config.models.values() for target in model.targets}
         for name in config.pools:
@@ -100,7 +100,7 @@ class PoolScaling:
     """
 
     def __init__(
-        self, scaling: Scaling, pool: Pool, monitor: Probes, first_poll: Callable[[], Awaitable[None]]
+        self, scaling: Scaling, pool: Pool, monitor: PoolMonitor, first_poll: Callable[[], Awaitable[None]]
     ) -> None:
         self._scaling = scaling
         self._pool = pool
@@ -149,7 +149,7 @@ class PoolScaling:
     def _start_controller(self, plugin: ScaleFromZero) -> Controller:
         scaling = self._scaling
         controller = Controller(
-            self._pool, self._monitor, scaling.queue, scaling.groups, plugin.policy, scaling.board
+            self._pool, self._monitor, scaling.queue, scaling.groups, plugin.policy, scaling.election
         )
         self._controller = controller
         scaling.controllers[self._pool.name] = controller

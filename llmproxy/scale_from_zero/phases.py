@@ -1,10 +1,17 @@
-"""Where a pool that scales from zero stands.
+"""The phases of a pool that scales from zero, and the status that its group reads.
 
-starting --> awake, unready or asleep, by what is found running
-asleep --a request--> queued --a place in its group--> waking --an endpoint is up--> awake
-awake --idle, or displaced--> draining --nothing in flight--> stopping --> asleep
-waking --`up` fails, or nothing comes up--> unready <--every endpoint is lost-- awake
-unready --a request--> waking; unready --idle, or displaced--> draining
+From                    To                          When
+starting                awake, unready or asleep    the first poll shows what is running
+asleep                  queued                      a request arrives
+queued                  waking                      its group has a place for it
+waking                  awake                       an endpoint is up
+waking                  unready                     `up` fails, or nothing comes up in time
+awake                   unready                     every endpoint is lost
+unready                 waking                      a request arrives
+awake or unready        draining                    it is idle, or another pool displaces it
+draining                stopping                    no replica has a request in flight on it
+stopping                asleep                      `down` has ended
+draining or stopping    awake or unready            the reason to stop has gone, or `down` fails
 """
 
 from collections.abc import Callable
@@ -18,21 +25,24 @@ class Phase(StrEnum):
     QUEUED = "queued"
     WAKING = "waking"
     AWAKE = "awake"
-    UNREADY = "unready"  # it serves nothing, but may hold its GPUs
+    UNREADY = "unready"  # The pool serves nothing, but may still hold its GPUs.
     DRAINING = "draining"
     STOPPING = "stopping"
 
 
 @dataclass(eq=False)
-class Standing:
-    """All that a pool's group knows of it. Only its own controller writes here."""
+class PoolStatus:
+    """All that a pool's group knows of it. Only the pool's own controller and waiting room write here.
 
-    notify: Callable[[], None]  # makes that controller look again
+    Moments are on the monotonic clock.
+    """
+
+    notify: Callable[[], None]  # Makes the pool's controller take a step.
     group: str | None = None
     phase: Phase = Phase.STARTING
     awake_at: float = 0.0
     used_at: float = 0.0
-    busy: bool = False
-    may_stop: bool = False  # nothing of its own stands against a scale-down
-    wanted_since: float | None = None  # since when it has asked for a place
-    patience: float = 0.0  # how long its requests can spare for that
+    busy: bool = False  # Requests are waiting or running, from any replica or client.
+    may_stop: bool = False  # A scale-down could safely begin now, if there were a reason for one.
+    queued_since: float | None = None  # When it asked for a place in its group.
+    max_queue_time: float = 0.0  # How long its requests can afford to wait for that place.

@@ -1,4 +1,4 @@
-"""The `scale-from-zero` plugin."""
+"""The `scale-from-zero` plugin: its parameters, and the way in for requests."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -12,7 +12,7 @@ from llmproxy.scheduling.request import Request
 
 
 class ScaleFromZero:
-    room: WaitingRoom  # set by whoever runs the pool, before the first request
+    room: WaitingRoom  # `PoolScaling.switch` sets it before the first request.
 
     def __init__(
         self,
@@ -30,6 +30,9 @@ class ScaleFromZero:
         return await self.room.candidates(request, self.policy.wait)
 
     def may_wait_again(self, request: Request) -> bool:
-        """A request whose pool crashed or was displaced waits for it as a new one would."""
+        """A request whose pool crashed or was displaced waits for it as a new one would.
+
+        Waiting cannot help one that needs a stored response from an endpoint that has left the pool.
+        """
         owner_is_gone = request.pinned and request.pinned not in request.pool.by_name
         return not owner_is_gone and request.waited < self.policy.wait

@@ -1,28 +1,13 @@
-"""The settings that a pool is scaled by, and the pause after a failed attempt."""
+"""The settings that a pool is scaled by. They are the plugin's parameters: see docs/scale-from-zero.md."""
 
 from dataclasses import dataclass
-from time import monotonic
 
 from llmproxy.scale_from_zero.activators.contract import Activator
-
-_FIRST_BACKOFF, _MAX_BACKOFF = 1.0, 60.0
 
 
 @dataclass(frozen=True)
 class Policy:
-    wait: float
-    idle: float
-    activator: Activator | None
+    wait: float  # How long a request may wait for the pool, in seconds.
+    idle: float  # How long an unused pool stays awake, in seconds.
+    activator: Activator | None  # With none, something else scales the pool, and requests only wait.
     group: str | None
-
-
-class Backoff:
-    def __init__(self) -> None:
-        self.until = self._delay = 0.0
-
-    def failed(self) -> None:
-        self._delay = min(self._delay * 2 or _FIRST_BACKOFF, _MAX_BACKOFF)
-        self.until = monotonic() + self._delay
-
-    def reset(self) -> None:
-        self.until = self._delay = 0.0

@@ -1,4 +1,4 @@
-"""Holds a pool's requests, in the one wait queue, until an endpoint serves their model."""
+"""Holds a pool's requests, in the proxy's one wait queue, until an endpoint serves their model."""
 
 import math
 from collections.abc import Sequence
@@ -9,101 +9,130 @@ from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
 from llmproxy.protocol.errors import Refused, quoted
-from llmproxy.scale_from_zero.phases import Phase, Standing
+from llmproxy.scale_from_zero.phases import Phase, PoolStatus
 from llmproxy.scheduling.request import Request
 
 _RETRY_AFTER = 2
-# Adapters are often loaded just after the start, so a fresh pool gets this many polls to list a model.
+# Adapters are often loaded just after the start, so a pool that has woken gets this many polls to list one.
 _MODEL_POLLS = 2
-_TURNED_AWAY_COUNTS = 0.5  # long enough for another replica to hear of it
+# A request that found the queue full counts as waiting for this long, so that the leader hears of it.
+_OVERFLOW_COUNTS_FOR = 0.5
 
 
 class WaitingRoom:
-    def __init__(self, pool: Pool, queue: WaitQueue, standing: Standing) -> None:
-        self._pool, self._queue, self._standing = pool, queue, standing
-        self.held = 0  # counted until they run again, which is later than they leave the queue
-        self.released = 0  # those of them that have left the queue, and have no lease yet
-        self.asked = False  # a request came, though it may have left or found the queue full
-        self.failure, self.failed_until = "", 0.0
+    def __init__(self, pool: Pool, queue: WaitQueue, status: PoolStatus) -> None:
+        self._pool = pool
+        self._queue = queue
+        self._status = status
+        # A request counts as held until its task runs again, which is later than it leaves the queue.
+        self.held = 0
+        # These are the held requests that have left the queue. They have no lease yet.
+        self.released = 0
+        self.failure = ""  # Why `up` failed.
+        self.failed_until = 0.0
+        self._had_arrival = False
+        self._overflowed_at = -math.inf
         self._closed = False
-        self._turned_away_at = -math.inf
 
     @property
     def demand(self) -> int:
+        """The pool's requests on this replica that are queued, in flight or between the two."""
         return self._queue.waiting.get(self._pool, 0) + self.released + self._pool.in_flight
 
-    def is_wanted(self, now: float) -> bool:
-        return self.held > 0 or now - self._turned_away_at < _TURNED_AWAY_COUNTS
+    def has_waiters(self, now: float) -> bool:
+        return self.held > 0 or now - self._overflowed_at < _OVERFLOW_COUNTS_FOR
+
+    def take_arrival(self) -> bool:
+        """Whether a request came to wait since the last call, even if it has left or found the queue full."""
+        had_arrival = self._had_arrival
+        self._had_arrival = False
+        return had_arrival
 
     async def candidates(self, request: Request, wait: float) -> Sequence[Endpoint]:
+        """Waits up to `wait` seconds for endpoints. Gives none if waiting cannot help; the gate says why."""
+        serving = self._serving(request)
         if request.dry_run:
-            return self._serving(request)
-        if found := self._serving(request):
-            self._standing.used_at = monotonic()
-        elif not self._may_go_on(request, wait):
+            return serving
+        if serving:
+            self._status.used_at = monotonic()
+            return serving
+        if not self._may_leave(request, wait):
             await self._hold(request, wait)
-        # With none, the gate says why.
-        return found or self._serving(request)
+        return self._serving(request)
 
-    def look_again(self) -> None:
+    def recheck(self) -> None:
+        """Lets those requests go that need not wait any longer."""
         self._queue.advance(self._pool)
 
     def fail(self, cause: str, until: float) -> None:
-        """Turns away those who wait, and those who come before `until`."""
-        self.failure, self.failed_until = cause, until
-        self.look_again()
+        """Refuses the requests that are waiting, and those that arrive before `until`."""
+        self.failure = cause
+        self.failed_until = until
+        self.recheck()
+
+    def clear_failure(self) -> None:
+        self.fail("", until=0)
 
     def close(self) -> None:
+        """Lets every request go, now and from now on."""
         self._closed = True
-        self.look_again()
+        self.recheck()
 
     async def _hold(self, request: Request, wait: float) -> None:
         released = False
 
-        def attempt() -> bool:
+        def try_release() -> bool:
             nonlocal released
-            released = self._may_go_on(request, wait)
-            self.released += released
+            released = self._may_leave(request, wait)
+            if released:
+                self.released += 1
             return released
 
-        self.held, self.asked = self.held + 1, True
-        self._standing.notify()
+        self.held += 1
+        self._had_arrival = True
+        self._status.notify()
         try:
-            await self._queue.wait(request, attempt, (self, request.model, request.pinned), wait)
+            await self._queue.wait(request, try_release, (self, request.model, request.pinned), wait)
         except Refused as refusal:
             if refusal.code == "queue_full":
-                self._turned_away_at = monotonic()
+                self._overflowed_at = monotonic()
             raise
         finally:
-            self.held, self.released = self.held - 1, self.released - released
+            self.held -= 1
+            if released:
+                self.released -= 1
         if not released:
             subject = f"The pool {self._pool.name!r} did not serve {quoted(request.model)} within {wait:g} s"
-            raise Refused(503, "wake_timeout", f"{subject}: {self._obstacle()}.", _RETRY_AFTER)
+            raise Refused(503, "wake_timeout", f"{subject}: {self._timeout_cause()}.", _RETRY_AFTER)
 
     def _serving(self, request: Request) -> Sequence[Endpoint]:
-        if self._standing.phase in (Phase.DRAINING, Phase.STOPPING):
+        if self._status.phase in (Phase.DRAINING, Phase.STOPPING):
             return ()
+        # A request that names a stored response can only be served by the endpoint that holds it.
         owner = self._pool.by_name.get(request.pinned) if request.pinned else None
-        return () if owner and owner.state is not State.READY else self._pool.serving(request.model)
+        if owner and owner.state is not State.READY:
+            return ()
+        return self._pool.serving(request.model)
 
-    def _may_go_on(self, request: Request, wait: float) -> bool:
-        """True when the request can be served, or when waiting would not help."""
+    def _may_leave(self, request: Request, wait: float) -> bool:
+        """True if the request can be served, or if waiting would not help. Raises after a failed `up`."""
         if self._closed or self._serving(request):
             return True
         now = monotonic()
-        if self._standing.phase is Phase.AWAKE:
+        if self._status.phase is Phase.AWAKE:
+            # The pool is up without this model. An endpoint that is still starting may yet bring it.
             states = {endpoint.state for endpoint in self._pool.endpoints}
-            settles_in = wait if State.STARTING in states else _MODEL_POLLS * self._pool.config.monitor.models
-            return State.READY in states and now - self._standing.awake_at >= settles_in
+            grace = wait if State.STARTING in states else _MODEL_POLLS * self._pool.config.monitor.models
+            return State.READY in states and now - self._status.awake_at >= grace
         if now < self.failed_until:
             message = f"The pool {self._pool.name!r} could not be woken: {self.failure}."
             raise Refused(503, "activation_failed", message, math.ceil(self.failed_until - now))
         return False
 
-    def _obstacle(self) -> str:
-        phase = self._standing.phase
+    def _timeout_cause(self) -> str:
+        phase = self._status.phase
         if phase is Phase.QUEUED:
-            return f"other pools hold every place in the group {self._standing.group!r}"
+            return f"other pools hold every place in the group {self._status.group!r}"
         if phase in (Phase.DRAINING, Phase.STOPPING):
             return "it is still being scaled down"
         if any(endpoint.state is State.READY for endpoint in self._pool.endpoints):

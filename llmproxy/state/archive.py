@@ -54,9 +54,9 @@ class Archive:
         """A command for each kind among the entries. Its reply: the ids that the store has later."""
         store, by_kind = self._store, dict[Kind, list[str | bytes | int]]()
         for entry in entries:
-            at = store.stamp(entry.written)
+            at = store.to_store_time(entry.written)
             by_kind.setdefault(entry.kind, []).extend((entry.key.hex(), at, wire.write_value(entry, at)))
-        now, maps = store.stamp(monotonic()), self._sessions.maps
+        now, maps = store.to_store_time(monotonic()), self._sessions.maps
         return [
             ("EVAL", _SAVE, 1, store.key(kind), now, int(maps[kind].ttl * 1e6), maps[kind].capacity, *rows)
             for kind, rows in by_kind.items()

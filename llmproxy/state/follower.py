@@ -76,7 +76,7 @@ class Follower:
             if message.leaving:
                 self._peers.forget(sender)
             else:
-                self._peers.report(sender, message.load, self._store.moment(message.at))
+                self._peers.report(sender, message.load, self._store.to_local_time(message.at))
         if len(heard) > 1:
             self._peers.apply_load()
 

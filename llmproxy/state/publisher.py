@@ -88,7 +88,7 @@ class Publisher:
         load = self._outbox.load(now)
         if load != self._load or now >= self._heartbeat_due or leaving:
             self._load, self._heartbeat_due = load, now + _HEARTBEAT
-            commands += self._announcing(wire.write_load(load, store.stamp(now), leaving))
+            commands += self._announcing(wire.write_load(load, store.to_store_time(now), leaving))
         try:
             if commands:
                 await store.run(*commands)

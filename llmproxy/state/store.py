@@ -73,14 +73,14 @@ class Store:
     def key(self, name: str) -> str:
         return self._prefix + name
 
-    def stamp(self, moment: float) -> int:
+    def to_store_time(self, moment: float) -> int:
         """From our monotonic clock to microseconds on the store's, which is the same for all replicas.
 
         Only once the store has been up.
         """
         return int((moment + self._clock_offset) * 1e6)
 
-    def moment(self, stamp: int) -> float:
+    def to_local_time(self, stamp: int) -> float:
         """The reverse of `stamp`, but never in the future."""
         return min(stamp / 1e6 - self._clock_offset, monotonic())
 

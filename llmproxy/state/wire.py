@@ -29,9 +29,9 @@ LoadRow = tuple[str, str, _Amount, _Amount]  # pool, endpoint, requests, uncache
 
 
 class Clock(Protocol):
-    def stamp(self, moment: float) -> int: ...
+    def to_store_time(self, moment: float) -> int: ...
 
-    def moment(self, stamp: int) -> float: ...
+    def to_local_time(self, stamp: int) -> float: ...
 
 
 class PrefixEvent(NamedTuple):
@@ -91,7 +91,9 @@ def write_events(entries: Iterable[Entry], prefixes: Iterable[PrefixEvent], cloc
             prompts.append(row)
     message = {
         "v": FORMAT,
-        "entries": [(e.kind, e.key.hex(), clock.stamp(e.written), orjson.Fragment(e.value)) for e in entries],
+        "entries": [
+            (e.kind, e.key.hex(), clock.to_store_time(e.written), orjson.Fragment(e.value)) for e in entries
+        ],
         "prompts": prompts,
     }
     if withdrawn:
@@ -103,7 +105,8 @@ def read_events(data: bytes, clock: Clock) -> tuple[list[Entry], list[PrefixEven
     """Gives the prefix events in the order in which they happened."""
     events = _Events.model_validate_json(data)
     entries = [
-        _entry(kind, bytes.fromhex(key), value, clock.moment(at)) for kind, key, at, value in events.entries
+        _entry(kind, bytes.fromhex(key), value, clock.to_local_time(at))
+        for kind, key, at, value in events.entries
     ]
     prefixes: list[PrefixEvent] = []
     sent = [_prefix_event(*row, withdrawn=False) for row in events.prompts]
@@ -123,7 +126,7 @@ def write_value(entry: Entry, at: int) -> bytes:
 
 def read_value(kind: Kind, key: bytes, data: bytes, clock: Clock) -> Entry:
     stored = _Value.model_validate_json(data)
-    return _entry(kind, key, stored.value, clock.moment(stored.at))
+    return _entry(kind, key, stored.value, clock.to_local_time(stored.at))
 
 
 def _entry(kind: Kind, key: bytes, value: object, written: float) -> Entry:

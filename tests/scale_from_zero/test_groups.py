@@ -2,7 +2,7 @@ import asyncio
 
 from llmproxy.config.schema import Group
 from llmproxy.scale_from_zero.groups import Groups
-from llmproxy.scale_from_zero.phases import Phase, Standing
+from llmproxy.scale_from_zero.phases import Phase, PoolStatus
 from tests.scale_from_zero.scaled import Slow, ask, machine, polls_pass, refusal, until_phase
 from tests.support.backend import answer
 from tests.support.waiting import eventually
@@ -24,7 +24,7 @@ async def test_the_least_recently_used_pool_gives_up_its_place(backend, proxy):
     for name in "aba":
         assert await client.served_by(model=name) == name
         await eventually(
-            lambda: not any(each.standing.busy for each in client.proxy.scaling.controllers.values())
+            lambda: not any(each.status.busy for each in client.proxy.scaling.controllers.values())
         )
     assert await client.served_by(model="c") == "c"
     assert moves == ["a up", "b up", "b down", "c up"]
@@ -92,35 +92,36 @@ async def test_a_pool_that_failed_to_start_is_stopped_and_gives_way_at_once(back
     assert moves == ["a up", "a down", "b up"]
 
 
-def group_of(*standings, **rules):
+def group_of(*pools, **rules):
     groups = Groups()
-    groups.rules, groups.standings = {"gpu": Group(min_awake=0, **rules)}, list(standings)
+    groups.rules = {"gpu": Group(min_awake=0, **rules)}
+    groups.pools = list(pools)
     return groups
 
 
-def standing(phase, **facts):
-    return Standing(lambda: None, "gpu", phase, **{"may_stop": True, "patience": 150, **facts})
+def status(phase, **facts):
+    return PoolStatus(lambda: None, "gpu", phase, **{"may_stop": True, "max_queue_time": 150, **facts})
 
 
 def test_a_busy_pool_is_displaced_before_the_waiting_requests_would_time_out():
-    busy, waiting = standing(Phase.AWAKE, busy=True), standing(Phase.QUEUED, wanted_since=100, patience=10)
+    busy, waiting = status(Phase.AWAKE, busy=True), status(Phase.QUEUED, queued_since=100, max_queue_time=10)
     groups = group_of(busy, waiting, max_wait=60)
     assert not groups.is_displaced(busy, 109)
     assert groups.is_displaced(busy, 110)
 
 
 def test_one_waiter_displaces_one_pool_and_none_while_another_is_leaving():
-    old, new = standing(Phase.AWAKE, used_at=1), standing(Phase.AWAKE, used_at=2)
-    waiting = standing(Phase.QUEUED, wanted_since=3)
+    old, new = status(Phase.AWAKE, used_at=1), status(Phase.AWAKE, used_at=2)
+    waiting = status(Phase.QUEUED, queued_since=3)
     groups = group_of(new, old, waiting, capacity=2)
     assert groups.is_displaced(old, 4) and not groups.is_displaced(new, 4)
     old.phase = Phase.DRAINING
     assert groups.is_place_wanted(old) and not groups.is_displaced(new, 4) and not groups.has_place(waiting)
-    waiting.phase, waiting.wanted_since = Phase.ASLEEP, None
+    waiting.phase, waiting.queued_since = Phase.ASLEEP, None
     assert not groups.is_place_wanted(old)
 
 
 def test_a_free_place_goes_to_the_pool_that_asked_first():
-    late, early = standing(Phase.QUEUED, wanted_since=2), standing(Phase.QUEUED, wanted_since=1)
+    late, early = status(Phase.QUEUED, queued_since=2), status(Phase.QUEUED, queued_since=1)
     groups = group_of(late, early)
     assert groups.has_place(early) and not groups.has_place(late)

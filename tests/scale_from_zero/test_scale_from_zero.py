@@ -53,7 +53,7 @@ async def test_probes_are_fast_only_while_requests_wait(backend, proxy):
     await polls_pass(a.server, 4)
     a.server.health = 200
     assert (await asked).status == 200
-    await eventually(lambda: not client.proxy.runners["default"].monitor.wishes.hurried)
+    await eventually(lambda: not client.proxy.runners["default"].monitor.options.fast)
     before = len(a.server.polls)
     await asyncio.sleep(0.4)
     assert len(a.server.polls) <= before + 4  # the probe that was already due
@@ -178,7 +178,7 @@ async def test_after_a_failed_down_the_pool_serves_and_is_stopped_later(backend,
 
 
 async def test_an_endpoint_that_still_answers_after_down_gets_nothing_until_up(backend, proxy, monkeypatch):
-    monkeypatch.setattr("llmproxy.scale_from_zero.controller._LONGEST_EXIT", 0.1)
+    monkeypatch.setattr("llmproxy.scale_from_zero.controller._EXIT_TIMEOUT", 0.1)
     a = await machine(backend, running=True)
     a.obeys = False
     a.go["up"].clear()

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from llmproxy.scale_from_zero import board, controller
+from llmproxy.scale_from_zero import controller, election
 from tests.scale_from_zero.scaled import Slow, ask, machine, polls_pass, refusal, until_phase
 from tests.support.backend import answer
 from tests.support.proxy import write_config
@@ -15,9 +15,9 @@ KEY = "llmproxy:v1:scaling"
 
 
 @pytest.fixture(autouse=True)
-def short_memory(monkeypatch):
-    monkeypatch.setattr(board, "_MEMORY", 1.5)
-    monkeypatch.setattr(controller, "_LONGEST_EXIT", 0.5)
+def short_timeouts(monkeypatch):
+    monkeypatch.setattr(election, "_HEARTBEAT_TTL", 1.5)
+    monkeypatch.setattr(controller, "_EXIT_TIMEOUT", 0.5)
 
 
 @pytest.fixture
@@ -167,7 +167,7 @@ async def test_a_leader_that_dies_while_activating_is_replaced(backend, replicas
 
 
 @pytest.mark.parametrize(
-    "notice",
+    "heartbeat",
     [
         '{"v":1,"since":9000000000000000,"pools":{"default":{"phase":"awake","acting":false,"waiting":false,'
         '"busy":false,"unused_for":900.5,"drain":"","lingering":false,"failure":"",'
@@ -176,7 +176,7 @@ async def test_a_leader_that_dies_while_activating_is_replaced(backend, replicas
     ],
     ids=["format-1", "unreadable"],
 )
-async def test_a_replica_that_does_not_confirm_the_drain_prevents_it(backend, replicas, store, notice):
+async def test_a_replica_that_does_not_confirm_the_drain_prevents_it(backend, replicas, store, heartbeat):
     a = await machine(backend, running=True)
 
     silenced = asyncio.Event()  # on Python 3.11 this client can swallow a cancellation
@@ -184,16 +184,16 @@ async def test_a_replica_that_does_not_confirm_the_drain_prevents_it(backend, re
     async def keep_posting():
         while not silenced.is_set():
             seconds, microseconds = await store.client.time()
-            await store.client.hset(KEY, "other", f"{seconds * 1000 + microseconds // 1000} {notice}")
+            await store.client.hset(KEY, "other", f"{seconds * 1000 + microseconds // 1000} {heartbeat}")
             await polls_pass(a.server, 4)
 
     posting = asyncio.create_task(keep_posting())
     [replica] = await replicas(1, a.config(idle="100ms"))
     await polls_pass(a.server, 200)
-    assert replica.proxy.pools[0].phase == ("awake" if notice == "unreadable" else "draining")
+    assert replica.proxy.pools[0].phase == ("awake" if heartbeat == "unreadable" else "draining")
     assert await replica.served_by() == "a"
     assert not a.moves
-    assert replica.log.count("cannot be read") == (notice == "unreadable")
+    assert replica.log.count("cannot be read") == (heartbeat == "unreadable")
     silenced.set()
     await posting
     await eventually(lambda: a.moves == ["a down"])

@@ -18,9 +18,10 @@ from llmproxy.scale_from_zero.activators.contract import ActivationError, Site
 log = logging.getLogger(__name__)
 
 _POLL_INTERVAL = 0.02
-_READ_SIZE = 2**20  # no pipe holds more
-_MAX_LINES, _MAX_LINE = 1000, 2000
-# The fork leaves us no child to wait for.
+_READ_SIZE = 2**20  # No pipe holds more, so one read empties it.
+_MAX_LINES = 1000
+_MAX_LINE = 2000
+# This program reads and discards its input. It forks, so that the proxy has no child left to wait for.
 _DISCARD_INPUT = "import os\nif not os.fork():\n    while os.read(0, 65536): pass"
 
 
@@ -44,7 +45,8 @@ Program = Annotated[_Program, PlainValidator(_parse_program), WithJsonSchema({"t
 
 class CommandActivator:
     def __init__(self, *, up: Program, down: Program, timeout: Duration = 300) -> None:
-        self._programs, self._timeout = {"up": up, "down": down}, timeout
+        self._programs = {"up": up, "down": down}
+        self._timeout = timeout
 
     async def up(self, site: Site) -> None:
         await self._run("up", site)
@@ -61,7 +63,7 @@ class CommandActivator:
         output = _Output(process, f"Pool {site.pool.name}, {action}")
         try:
             async with asyncio.timeout(self._timeout):
-                # Its exit ends the wait, not the end of its output: a server it started may hold the pipe.
+                # We wait for its exit, because a server that it started may keep its output open for ever.
                 while process.poll() is None:
                     output.read()
                     await asyncio.sleep(_POLL_INTERVAL)
@@ -80,7 +82,7 @@ class CommandActivator:
 
 
 def _spawn(program: _Program) -> "subprocess.Popen[bytes]":
-    """In a session of its own, so that Ctrl-C on the proxy spares the servers that it starts."""
+    """The program gets its own session, so that Ctrl-C on the proxy spares the servers that it starts."""
     return subprocess.Popen(
         program.arguments,
         cwd=program.folder,
@@ -96,12 +98,14 @@ class _Output:
 
     def __init__(self, process: "subprocess.Popen[bytes]", prefix: str) -> None:
         assert process.stdout is not None
-        self._pipe, self._prefix = process.stdout, prefix
-        self._partial, self._lines = b"", 0
+        self._pipe = process.stdout
+        self._prefix = prefix
+        self._partial = b""  # the start of a line that has not ended yet
+        self._lines = 0
         os.set_blocking(self._pipe.fileno(), False)
 
     def read(self) -> bool:
-        """False once nobody can write any more."""
+        """Logs what has arrived. Gives False once every writer has closed the pipe."""
         try:
             data = os.read(self._pipe.fileno(), _READ_SIZE)
         except BlockingIOError:
@@ -123,13 +127,13 @@ class _Output:
 
     async def close(self) -> None:
         with self._pipe:
-            self.read()
-            still_held = self.read()
+            self.read()  # The first read empties the pipe, so that the second can see its end.
+            still_open = self.read()
             self._log(self._partial)
-            if still_held:
-                await asyncio.to_thread(self._hand_over)
+            if still_open:
+                await asyncio.to_thread(self._discard_in_background)
 
-    def _hand_over(self) -> None:
+    def _discard_in_background(self) -> None:
         """A server blocks on a full pipe and dies on a closed one, so its reader must outlive the proxy."""
         os.set_blocking(self._pipe.fileno(), True)
         subprocess.run(

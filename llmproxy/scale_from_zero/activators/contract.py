@@ -10,7 +10,7 @@ class Site(NamedTuple):
     """What an activator acts on. Nothing in it comes from a client."""
 
     pool: Pool
-    connector: Connector  # carries the pool's key and CA
+    connector: Connector  # It carries the pool's key and CA.
 
 
 class ActivationError(Exception):
@@ -22,13 +22,14 @@ class ActivationError(Exception):
 
 
 class Activator(Protocol):
-    """Calls never overlap. Each ends in bounded time, may be repeated, and fails with ActivationError.
+    """Calls never overlap. Each must end in bounded time, be idempotent, and fail with ActivationError.
 
-    One that can tell that back ends were started, before any is ready, adds `async is_up(site) -> bool`.
+    An activator that can tell that the back ends were started, before any is ready, also has the method
+    `async is_up(site) -> bool`.
     """
 
     async def up(self, site: Site) -> None:
         """Starts the back ends. It need not wait until they are ready."""
 
     async def down(self, site: Site) -> None:
-        """Stops them."""
+        """Stops the back ends."""

@@ -18,24 +18,27 @@ class VllmSleepActivator:
         self._timeout = timeout
 
     async def up(self, site: Site) -> None:
-        """One engine that wakes is enough to serve."""
+        """Succeeds if any engine wakes, because one is enough to serve."""
         pages = await self._post(site, "/wake_up")
         failed = {name: page for name, page in pages.items() if not 200 <= page.status < 300}
         if len(failed) == len(pages):
-            raise ActivationError("no engine accepted /wake_up", _listing(failed) or "there are no endpoints")
+            raise ActivationError(
+                "no engine accepted /wake_up", _describe(failed) or "there are no endpoints"
+            )
         if failed:
-            log.warning("Pool %s: not every engine accepted /wake_up: %s", site.pool.name, _listing(failed))
+            log.warning("Pool %s: not every engine accepted /wake_up: %s", site.pool.name, _describe(failed))
 
     async def down(self, site: Site) -> None:
-        """Level 1 keeps the weights in CPU memory. After level 2 a woken engine has none."""
+        """Uses level 1, which keeps the weights in CPU memory. After level 2 a woken engine has none."""
         pages = await self._post(site, "/sleep?level=1")
+        # An engine that refuses the connection has stopped, which frees its GPU just as well.
         failed = {
             name: page
             for name, page in pages.items()
             if not 200 <= page.status < 300 and page.failure is not Failure.REFUSED
         }
         if failed:
-            raise ActivationError("not every engine accepted /sleep", _listing(failed))
+            raise ActivationError("not every engine accepted /sleep", _describe(failed))
 
     async def _post(self, site: Site, target: str) -> dict[str, Page]:
         specs = [endpoint.spec for endpoint in site.pool.endpoints]
@@ -45,6 +48,6 @@ class VllmSleepActivator:
         return {spec.name: page for spec, page in zip(specs, pages, strict=True)}
 
 
-def _listing(pages: dict[str, Page]) -> str:
+def _describe(pages: dict[str, Page]) -> str:
     advice = _NO_SUCH_ROUTE if any(page.status == 404 for page in pages.values()) else ""
     return ", ".join(f"{name} ({page})" for name, page in pages.items()) + advice
