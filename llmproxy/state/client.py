@@ -12,13 +12,13 @@ from redis.exceptions import RedisError
 from llmproxy.config.store_url import StoreUrl
 from llmproxy.errors import CommandError
 
-# Short, so that a frozen sentinel leaves time to ask the next.
+# This is short, so that a frozen sentinel leaves time to ask the next one.
 _SENTINEL_TIMEOUT = 0.5
 _CONNECT_TIMEOUT = 2.0
 
 
 class _Tls(SSLConnection):
-    """Takes a ready context. The package would build one for each connection, which holds the loop."""
+    """Takes a ready context. The package would build one for each connection, which blocks the loop."""
 
     def __init__(self, context: ssl.SSLContext, **options: Any) -> None:
         super().__init__(**options)
@@ -60,7 +60,7 @@ class Client:
             pipeline.execute_command(*command)
         try:
             replies: list[Any] = await pipeline.execute(raise_on_error=False)
-        except (RedisError, ValueError) as error:  # ValueError: a reply in another protocol
+        except (RedisError, ValueError) as error:  # A reply in another protocol raises ValueError.
             raise OSError(str(error) or type(error).__name__) from None
         for reply in replies:
             if isinstance(reply, Exception):
@@ -91,11 +91,14 @@ def _sentinel(url: StoreUrl, host: str, port: int, common: dict[str, Any]) -> Re
 
 
 def _tls_context(options: dict[str, str]) -> ssl.SSLContext:
-    reading = "ssl_ca_certs"
     try:
-        context = ssl.create_default_context(cafile=options.get(reading))
-        if certificate := options.get(reading := "ssl_certfile"):
-            context.load_cert_chain(certificate, options.get("ssl_keyfile"), password="")
+        context = ssl.create_default_context(cafile=options.get("ssl_ca_certs"))
     except (OSError, ValueError) as error:
-        raise CommandError(f"state.url: cannot load {reading}: {error}") from None
+        raise CommandError(f"state.url: cannot load ssl_ca_certs: {error}") from None
+    if certificate := options.get("ssl_certfile"):
+        try:
+            # The empty password keeps OpenSSL from prompting for one.
+            context.load_cert_chain(certificate, options.get("ssl_keyfile"), password="")
+        except (OSError, ValueError) as error:
+            raise CommandError(f"state.url: cannot load ssl_certfile: {error}") from None
     return context

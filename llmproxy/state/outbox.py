@@ -3,68 +3,82 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
-from llmproxy.state.sessions import Entry, Kind
+from llmproxy.state.sessions import Entry, EntryId
 from llmproxy.state.wire import LoadRow, PrefixEvent
 
 MAX_ENTRIES = 20_000
-MAX_PROMPTS = 1024
-_ENTRIES_A_MESSAGE = 128
-_PROMPT_BYTES_A_MESSAGE = 24 * 1024
+MAX_PREFIX_EVENTS = 1024
+_ENTRIES_PER_MESSAGE = 128
+_PREFIX_BYTES_PER_MESSAGE = 24 * 1024
 
 
 class Outbox:
     def __init__(self, on_overflow: Callable[[], None]) -> None:
+        """`on_overflow` is called for each entry that does not fit."""
         self.changed = asyncio.Event()
         self._on_overflow = on_overflow
-        self._entries: dict[tuple[Kind, bytes], Entry] = {}
-        self._prompts: deque[PrefixEvent] = deque(maxlen=MAX_PROMPTS)
-        self._busy: dict[Endpoint, str] = {}  # with its pool's name; spares a walk over the whole fleet
+        self._entries: dict[EntryId, Entry] = {}
+        # Sends and withdrawals share one queue, which keeps their order. When it is full, the oldest goes.
+        self._prefix_events: deque[PrefixEvent] = deque(maxlen=MAX_PREFIX_EVENTS)
+        # These endpoints may have our requests, which spares `load` a walk over the whole fleet.
+        self._busy: dict[Endpoint, str] = {}  # each with its pool's name
 
     def __len__(self) -> int:
-        return len(self._entries) + len(self._prompts)
+        return len(self._entries) + len(self._prefix_events)
 
     def watch(self, pool: Pool) -> None:
-        def picked(endpoint: Endpoint, blocks: Sequence[int]) -> None:
-            self._busy[endpoint] = pool.name
-            if blocks:
-                self._prompts.append(PrefixEvent.of(pool.name, endpoint.name, blocks, withdrawn=False))
-            self.changed.set()
-
-        def withdrawn(endpoint: Endpoint, blocks: Sequence[int]) -> None:
-            if blocks:
-                self._prompts.append(PrefixEvent.of(pool.name, endpoint.name, blocks, withdrawn=True))
-                self.changed.set()
-
-        pool.on_prompt.append(picked)
-        pool.on_withdrawal.append(withdrawn)
-        pool.on_capacity.append(self.changed.set)
+        pool.on_prompt.append(partial(self._prompt_sent, pool.name))
+        pool.on_withdrawal.append(partial(self._prompt_withdrawn, pool.name))
+        pool.on_capacity.append(self.changed.set)  # A request that ends changes our load.
 
     def add(self, entry: Entry) -> None:
-        name = entry.kind, entry.key
-        if len(self._entries) < MAX_ENTRIES or name in self._entries:
-            self._entries[name] = entry
+        if len(self._entries) < MAX_ENTRIES or entry.id in self._entries:
+            self._entries[entry.id] = entry
             self.changed.set()
         else:
             self._on_overflow()
 
     def put_back(self, entries: Iterable[Entry]) -> None:
+        """Takes back entries that could not be sent, unless newer ones have come meanwhile."""
         for entry in entries:
-            if (entry.kind, entry.key) not in self._entries:
+            if entry.id not in self._entries:
                 self.add(entry)
 
-    def take(self) -> tuple[list[Entry], list[PrefixEvent]]:
-        """As much as goes into one message."""
-        entries = [self._entries.pop(name) for name in list(islice(self._entries, _ENTRIES_A_MESSAGE))]
-        prompts, size = [], 0
-        while self._prompts and size < _PROMPT_BYTES_A_MESSAGE:
-            prompts.append(prompt := self._prompts.popleft())
-            size += len(prompt.packed) + len(prompt.pool) + len(prompt.endpoint)
-        return entries, prompts
+    def take_batch(self) -> tuple[list[Entry], list[PrefixEvent]]:
+        """Removes as much as goes into one message, oldest first."""
+        ids = list(islice(self._entries, _ENTRIES_PER_MESSAGE))
+        entries = [self._entries.pop(entry_id) for entry_id in ids]
+        events = []
+        size = 0
+        while self._prefix_events and size < _PREFIX_BYTES_PER_MESSAGE:
+            event = self._prefix_events.popleft()
+            events.append(event)
+            size += len(event.packed) + len(event.pool) + len(event.endpoint)
+        return entries, events
 
     def load(self, now: float) -> list[LoadRow]:
+        """Gives a row for each endpoint that has our requests."""
+        self.forget_idle_endpoints()
+        return [
+            (pool, endpoint.name, endpoint.in_flight, int(endpoint.prefill.backlog(now)))
+            for endpoint, pool in self._busy.items()
+        ]
+
+    def forget_idle_endpoints(self) -> None:
         self._busy = {endpoint: pool for endpoint, pool in self._busy.items() if endpoint.in_flight}
-        return [(pool, e.name, e.in_flight, int(e.prefill.backlog(now))) for e, pool in self._busy.items()]
+
+    def _prompt_sent(self, pool: str, endpoint: Endpoint, blocks: Sequence[int]) -> None:
+        self._busy[endpoint] = pool
+        if blocks:
+            self._prefix_events.append(PrefixEvent.of(pool, endpoint.name, blocks, withdrawn=False))
+        self.changed.set()
+
+    def _prompt_withdrawn(self, pool: str, endpoint: Endpoint, blocks: Sequence[int]) -> None:
+        if blocks:
+            self._prefix_events.append(PrefixEvent.of(pool, endpoint.name, blocks, withdrawn=True))
+            self.changed.set()

@@ -1,7 +1,7 @@
-"""What the other replicas have told us, applied to our fleet."""
+"""Applies the other replicas' load and prefix events to our own view of the fleet."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
@@ -10,109 +10,113 @@ from typing import NamedTuple
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.state.timeslice import TimeSlice
 from llmproxy.state.wire import LoadRow, PrefixEvent
 
 LOAD_LIFETIME = 3.0
 _MAX_PEERS = 1024
-_TICK = 0.25
-_SLICE = 0.002
-_PARKED_BYTES, _PARKED_OVERHEAD, _PARKED_LIFETIME = 16 * 2**20, 200, 60.0
-
-_Name = tuple[str, str]  # pool and endpoint
-
-
-class Turns:
-    """Lets requests in between the slices of a long job."""
-
-    def __init__(self) -> None:
-        self._ends = monotonic() + _SLICE
-
-    async def give_way(self) -> None:
-        if monotonic() > self._ends:
-            await asyncio.sleep(0)
-            self._ends = monotonic() + _SLICE
+_REFRESH_INTERVAL = 0.25
+_MAX_PENDING_BYTES = 16 * 2**20
+_PENDING_LIFETIME = 60.0
+_BYTES_PER_PENDING_EVENT = 200  # on top of its blocks
 
 
-class _Report(NamedTuple):
+class _LoadReport(NamedTuple):
     rows: Sequence[LoadRow]
-    at: float
+    sent_at: float
+
+
+class _Pending(NamedTuple):
+    event: PrefixEvent
+    received_at: float
+
+    @property
+    def size(self) -> int:
+        return len(self.event.packed) + _BYTES_PER_PENDING_EVENT
 
 
 class Peers:
     def __init__(self) -> None:
         self.pools: Mapping[str, Pool] = {}
-        self._reports: dict[bytes, _Report] = {}
-        self._loaded: set[Endpoint] = set()
-        # Prompts for endpoints that we have yet to discover or poll, as at every start; with when they came.
-        self._parked: dict[_Name, deque[tuple[float, PrefixEvent]]] = {}
-        self._parked_bytes = 0
+        self._reports: dict[bytes, _LoadReport] = {}  # by replica
+        self._endpoints_with_load: set[Endpoint] = set()
+        # Events wait here for an endpoint that we have yet to discover or poll, as happens at every start.
+        self._pending: dict[tuple[str, str], deque[_Pending]] = {}  # by pool and endpoint
+        self._pending_bytes = 0
         self._fleet_changed = asyncio.Event()
 
     def __len__(self) -> int:
+        """Gives the number of other replicas that have reported their load lately."""
         return len(self._reports)
 
     def watch(self, pool: Pool) -> None:
         pool.on_state.append(lambda *_: self._fleet_changed.set())
 
-    def report(self, replica: bytes, rows: Sequence[LoadRow], at: float) -> None:
+    def record_load(self, replica: bytes, rows: Sequence[LoadRow], sent_at: float) -> None:
+        """Replaces the replica's earlier report. The endpoints see it at the next `apply_load`."""
         if replica in self._reports or len(self._reports) < _MAX_PEERS:
-            self._reports[replica] = _Report(rows, at)
+            self._reports[replica] = _LoadReport(rows, sent_at)
 
     def forget(self, replica: bytes) -> None:
         self._reports.pop(replica, None)
 
     def apply_load(self) -> None:
-        oldest = monotonic() - LOAD_LIFETIME
-        self._reports = {replica: report for replica, report in self._reports.items() if report.at > oldest}
-        sums: dict[Endpoint, tuple[int, int]] = {}
+        """Drops the reports that have expired, and gives each endpoint the sum of the others."""
+        cutoff = monotonic() - LOAD_LIFETIME
+        self._reports = {peer: report for peer, report in self._reports.items() if report.sent_at > cutoff}
+        requests: Counter[Endpoint] = Counter()
+        tokens: Counter[Endpoint] = Counter()
         for report in self._reports.values():
-            for pool, name, requests, tokens in report.rows:
+            for pool, name, in_flight, uncached_tokens in report.rows:
                 if endpoint := self._find(pool, name):
-                    earlier = sums.get(endpoint, (0, 0))
-                    sums[endpoint] = earlier[0] + requests, earlier[1] + tokens
-        for endpoint in self._loaded.difference(sums):
-            endpoint.set_peer_load(0, 0)
-        for endpoint, load in sums.items():
-            endpoint.set_peer_load(*load)
-        self._loaded = set(sums)
+                    requests[endpoint] += in_flight
+                    tokens[endpoint] += uncached_tokens
+        # An endpoint that no report names any more goes back to zero.
+        for endpoint in self._endpoints_with_load.union(requests):
+            endpoint.set_peer_load(requests[endpoint], tokens[endpoint])
+        self._endpoints_with_load = set(requests)
 
-    def sent(self, prompt: PrefixEvent) -> None:
-        name = prompt.pool, prompt.endpoint
-        if name not in self._parked and self._touch(prompt):
+    def apply_prefix_event(self, event: PrefixEvent) -> None:
+        """An event never overtakes a pending one for its endpoint, so a withdrawal follows its send."""
+        key = (event.pool, event.endpoint)
+        if key not in self._pending and self._try_apply(event):
             return
-        if self._parked_bytes < _PARKED_BYTES:
-            self._parked.setdefault(name, deque()).append((monotonic(), prompt))
-            self._parked_bytes += len(prompt.packed) + _PARKED_OVERHEAD
+        if self._pending_bytes < _MAX_PENDING_BYTES:
+            pending = _Pending(event, monotonic())
+            self._pending.setdefault(key, deque()).append(pending)
+            self._pending_bytes += pending.size
 
     async def run(self) -> None:
-        """Ends the load of replicas that fell silent, and brings new endpoints up to date."""
+        """Expires the load of replicas that fell silent, and brings new endpoints up to date."""
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_TICK):
+                async with asyncio.timeout(_REFRESH_INTERVAL):
                     await self._fleet_changed.wait()
             self._fleet_changed.clear()
             self.apply_load()
-            await self._unpark()
+            await self._apply_pending()
 
-    async def _unpark(self) -> None:
-        turns, oldest = Turns(), monotonic() - _PARKED_LIFETIME
-        for name, parked in list(self._parked.items()):
-            while parked and (self._touch(parked[0][1]) or parked[0][0] < oldest):
-                self._parked_bytes -= len(parked.popleft()[1].packed) + _PARKED_OVERHEAD
-                await turns.give_way()
-            if not parked:
-                del self._parked[name]
+    async def _apply_pending(self) -> None:
+        time_slice = TimeSlice()
+        cutoff = monotonic() - _PENDING_LIFETIME
+        for key, queue in list(self._pending.items()):
+            while queue and (self._try_apply(queue[0].event) or queue[0].received_at < cutoff):
+                self._pending_bytes -= queue.popleft().size
+                await time_slice.yield_if_used_up()
+            if not queue:
+                del self._pending[key]
 
     def _find(self, pool: str, name: str) -> Endpoint | None:
         return self.pools[pool].by_name.get(name) if pool in self.pools else None
 
-    def _touch(self, prompt: PrefixEvent) -> bool:
-        endpoint = self._find(prompt.pool, prompt.endpoint)
-        if not endpoint or endpoint.state is State.STARTING:  # its cache's size is not known yet
+    def _try_apply(self, event: PrefixEvent) -> bool:
+        endpoint = self._find(event.pool, event.endpoint)
+        # The size of a starting endpoint's cache is not known yet, so its index would evict wrongly.
+        if not endpoint or endpoint.state is State.STARTING:
             return False
-        pool = self.pools[prompt.pool]
-        if prompt.withdrawn:
-            endpoint.prefixes.forget(prompt.blocks, keep=0)
-        elif deepest := endpoint.prefixes.touch(prompt.blocks, pool.cache_size(endpoint)):
+        pool = self.pools[event.pool]
+        if event.withdrawn:
+            endpoint.prefixes.forget(event.blocks, keep=0)
+        elif deepest := endpoint.prefixes.touch(event.blocks, pool.cache_size(endpoint)):
             pool.popularity.count(deepest, monotonic())
         return True

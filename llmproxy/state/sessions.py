@@ -22,7 +22,9 @@ class Binding(NamedTuple):
     endpoint: str
 
 
+# A session id is "minted" from when the proxy makes it until a client first sends it back.
 Kind = Literal["session", "minted", "response"]
+EntryId = tuple[Kind, bytes]
 
 
 class Entry(NamedTuple):
@@ -31,24 +33,30 @@ class Entry(NamedTuple):
     value: bytes  # JSON: a response's binding, or a list of a session's
     written: float  # on this process's monotonic clock
 
+    @property
+    def id(self) -> EntryId:
+        return self.kind, self.key
 
-class Mirror(Protocol):
-    """The copy that replicas have in common."""
 
-    def changed(self, entry: Entry) -> None: ...
+class Replication(Protocol):
+    """The link to the other replicas."""
 
-    async def recall(self, session: bytes | None, response: bytes | None) -> None: ...
+    def publish(self, entry: Entry) -> None:
+        """Passes on an entry that this replica has written. It must not wait."""
+
+    async def recall(self, session: bytes | None, response: bytes | None) -> None:
+        """Fetches the entries with these keys, if this replica lacks them, and merges them."""
 
 
 def state_key(key_name: str, client_id: str) -> bytes:
-    """The same id under another client key is another session or response."""
+    """Includes the client key's name, so that one key cannot reach another's sessions or responses."""
     return blake2b(f"{key_name}\0{client_id}".encode("utf-8", "surrogatepass"), digest_size=16).digest()
 
 
 class Sessions:
     def __init__(self, config: schema.Sessions) -> None:
         self.is_shared = False
-        self._mirror: Mirror | None = None
+        self._replication: Replication | None = None
         self._in_use = ExpiringMap(config.max_entries, config.ttl)
         # Most minted ids never come back. They are kept apart, so that they can only push out each other.
         self._minted = ExpiringMap(_minted_capacity(config), config.ttl)
@@ -63,19 +71,21 @@ class Sessions:
         return len(self._in_use) + len(self._minted)
 
     def configure(self, config: schema.Sessions) -> None:
-        self._in_use.ttl = self._minted.ttl = config.ttl
+        self._in_use.ttl = config.ttl
+        self._minted.ttl = config.ttl
         self._responses.ttl = config.response_ttl
         self._in_use.resize(config.max_entries)
         self._minted.resize(_minted_capacity(config))
         self._responses.resize(config.max_entries)
 
-    def share(self, mirror: Mirror) -> None:
-        self.is_shared, self._mirror = True, mirror
+    def share(self, replication: Replication) -> None:
+        self.is_shared = True
+        self._replication = replication
 
     async def recall(self, key_name: str, session: str, response: str) -> None:
         """Fetches from the shared store what this replica does not know of these ids. Either may be empty."""
-        if self._mirror and (session or response):
-            await self._mirror.recall(
+        if self._replication and (session or response):
+            await self._replication.recall(
                 state_key(key_name, session) if session else None,
                 state_key(key_name, response) if response else None,
             )
@@ -88,29 +98,29 @@ class Sessions:
         if kind == "session":
             self._minted.discard(key)
         elif kind == "minted" and self._in_use.get(key, written):
-            return
+            return  # A client has sent this id back since it was minted.
         self.maps[kind].put(key, value, written)
 
     def bindings(self, key: bytes, now: float) -> list[Binding]:
-        """The latest first."""
+        """Gives the session's bindings, the latest first."""
         stored = self._in_use.get(key, now) or self._minted.get(key, now)
         return [Binding(*fields) for fields in orjson.loads(stored)] if stored else []
 
     def bind(
         self, key: bytes, binding: tuple[str, str, str, str], earlier: list[Binding], minted: bool, now: float
     ) -> None:
-        """`binding` has the fields of a `Binding`, which is too slow to make for every request."""
-        bindings = [binding[:]]  # as plain tuples, which orjson takes
-        if earlier:
-            bindings += [other[:] for other in earlier if other.model != binding[0]][: _MAX_BINDINGS - 1]
-        value = orjson.dumps(bindings)
+        """Puts `binding`, a `Binding` or its fields, ahead of the `earlier` ones for other models."""
+        model = binding[0]
+        others = [other for other in earlier if other.model != model]
+        bindings = [binding, *others][:_MAX_BINDINGS]
+        value = orjson.dumps([tuple(each) for each in bindings])  # orjson refuses named tuples.
         if minted:
             self._minted.put(key, value, now)
         else:
             self._minted.discard(key)
             self._in_use.put(key, value, now)
-        if self._mirror:
-            self._mirror.changed(Entry("minted" if minted else "session", key, value, now))
+        if self._replication:
+            self._replication.publish(Entry("minted" if minted else "session", key, value, now))
 
     def response_owner(self, key: bytes, now: float) -> Binding | None:
         stored = self._responses.get(key, now)
@@ -119,8 +129,8 @@ class Sessions:
     def set_response_owner(self, key: bytes, owner: Binding, now: float) -> None:
         value = orjson.dumps(tuple(owner))
         self._responses.put(key, value, now)
-        if self._mirror:
-            self._mirror.changed(Entry("response", key, value, now))
+        if self._replication:
+            self._replication.publish(Entry("response", key, value, now))
 
     async def sweep_forever(self) -> None:
         while True:

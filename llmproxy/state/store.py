@@ -5,6 +5,7 @@ It knows nothing of what is stored, so that anything which replicas must agree o
 
 import asyncio
 import logging
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,13 +22,15 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 Command = Sequence[str | bytes | int]
 
-_PATIENCE = 1.0
-_PATIENCE_WHEN_JOINING = 4.0
+_COMMAND_TIMEOUT = 1.0
+_CONNECT_TIMEOUT = 4.0  # for the health check that has to open the connection
 _CHECK_INTERVAL = 0.5
-_FIRST_RETRY, _SLOWEST_RETRY = 0.1, 2.0
-_LONGEST_CAUSE = 200
-# A script that writes, so that a read-only or full store, or a user who may run no scripts, counts as down.
-_CHECK = """
+_FIRST_RETRY_DELAY = 0.1
+_MAX_RETRY_DELAY = 2.0
+_MAX_LOGGED_CAUSE = 200
+# The health check is a script that writes. So a store counts as down if it is read-only or full, or if our
+# user may run no scripts. It returns how many of our checks the store remembers, and the store's clock.
+_CHECK_SCRIPT = """
 local checks = redis.call('INCR', KEYS[1])
 redis.call('EXPIRE', KEYS[1], 600)
 return {checks, redis.call('TIME')}
@@ -52,16 +55,19 @@ class Store:
             ) from None
         self.replica_id = secrets.token_hex(8)
         self.errors = 0
-        # Called when the store turns out to have lost data: it was emptied, restarted or failed over.
-        self.on_loss: list[Callable[[], None]] = []
-        # Called after an outage, with the moment of the last check before it. Later writes may be lost.
-        self.on_rejoin: list[Callable[[float], None]] = []
-        self._client, self._tasks = Client(self._url), Tasks()
+        # Each is called when the store turns out to have lost data: it was emptied, restarted or failed over.
+        self.on_data_loss: list[Callable[[], None]] = []
+        # Each is called after an outage, with the moment from which our writes may have been lost.
+        self.on_reconnect: list[Callable[[float], None]] = []
+        self._client = Client(self._url)
+        self._tasks = Tasks()
         self._prefix = f"{config.prefix}:v{FORMAT}:"
-        self._patience = max(_PATIENCE, config.timeout)
-        self._up, self._tried = asyncio.Event(), asyncio.Event()
-        self._checks, self._checked_at = 0, 0.0
-        self._clock_offset = float("-inf")
+        self._timeout = max(_COMMAND_TIMEOUT, config.timeout)
+        self._up = asyncio.Event()
+        self._first_check_done = asyncio.Event()
+        self._check_count = 0  # as the store last gave it
+        self._checked_at = 0.0
+        self._clock_offset = -math.inf  # the store's clock minus our monotonic one
 
     @property
     def up(self) -> bool:
@@ -74,83 +80,102 @@ class Store:
         return self._prefix + name
 
     def to_store_time(self, moment: float) -> int:
-        """From our monotonic clock to microseconds on the store's, which is the same for all replicas.
+        """Converts from our monotonic clock to microseconds on the store's, which all replicas share.
 
-        Only once the store has been up.
+        This works only once the store has been up.
         """
         return int((moment + self._clock_offset) * 1e6)
 
-    def to_local_time(self, stamp: int) -> float:
-        """The reverse of `stamp`, but never in the future."""
-        return min(stamp / 1e6 - self._clock_offset, monotonic())
+    def to_local_time(self, store_time: int) -> float:
+        """Reverses `to_store_time`, but never gives a moment in the future."""
+        return min(store_time / 1e6 - self._clock_offset, monotonic())
 
     async def start(self) -> None:
-        """Returns after the first attempt to join, whatever came of it. If cancelled, attempts go on."""
+        """Returns after the first attempt to connect, whatever came of it. If cancelled, attempts go on."""
         self._tasks.keep_running(self._check_forever)
-        await self._tried.wait()
+        await self._first_check_done.wait()
 
     async def close(self) -> None:
         await self._tasks.close()
         self._up.clear()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_COMMAND_TIMEOUT):
                 await self._client.close()
 
     async def run(self, *commands: Command, blocks_for: float = 0) -> list[Any]:
-        """One round trip, and a reply for each command. Raises StoreDown, at once if that is known."""
+        """Sends the commands in one round trip, and gives a reply for each.
+
+        Raises StoreDown if that fails, and at once if the store is known to be down.
+        """
         if not self.up:
             raise StoreDown
-        return await self._send(commands, self._patience + blocks_for)
+        return await self._send(commands, self._timeout + blocks_for)
 
-    async def _send(self, commands: Sequence[Command], patience: float) -> list[Any]:
+    async def _send(self, commands: Sequence[Command], timeout: float) -> list[Any]:
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 return await self._client.run(commands)
-        except OSError as error:
-            self._failed(str(error) or f"no reply within {patience:g} s")
+        except OSError as error:  # TimeoutError is one too, and has no message.
+            self._mark_down(str(error) or f"no reply within {timeout:g} s")
             raise StoreDown from None
 
-    def _failed(self, cause: str) -> None:
+    def _mark_down(self, cause: str) -> None:
         self.errors += 1
-        if self.up or not self._tried.is_set():
+        # Only the first failure of an outage is logged.
+        if self.up or not self._first_check_done.is_set():
             for secret in filter(None, (self._url.password, self._url.options.get("sentinel_password"))):
                 cause = cause.replace(secret, "***")
             log.warning(
-                "The store at %s is down, so this replica routes alone: %s", self._url, cause[:_LONGEST_CAUSE]
+                "The store at %s is down, so this replica routes alone: %s",
+                self._url,
+                cause[:_MAX_LOGGED_CAUSE],
             )
         self._up.clear()
 
     async def _check_forever(self) -> None:
-        retry = _FIRST_RETRY
+        retry_delay = _FIRST_RETRY_DELAY
         while True:
             was_up = self.up
             with suppress(StoreDown):
                 await self._check()
-            self._tried.set()
+            self._first_check_done.set()
+            # The back-off is reset only after two good checks in a row, so a flapping store keeps it.
             if was_up and self.up:
-                retry = _FIRST_RETRY
+                retry_delay = _FIRST_RETRY_DELAY
             if self.up:
                 await asyncio.sleep(_CHECK_INTERVAL)
-            if not self.up:
-                await asyncio.sleep(retry)
-                retry = min(retry * 2, _SLOWEST_RETRY)
-                await self._client.drop_idle_connections()  # they may lead to a server that was replaced
+            if not self.up:  # Any command may have failed during that sleep.
+                await asyncio.sleep(retry_delay)
+                retry_delay = min(retry_delay * 2, _MAX_RETRY_DELAY)
+                await self._client.drop_idle_connections()  # They may lead to a server that was replaced.
 
     async def _check(self) -> None:
-        command, asked = ("EVAL", _CHECK, 1, self.key(f"replica:{self.replica_id}")), monotonic()
-        patience = self._patience if self.up else max(self._patience, _PATIENCE_WHEN_JOINING)
-        [(checks, (seconds, microseconds))] = await self._send([command], patience)
-        # The store read its clock between our question and its answer; a slow answer thus spoils nothing.
-        clock = int(seconds) + int(microseconds) / 1e6
-        self._clock_offset = min(max(self._clock_offset, clock - monotonic()), clock - asked)
-        lost, self._checks = checks <= self._checks, checks
+        command = ("EVAL", _CHECK_SCRIPT, 1, self.key(f"replica:{self.replica_id}"))
+        timeout = self._timeout if self.up else max(self._timeout, _CONNECT_TIMEOUT)
+        sent_at = monotonic()
+        [(check_count, (seconds, microseconds))] = await self._send([command], timeout)
+        self._sync_clock(int(seconds) + int(microseconds) / 1e6, sent_at)
+        lost_data = (
+            check_count <= self._check_count
+        )  # The count rises for as long as the store keeps its keys.
+        self._check_count = check_count
         if not self.up:
             log.info("Joined the store at %s as replica %s", self._url, self.replica_id)
             self._up.set()
-            for rejoined in self.on_rejoin if self._checked_at else ():
-                rejoined(self._checked_at)
-        self._checked_at = asked
-        if lost:
+            if self._checked_at:
+                for on_reconnect in self.on_reconnect:
+                    on_reconnect(self._checked_at)
+        self._checked_at = sent_at
+        if lost_data:
             log.warning("The store at %s has lost data, and is being refilled", self._url)
-            for callback in self.on_loss:
-                callback()
+            for on_data_loss in self.on_data_loss:
+                on_data_loss()
+
+    def _sync_clock(self, store_clock: float, sent_at: float) -> None:
+        """The store read its clock between `sent_at` and now, which bounds the offset on both sides.
+
+        The offset moves only as far as those bounds demand, so a slow reply does not spoil a good estimate.
+        """
+        lowest = store_clock - monotonic()
+        highest = store_clock - sent_at
+        self._clock_offset = min(max(self._clock_offset, lowest), highest)

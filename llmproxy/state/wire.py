@@ -17,8 +17,9 @@ from llmproxy.protocol.prompt import BLOCK_END
 from llmproxy.state.sessions import Entry, Kind
 from llmproxy.state.store import FORMAT
 
-_BLOCK_SIZE, _MAX_BLOCKS = 8, 4096
-_Stamp = Annotated[int, Field(ge=0, lt=2**62)]
+_BLOCK_SIZE = 8  # in bytes, when packed
+_MAX_BLOCKS = 4096
+_StoreTime = Annotated[int, Field(ge=0, lt=2**62)]
 _Amount = Annotated[int, Field(ge=0, lt=2**40)]
 _Key = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 _Binding = tuple[str, str, str, str]
@@ -29,9 +30,11 @@ LoadRow = tuple[str, str, _Amount, _Amount]  # pool, endpoint, requests, uncache
 
 
 class Clock(Protocol):
+    """Converts between our monotonic clock and the store's, as `Store` does."""
+
     def to_store_time(self, moment: float) -> int: ...
 
-    def to_local_time(self, stamp: int) -> float: ...
+    def to_local_time(self, store_time: int) -> float: ...
 
 
 class PrefixEvent(NamedTuple):
@@ -39,7 +42,7 @@ class PrefixEvent(NamedTuple):
 
     pool: str
     endpoint: str
-    packed: bytes
+    packed: bytes  # Blocks stay packed while they wait, which takes a fraction of the memory.
     withdrawn: bool
 
     @classmethod
@@ -52,22 +55,24 @@ class PrefixEvent(NamedTuple):
 
 
 class Load(BaseModel):
+    """All of one replica's load. With `leaving`, the replica is shutting down."""
+
     v: Literal[1]
-    at: _Stamp
+    at: _StoreTime
     load: list[LoadRow]
     leaving: bool = False
 
 
-class _Events(BaseModel):
+class _EventsMessage(BaseModel):
     v: Literal[1]
-    entries: list[tuple[Kind, _Key, _Stamp, Any]] = []
+    entries: list[tuple[Kind, _Key, _StoreTime, Any]] = []
     prompts: list[tuple[str, str, str]] = []  # pool, endpoint, blocks
     # A row begins with the number of this message's prompts that came before it.
     withdrawn: list[tuple[_Amount, str, str, str]] = []
 
 
-class _Value(BaseModel):
-    at: _Stamp
+class _StoredValue(BaseModel):
+    at: _StoreTime
     value: Any
 
 
@@ -91,9 +96,7 @@ def write_events(entries: Iterable[Entry], prefixes: Iterable[PrefixEvent], cloc
             prompts.append(row)
     message = {
         "v": FORMAT,
-        "entries": [
-            (e.kind, e.key.hex(), clock.to_store_time(e.written), orjson.Fragment(e.value)) for e in entries
-        ],
+        "entries": [_entry_row(entry, clock) for entry in entries],
         "prompts": prompts,
     }
     if withdrawn:
@@ -103,9 +106,9 @@ def write_events(entries: Iterable[Entry], prefixes: Iterable[PrefixEvent], cloc
 
 def read_events(data: bytes, clock: Clock) -> tuple[list[Entry], list[PrefixEvent]]:
     """Gives the prefix events in the order in which they happened."""
-    events = _Events.model_validate_json(data)
+    events = _EventsMessage.model_validate_json(data)
     entries = [
-        _entry(kind, bytes.fromhex(key), value, clock.to_local_time(at))
+        _checked_entry(kind, bytes.fromhex(key), value, clock.to_local_time(at))
         for kind, key, at, value in events.entries
     ]
     prefixes: list[PrefixEvent] = []
@@ -125,11 +128,15 @@ def write_value(entry: Entry, at: int) -> bytes:
 
 
 def read_value(kind: Kind, key: bytes, data: bytes, clock: Clock) -> Entry:
-    stored = _Value.model_validate_json(data)
-    return _entry(kind, key, stored.value, clock.to_local_time(stored.at))
+    stored = _StoredValue.model_validate_json(data)
+    return _checked_entry(kind, key, stored.value, clock.to_local_time(stored.at))
 
 
-def _entry(kind: Kind, key: bytes, value: object, written: float) -> Entry:
+def _entry_row(entry: Entry, clock: Clock) -> tuple[Kind, str, int, orjson.Fragment]:
+    return entry.kind, entry.key.hex(), clock.to_store_time(entry.written), orjson.Fragment(entry.value)
+
+
+def _checked_entry(kind: Kind, key: bytes, value: object, written: float) -> Entry:
     checked = (_OWNER if kind == "response" else _BINDINGS).validate_python(value)
     return Entry(kind, key, orjson.dumps(checked), written)
 

@@ -5,7 +5,7 @@ library's own counters take a lock and build a label key for every increment.
 """
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 from llmproxy.telemetry.records import RequestRecord
@@ -18,10 +18,10 @@ _OTHER_MODELS = "(other)"
 
 
 class Histogram:
-    __slots__ = ("bounds", "counts", "sum")
-
     def __init__(self, bounds: Sequence[float]) -> None:
-        self.bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)  # They are not cumulative, and the last is past every bound.
+        self.sum = 0.0
 
     def observe(self, value: float) -> None:
         self.counts[bisect_left(self.bounds, value)] += 1
@@ -29,21 +29,24 @@ class Histogram:
 
 
 class ModelCounts:
+    """The numbers of one model in one pool."""
+
     def __init__(self, label: str) -> None:
         self.label = label
         self.first_token = Histogram(LATENCY_BUCKETS)
         self.duration = Histogram(LATENCY_BUCKETS)
         self.queued = Histogram(LATENCY_BUCKETS)
         self.scheduling = Histogram(QUICK_BUCKETS)
-        self.unrouted: Counter[int] = Counter()  # by status; the routed ones are counted on their endpoint
-        self.errors: Counter[str] = Counter()
-        self.retries: Counter[str] = Counter()
-        # Every request adds to these, which a defaultdict does faster than a Counter.
-        self.sessions = defaultdict[str, int](int)
-        self.prompt_tokens = defaultdict[str, int](int)  # by key name
-        self.output_tokens = defaultdict[str, int](int)
-        # Only of replies that report their cached tokens, so that the two compare.
-        self.predicted_cached = self.reported_cached = 0
+        # A request that reached an endpoint is counted there instead, so that its series leave with it.
+        self.unrouted: Counter[int] = Counter()  # by status
+        self.errors: Counter[str] = Counter()  # by code
+        self.retries: Counter[str] = Counter()  # by reason
+        self.sessions: Counter[str] = Counter()  # by result
+        self.prompt_tokens: Counter[str] = Counter()  # by key name
+        self.output_tokens: Counter[str] = Counter()  # by key name
+        # These two count only the replies that report their cached tokens, so that they can be compared.
+        self.predicted_cached = 0
+        self.reported_cached = 0
 
 
 class Counts:
@@ -55,7 +58,7 @@ class Counts:
         self.loop_lag = Histogram(QUICK_BUCKETS)
 
     def add(self, record: RequestRecord) -> None:
-        counts = self.models.get((record.pool, record.model)) or self._first_of(record.pool, record.model)
+        counts = self._for_model(record.pool, record.model)
         if record.error:
             counts.errors[record.error] += 1
         if len(record.attempts) > 1:
@@ -77,8 +80,9 @@ class Counts:
                 counts.predicted_cached += record.predicted_cached
                 counts.reported_cached += usage.cached
 
-    def _first_of(self, pool: str, model: str) -> ModelCounts:
-        label = model if len(self.models) < _MAX_MODELS else _OTHER_MODELS
+    def _for_model(self, pool: str, model: str) -> ModelCounts:
+        has_own_label = (pool, model) in self.models or len(self.models) < _MAX_MODELS
+        label = model if has_own_label else _OTHER_MODELS
         if (pool, label) not in self.models:
             self.models[pool, label] = ModelCounts(label)
         return self.models[pool, label]

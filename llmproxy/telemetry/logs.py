@@ -1,11 +1,10 @@
-"""Log lines for people or as JSON, written by a thread so that a slow reader never holds the loop."""
+"""Log lines for people or as JSON, written by a thread so that a slow reader never blocks the loop."""
 
 import logging
 import threading
-import time
 from collections import deque
 from contextlib import suppress
-from functools import lru_cache
+from datetime import UTC, datetime
 from typing import TextIO
 
 import orjson
@@ -16,24 +15,19 @@ from llmproxy.telemetry.records import RequestRecord
 
 _MAX_PENDING_LINES = 50_000
 _FLUSH_INTERVAL = 0.05
-_MILLISECONDS = tuple(f".{number:03}Z" for number in range(1000))
-
-
-@lru_cache(maxsize=1)
-def _second(whole: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(whole))
 
 
 def _timestamp() -> str:
-    now = time.time_ns() // 1_000_000
-    return _second(now // 1000) + _MILLISECONDS[now % 1000]
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 class Logs(logging.Handler):
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
-        self.dropped = 0
-        self._stream, self._json, self._access = stream, False, True
+        self.dropped = 0  # lines that did not fit while the reader was behind
+        self._stream = stream
+        self._as_json = False
+        self._logs_access = True
         self._pending: deque[str] = deque()
         self._stopping = threading.Event()
         self._writer = threading.Thread(target=self._write_forever, name="log", daemon=True)
@@ -48,16 +42,19 @@ class Logs(logging.Handler):
         self._writer.join(timeout=2)
 
     def configure(self, config: Log) -> None:
-        self._json, self._access = config.format == "json", config.access
+        self._as_json = config.format == "json"
+        self._logs_access = config.access
         # Libraries stay at warnings: their debug lines can hold URLs and headers, and so secrets.
         logging.getLogger("llmproxy").setLevel(config.level.upper())
 
     def emit(self, record: logging.LogRecord) -> None:
-        message, level = printable(record.getMessage()), record.levelname.lower()
+        message = printable(record.getMessage())
+        level = record.levelname.lower()
         trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
-        if self._json:
+        if self._as_json:
             fields = {"time": _timestamp(), "level": level, "message": message}
             if trace:
+                # A trace can quote lone surrogates, which orjson refuses.
                 fields["exception"] = trace.encode("utf-8", "backslashreplace").decode()
             self._add(orjson.dumps(fields).decode())
         else:
@@ -65,9 +62,9 @@ class Logs(logging.Handler):
             self._add(f"{_timestamp()} {level:<7} {message}{indented}")
 
     def access(self, record: RequestRecord) -> None:
-        """Goes around `logging`, which would cost more than scheduling the request did."""
-        if self._access:
-            self._add(_access_json(record) if self._json else _access_text(record))
+        """Writes the access line without `logging`, which would cost more than scheduling the request did."""
+        if self._logs_access:
+            self._add(_access_json(record) if self._as_json else _access_text(record))
 
     def _add(self, line: str) -> None:
         if len(self._pending) < _MAX_PENDING_LINES:
@@ -80,7 +77,7 @@ class Logs(logging.Handler):
         while not stopping:
             stopping = self._stopping.wait(_FLUSH_INTERVAL)
             if lines := [self._pending.popleft() for _ in range(len(self._pending))]:
-                with suppress(OSError, ValueError):  # a closed pipe or a full disk must not stop the proxy
+                with suppress(OSError, ValueError):  # A closed pipe or a full disk must not stop the proxy.
                     self._stream.write("\n".join(lines) + "\n")
                     self._stream.flush()
 
@@ -118,12 +115,12 @@ def _access_json(record: RequestRecord) -> str:
         "key": record.key_name or None,
         "model": record.model or None,
         "pool": record.pool or None,
-        "endpoint": record.endpoint and record.endpoint.name,
+        "endpoint": record.endpoint.name if record.endpoint else None,
         "attempts": len(record.attempts),
         "queued_s": round(record.queued, 4),
-        "ttft_s": record.first_token and round(record.first_token, 4),
+        "ttft_s": None if record.first_token is None else round(record.first_token, 4),
         "duration_s": round(record.duration or 0, 4),
-        "prompt_tokens": usage and usage.prompt,
-        "output_tokens": usage and usage.output,
+        "prompt_tokens": usage.prompt if usage else None,
+        "output_tokens": usage.output if usage else None,
     }
     return orjson.dumps(fields).decode()

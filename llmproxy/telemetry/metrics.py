@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from functools import partial
 from itertools import accumulate
 from typing import Literal
 
@@ -11,24 +10,31 @@ from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
-from llmproxy.telemetry.counts import Counts, Histogram
+from llmproxy.telemetry.counts import Counts, Histogram, ModelCounts
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_SAMPLES_AT_ONCE = 200
+_SAMPLES_PER_SLICE = 200
 
-Row = tuple[Sequence[object], float]
+Kind = Literal["counter", "gauge"]
+Row = tuple[Sequence[object], float]  # the labels' values, and the sample's
+_Models = Mapping[tuple[str, str], ModelCounts]  # by pool and model
 
 
-def family(
-    kind: Literal["counter", "gauge"], name: str, text: str, labels: str, rows: Iterable[Row]
-) -> Metric:
+def family(kind: Kind, name: str, text: str, labels: str, rows: Iterable[Row]) -> Metric:
+    """Builds the metric `llmproxy_<name>`. `labels` holds the labels' names, with spaces between them."""
     build = CounterMetricFamily if kind == "counter" else GaugeMetricFamily
     metric = build(f"llmproxy_{name}", text, labels=labels.split())
     for values, value in rows:
         metric.add_metric([str(label) for label in values], value)
     return metric
+
+
+def scalar(kind: Kind, name: str, text: str, value: float) -> Metric:
+    """Builds a metric that has no labels."""
+    return family(kind, name, text, "", [((), value)])
 
 
 def _histograms(name: str, text: str, labels: str, rows: Iterable[tuple[Sequence[str], Histogram]]) -> Metric:
@@ -39,82 +45,234 @@ def _histograms(name: str, text: str, labels: str, rows: Iterable[tuple[Sequence
     return metric
 
 
-# fmt: off
 def pool_metrics(pools: Sequence[Pool], queued: Mapping[Pool, int]) -> Iterator[Metric]:
-    yield family("gauge", "ready_endpoints", "Endpoints that get work.", "pool",
-        (([p.name], sum(e.state is State.READY for e in p.endpoints)) for p in pools))
-    yield family("gauge", "queued_requests", "Requests in the wait queue.", "pool",
-        (([p.name], queued.get(p, 0)) for p in pools))
-    yield family("gauge", "demand_requests", "Requests queued or in flight.", "pool",
-        (([p.name], queued.get(p, 0) + p.in_flight) for p in pools))
+    yield family(
+        "gauge",
+        "ready_endpoints",
+        "Endpoints that get work.",
+        "pool",
+        (([pool.name], sum(endpoint.state is State.READY for endpoint in pool.endpoints)) for pool in pools),
+    )
+    yield family(
+        "gauge",
+        "queued_requests",
+        "Requests in the wait queue.",
+        "pool",
+        (([pool.name], queued.get(pool, 0)) for pool in pools),
+    )
+    yield family(
+        "gauge",
+        "demand_requests",
+        "Requests queued or in flight.",
+        "pool",
+        (([pool.name], queued.get(pool, 0) + pool.in_flight) for pool in pools),
+    )
+    yield from _endpoint_metrics(pools)
 
-    # One that is leaving has series until its streams end, unless its name has been taken over.
-    rows = list({(p.name, e.name): e for p in pools for e in (*p.leaving, *p.endpoints)}.items())
-    yield family("gauge", "in_flight_requests", "Our requests on the endpoint.", "pool endpoint",
-        ((at, e.in_flight) for at, e in rows))
-    yield family("gauge", "endpoint_state", "1 for the endpoint's current state.", "pool endpoint state",
-        (((*at, e.state), 1) for at, e in rows))
-    yield family("gauge", "endpoint_waiting_requests", "The engine's queue, if scraped.", "pool endpoint",
-        ((at, e.metrics.waiting) for at, e in rows if e.metrics))
-    yield family("gauge", "endpoint_kv_use_ratio", "The engine's KV cache use, if scraped.", "pool endpoint",
-        ((at, e.metrics.kv_use) for at, e in rows if e.metrics and e.metrics.kv_use is not None))
-    yield family("counter", "ejections", "Times that the endpoint was ejected.", "pool endpoint",
-        ((at, e.ejections) for at, e in rows))
-    yield family("counter", "scrape_errors", "Failed reads of the engine's metrics.", "pool endpoint",
-        ((at, e.scrape_errors) for at, e in rows))
+
+def _endpoint_metrics(pools: Sequence[Pool]) -> Iterator[Metric]:
+    endpoints = _endpoints_by_labels(pools).items()
+    scraped = [(labels, endpoint.metrics) for labels, endpoint in endpoints if endpoint.metrics]
+    yield family(
+        "gauge",
+        "in_flight_requests",
+        "Our requests on the endpoint.",
+        "pool endpoint",
+        ((labels, endpoint.in_flight) for labels, endpoint in endpoints),
+    )
+    yield family(
+        "gauge",
+        "endpoint_state",
+        "1 for the endpoint's current state.",
+        "pool endpoint state",
+        (((*labels, endpoint.state), 1) for labels, endpoint in endpoints),
+    )
+    yield family(
+        "gauge",
+        "endpoint_waiting_requests",
+        "The engine's queue, if scraped.",
+        "pool endpoint",
+        ((labels, gauges.waiting) for labels, gauges in scraped),
+    )
+    yield family(
+        "gauge",
+        "endpoint_kv_use_ratio",
+        "The engine's KV cache use, if scraped.",
+        "pool endpoint",
+        ((labels, gauges.kv_use) for labels, gauges in scraped if gauges.kv_use is not None),
+    )
+    yield family(
+        "counter",
+        "ejections",
+        "Times that the endpoint was ejected.",
+        "pool endpoint",
+        ((labels, endpoint.ejections) for labels, endpoint in endpoints),
+    )
+    yield family(
+        "counter",
+        "scrape_errors",
+        "Failed reads of the engine's metrics.",
+        "pool endpoint",
+        ((labels, endpoint.scrape_errors) for labels, endpoint in endpoints),
+    )
+
+
+def _endpoints_by_labels(pools: Sequence[Pool]) -> dict[tuple[str, str], Endpoint]:
+    """An endpoint that has left keeps its series until its streams end, unless another has taken its name."""
+    return {
+        (pool.name, endpoint.name): endpoint
+        for pool in pools
+        for endpoint in (*pool.leaving, *pool.endpoints)
+    }
 
 
 def request_metrics(pools: Sequence[Pool], counts: Counts) -> Iterator[Metric]:
-    models = list(counts.models.items())
-    endpoints = {(p.name, e.name): e for p in pools for e in (*p.leaving, *p.endpoints)}
-    requests = partial(family, "counter", "requests", "Ended requests. 499 means that the client left first.",
-        "pool model endpoint status")
-    yield requests(((*at, "", status), n) for at, m in models for status, n in m.unrouted.items())
-    for (pool, name), e in endpoints.items():  # in parts, as this is by far the largest metric
-        yield requests(((pool, model, name, status), n) for (model, status), n in e.requests.items())
-    yield family("counter", "errors", "Requests that the proxy refused or shed, and replies that were cut.",
-        "pool model code", (((*at, code), n) for at, m in models for code, n in m.errors.items()))
-    yield family("counter", "retries", "Failed attempts that were followed by another.",
-        "pool model reason", (((*at, why), n) for at, m in models for why, n in m.retries.items()))
-    yield family("counter", "session_requests", "Routed requests whose session was new, hit or moved.",
-        "pool model result", (((*at, result), n) for at, m in models for result, n in m.sessions.items()))
-    yield family("counter", "prompt_tokens", "Prompt tokens, where the reply reports them.",
-        "pool model key", (((*at, key), n) for at, m in models for key, n in m.prompt_tokens.items()))
-    yield family("counter", "output_tokens", "Generated tokens, where the reply reports them.",
-        "pool model key", (((*at, key), n) for at, m in models for key, n in m.output_tokens.items()))
-    yield family("counter", "predicted_cached_tokens", "Our prediction for replies that report theirs.",
-        "pool model", ((at, m.predicted_cached) for at, m in models))
-    yield family("counter", "reported_cached_tokens", "Cached tokens that replies reported.",
-        "pool model", ((at, m.reported_cached) for at, m in models))
-    yield _histograms("time_to_first_token", "From a streamed request's arrival to its first token.",
-        "pool model", ((at, m.first_token) for at, m in models))
-    yield _histograms("request_duration", "From a routed request's arrival to its end.",
-        "pool model", ((at, m.duration) for at, m in models))
-    yield _histograms("queue_time", "Time spent waiting for an endpoint.",
-        "pool model", ((at, m.queued) for at, m in models))
-    yield _histograms("scheduling_time", "Time spent filtering, scoring and picking.",
-        "pool model", ((at, m.scheduling) for at, m in models))
+    models = dict(counts.models)  # Requests add to the original while the page is rendered.
+    yield from _ended_requests(pools, models)
+    yield family(
+        "counter",
+        "errors",
+        "Requests that the proxy refused or shed, and replies that were cut.",
+        "pool model code",
+        _rows(models, lambda model: model.errors),
+    )
+    yield family(
+        "counter",
+        "retries",
+        "Failed attempts that were followed by another.",
+        "pool model reason",
+        _rows(models, lambda model: model.retries),
+    )
+    yield family(
+        "counter",
+        "session_requests",
+        "Routed requests whose session was new, hit or moved.",
+        "pool model result",
+        _rows(models, lambda model: model.sessions),
+    )
+    yield from _token_metrics(models)
+    yield from _latency_metrics(models)
+
+
+def _ended_requests(pools: Sequence[Pool], models: _Models) -> Iterator[Metric]:
+    """This is by far the largest metric, so it comes in parts: one for each endpoint."""
+
+    def part(rows: Iterable[Row]) -> Metric:
+        text = "Ended requests. 499 means that the client left first."
+        return family("counter", "requests", text, "pool model endpoint status", rows)
+
+    yield part(
+        ((*labels, "", status), count)
+        for labels, model in models.items()
+        for status, count in model.unrouted.items()
+    )
+    for (pool, name), endpoint in _endpoints_by_labels(pools).items():
+        yield part(
+            ((pool, model, name, status), count) for (model, status), count in endpoint.requests.items()
+        )
+
+
+def _token_metrics(models: _Models) -> Iterator[Metric]:
+    yield family(
+        "counter",
+        "prompt_tokens",
+        "Prompt tokens, where the reply reports them.",
+        "pool model key",
+        _rows(models, lambda model: model.prompt_tokens),
+    )
+    yield family(
+        "counter",
+        "output_tokens",
+        "Generated tokens, where the reply reports them.",
+        "pool model key",
+        _rows(models, lambda model: model.output_tokens),
+    )
+    yield family(
+        "counter",
+        "predicted_cached_tokens",
+        "Our prediction for replies that report theirs.",
+        "pool model",
+        ((labels, model.predicted_cached) for labels, model in models.items()),
+    )
+    yield family(
+        "counter",
+        "reported_cached_tokens",
+        "Cached tokens that replies reported.",
+        "pool model",
+        ((labels, model.reported_cached) for labels, model in models.items()),
+    )
+
+
+def _latency_metrics(models: _Models) -> Iterator[Metric]:
+    yield _histograms(
+        "time_to_first_token",
+        "From a streamed request's arrival to its first token.",
+        "pool model",
+        ((labels, model.first_token) for labels, model in models.items()),
+    )
+    yield _histograms(
+        "request_duration",
+        "From a routed request's arrival to its end.",
+        "pool model",
+        ((labels, model.duration) for labels, model in models.items()),
+    )
+    yield _histograms(
+        "queue_time",
+        "Time spent waiting for an endpoint.",
+        "pool model",
+        ((labels, model.queued) for labels, model in models.items()),
+    )
+    yield _histograms(
+        "scheduling_time",
+        "Time spent filtering, scoring and picking.",
+        "pool model",
+        ((labels, model.scheduling) for labels, model in models.items()),
+    )
+
+
+def _rows(models: _Models, counter_of: Callable[[ModelCounts], Mapping[str, int]]) -> Iterator[Row]:
+    """Flattens one counter of every model into rows, labelled by pool, model and the counter's key."""
+    for labels, model in models.items():
+        for key, count in counter_of(model).items():
+            yield (*labels, key), count
 
 
 def process_metrics(counts: Counts, sessions: int, dropped_log_lines: int) -> Iterator[Metric]:
-    yield family("gauge", "sessions", "Sessions held in memory.", "", [((), sessions)])
-    yield family("counter", "discovery_errors", "Look-ups that kept the last good set.", "pool",
-        (([pool], n) for pool, n in counts.discovery_errors.items()))
-    yield family("counter", "plugin_errors", "Exceptions raised by plugins.", "plugin",
-        (([plugin], n) for plugin, n in counts.plugin_errors.items()))
-    yield family("counter", "config_reloads", "Reloads that were applied or rejected.", "result",
-        (([result], counts.reloads[result]) for result in ("applied", "rejected")))
-    yield family("counter", "dropped_log_lines", "Lines lost because the log's reader fell behind.", "",
-        [((), dropped_log_lines)])
+    yield scalar("gauge", "sessions", "Sessions held in memory.", sessions)
+    yield family(
+        "counter",
+        "discovery_errors",
+        "Look-ups that kept the last good set.",
+        "pool",
+        (([pool], count) for pool, count in counts.discovery_errors.items()),
+    )
+    yield family(
+        "counter",
+        "plugin_errors",
+        "Exceptions raised by plugins.",
+        "plugin",
+        (([plugin], count) for plugin, count in counts.plugin_errors.items()),
+    )
+    yield family(
+        "counter",
+        "config_reloads",
+        "Reloads that were applied or rejected.",
+        "result",
+        (([result], counts.reloads[result]) for result in ("applied", "rejected")),
+    )
+    yield scalar(
+        "counter", "dropped_log_lines", "Lines lost because the log's reader fell behind.", dropped_log_lines
+    )
     yield _histograms("event_loop_lag", "How late a timer fires.", "", [((), counts.loop_lag)])
     yield from ProcessCollector(namespace="llmproxy", registry=None).collect()
-# fmt: on
 
 
 class _Slice(Collector):
+    """Some of a metric's samples, in the form that the client library renders."""
+
     def __init__(self, metric: Metric, start: int) -> None:
         self._part = copy(metric)
-        self._part.samples = metric.samples[start : start + _SAMPLES_AT_ONCE]
+        self._part.samples = metric.samples[start : start + _SAMPLES_PER_SLICE]
 
     def collect(self) -> Iterable[Metric]:
         return [self._part]
@@ -122,17 +280,21 @@ class _Slice(Collector):
 
 class MetricsPage:
     def __init__(self) -> None:
-        # Other work runs between two metrics, so a source is never inside a live collection when it yields.
+        # Other work runs between two metrics, so a source must not yield while it iterates over live state.
         self.sources: list[Callable[[], Iterable[Metric]]] = []
 
     async def render(self) -> bytes:
-        """In slices, with requests served between them. A thread would hold the GIL for longer."""
-        pieces, begun = [], ""
-        for metric in (metric for source in self.sources for metric in source()):
-            for start in range(0, len(metric.samples) or 1, _SAMPLES_AT_ONCE):
-                text = generate_latest(_Slice(metric, start))
-                # HELP and TYPE come only once, also for a metric that a source yields in parts.
-                pieces.append(text.split(b"\n", 2)[2] if metric.name == begun else text)
-                begun = metric.name
-                await asyncio.sleep(0)
+        """Renders in slices, and serves requests between them. A thread would hold the GIL for longer."""
+        pieces = []
+        previous_name = ""
+        for source in self.sources:
+            for metric in source():
+                # A metric with no samples still has one slice, for its HELP and TYPE lines.
+                for start in range(0, max(len(metric.samples), 1), _SAMPLES_PER_SLICE):
+                    text = generate_latest(_Slice(metric, start))
+                    if metric.name == previous_name:
+                        _help, _type, text = text.split(b"\n", 2)  # Those two lines may appear only once.
+                    pieces.append(text)
+                    previous_name = metric.name
+                    await asyncio.sleep(0)
         return b"".join(pieces)

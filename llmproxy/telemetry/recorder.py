@@ -18,7 +18,10 @@ _PLUGIN_LOG_INTERVAL = 10.0
 
 class Recorder:
     def __init__(self, logs: Logs) -> None:
-        self.counts, self.recent, self.page = Counts(), RecentRequests(), MetricsPage()
+        self.counts = Counts()
+        self.recent = RecentRequests()
+        self.page = MetricsPage()
+        # Each is called with the record of every request that has ended.
         self.on_end: list[Callable[[RequestRecord], None]] = [self.counts.add, logs.access]
         self._plugin_logged_at: dict[str, float] = {}
 
@@ -28,7 +31,7 @@ class Recorder:
             observer(record)
 
     def plugin_failed(self, name: str, error: Exception) -> None:
-        """Counts every failure, but logs sparingly: a broken plugin fails on each request."""
+        """Counts every failure, but logs sparingly, because a broken plugin fails on each request."""
         self.counts.plugin_errors[name] += 1
         now = monotonic()
         if now - self._plugin_logged_at.get(name, float("-inf")) >= _PLUGIN_LOG_INTERVAL:
@@ -36,6 +39,7 @@ class Recorder:
             log.error("The plugin %s failed: %r", name, error, exc_info=error)
 
     async def measure_lag_forever(self) -> None:
+        """Measures how late a timer fires, which shows a blocked or overloaded event loop."""
         while True:
             due = monotonic() + _LAG_INTERVAL
             await asyncio.sleep(_LAG_INTERVAL)

@@ -123,7 +123,7 @@ async def test_a_replica_that_was_cut_off_neither_undoes_nor_misses_a_move(fleet
 
 async def test_the_outbox_is_bounded_while_frozen_and_no_session_is_lost(fleet, monkeypatch):
     monkeypatch.setattr(outbox, "MAX_ENTRIES", 50)
-    monkeypatch.setattr(outbox, "MAX_PROMPTS", 5)
+    monkeypatch.setattr(outbox, "MAX_PREFIX_EVENTS", 5)
     replica = await fleet.replica(state=BRIEF)
     fleet.store.freeze()
     bind_many(replica, 500)

@@ -168,7 +168,7 @@ async def test_prefixes_wait_for_a_pool_that_a_reload_adds(fleet):
 
 
 async def test_the_stream_keeps_only_its_latest_bytes(fleet, monkeypatch):
-    monkeypatch.setattr(publisher, "EVENT_BYTES", 4000)
+    monkeypatch.setattr(publisher, "MAX_EVENT_STREAM_BYTES", 4000)
     replica = await fleet.replica()
     for number in range(30):
         await replica.chat(document(number), session=f"s{number}")
