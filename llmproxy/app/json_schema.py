@@ -16,7 +16,9 @@ from llmproxy.scheduling.presets import PRESETS
 
 Schema = dict[str, Any]
 
-_NAMED_SCHEMAS = ("properties", "$defs")  # their keys are names, not keywords
+# The keys under these keywords are names from the config, which must not be taken for keywords.
+_NAMED_SCHEMAS = ("properties", "$defs")
+# The values of these keywords are data, not schemas.
 _DATA = ("default", "enum", "required")
 
 
@@ -42,13 +44,14 @@ def _ref(name: str) -> Schema:
 
 
 def _schema_of(model: type[BaseModel], definitions: Schema) -> Schema:
+    """Moves the model's own definitions into `definitions`, because references point at the top level."""
     schema = model.model_json_schema()
     definitions.update(schema.pop("$defs", {}))
     return schema
 
 
 def _any_plugin(kind: str, definitions: Schema) -> Schema:
-    """Any other type is allowed, with any parameters: it may come from another package."""
+    """A type that is not built in is allowed with any parameters, as it may come from another package."""
     name = {"type": "string", "examples": list(BUILT_IN[kind])}
     cases = []
     for type_name, path in BUILT_IN[kind].items():
@@ -66,6 +69,7 @@ def _any_plugin(kind: str, definitions: Schema) -> Schema:
 
 
 def _for_editors(node: Any) -> Any:
+    """Rewrites pydantic's schema to describe the file as it is written, before values are converted."""
     if isinstance(node, list):
         return [_for_editors(item) for item in node]
     if not isinstance(node, dict):
@@ -78,8 +82,11 @@ def _for_editors(node: Any) -> Any:
             schema.update(_ref(value))
         elif key == "additionalProperties" and value == {"type": "string"}:
             schema[key] = {"type": ["string", "number", "boolean"]}  # `rack: 7` is read as text
-        elif key != "title" and not (key == "default" and isinstance(value, dict)):
+        elif key == "title" or (key == "default" and isinstance(value, dict)):
+            continue  # A title only repeats the key, and a section's default repeats those of its keys.
+        else:
             schema[key] = value if key in _DATA else _for_editors(value)
+    # Any value may be written as `${VARIABLE}`, which these types would otherwise reject.
     if "enum" in schema or schema.get("type") in ("integer", "number", "boolean"):
         default = {"default": schema.pop("default")} if "default" in schema else {}
         return {**default, "anyOf": [schema, _ref("variable")]}

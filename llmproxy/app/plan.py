@@ -1,6 +1,7 @@
 """A config with all its plugins and certificates built, and nothing started.
 
-Whatever can be wrong with a config is found here, before anything that runs is touched. It blocks.
+Whatever can be wrong with a config is found here, before anything that runs is touched. Loading a plan reads
+files and imports plugins, so it must not be done on a running event loop.
 """
 
 import ssl
@@ -26,12 +27,15 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Part(Generic[T]):
-    """A reload keeps a part, and so its plugins' state, when its config is as before."""
+class Built(Generic[T]):
+    """What was built from one key of a pool's config.
+
+    A reload keeps it, and so its plugins' state, while that key is unchanged.
+    """
 
     config: object
     value: T
-    plugins: Sequence[object]
+    plugins: Sequence[object]  # It includes plugins inside other plugins, such as an activator.
 
 
 class Stages(NamedTuple):
@@ -43,14 +47,19 @@ class Stages(NamedTuple):
 class PoolPlan:
     config: PoolConfig
     discovery: list[Discovery]
-    extractors: Part[list[Extractor]]
-    pre_schedule: Part[PreSchedule]
-    scheduler: Part[Stages]
+    extractors: Built[list[Extractor]]
+    pre_schedule: Built[PreSchedule]
+    scheduler: Built[Stages]
     tls: ssl.SSLContext | None
 
     @property
     def api_key(self) -> str | None:
         return self.config.api_key.get_secret_value() if self.config.api_key else None
+
+    @property
+    def plugins(self) -> list[object]:
+        """All the plugins whose hooks are called."""
+        return [*self.extractors.plugins, *self.pre_schedule.plugins, *self.scheduler.plugins]
 
 
 @dataclass(frozen=True)
@@ -66,7 +75,8 @@ class _Weight(Section):
 
 def load_plan(source: ConfigSource) -> Plan:
     try:
-        config, pools = source.load(), {}
+        config = source.load()
+        pools = {}
         for name, pool in config.pools.items():
             with under("pools", name):
                 pools[name] = _plan_pool(pool, source.folder)
@@ -80,24 +90,25 @@ def load_plan(source: ConfigSource) -> Plan:
 
 
 def _plan_pool(config: PoolConfig, folder: Path) -> PoolPlan:
-    def part(key: str, make: Callable[[Builder, Any], T]) -> Part[T]:
-        builder, spec = Builder(folder), getattr(config, key)
+    def build_key(key: str, make: Callable[[Builder, Any], T]) -> Built[T]:
+        builder = Builder(folder)
+        spec = getattr(config, key)
         with under(key):
-            return Part(spec, make(builder, spec), builder.built)
+            return Built(spec, make(builder, spec), builder.built)
 
     with under("ca"):
         tls = _upstream_tls(config.ca) if config.ca else None
     return PoolPlan(
-        config,
-        part("discovery", lambda build, specs: _each(build, "discovery", specs)).value,
-        part("extractors", lambda build, specs: _each(build, "extractor", specs)),
-        part("pre_schedule", lambda build, spec: build("pre_schedule", spec)),
-        part("scheduler", build_stages),
-        tls,
+        config=config,
+        discovery=build_key("discovery", lambda build, specs: _build_all(build, "discovery", specs)).value,
+        extractors=build_key("extractors", lambda build, specs: _build_all(build, "extractor", specs)),
+        pre_schedule=build_key("pre_schedule", lambda build, spec: build("pre_schedule", spec)),
+        scheduler=build_key("scheduler", build_stages),
+        tls=tls,
     )
 
 
-def _each(build: Builder, kind: str, specs: Sequence[object]) -> list[Any]:
+def _build_all(build: Builder, kind: str, specs: Sequence[object]) -> list[Any]:
     plugins = []
     for index, spec in enumerate(specs):
         with under(index):
@@ -106,13 +117,15 @@ def _each(build: Builder, kind: str, specs: Sequence[object]) -> list[Any]:
 
 
 def build_stages(build: Builder, spec: object) -> Stages:
+    """`spec` is a pool's `scheduler`: the name of a preset, or its own filters and scorers."""
     if isinstance(spec, str) and spec not in PRESETS:
         raise ConfigError(f"there is no preset {spec!r}; {suggest(spec, PRESETS)}")
     config = validate(SchedulerConfig, PRESETS[spec] if isinstance(spec, str) else spec, build.context)
     with under("filters"):
-        filters = _each(build, "filter", config.filters)
+        filters = _build_all(build, "filter", config.filters)
     scorers = []
     for index, scorer in enumerate(config.scorers):
+        # The weight is written among the scorer's parameters, but belongs to the scheduler.
         given = dict(scorer) if isinstance(scorer, dict) else {"type": scorer}
         with under("scorers", index):
             weight = validate(_Weight, {"weight": given.pop("weight", 1)}, build.context).weight
@@ -130,7 +143,8 @@ def _upstream_tls(ca: Path) -> ssl.SSLContext:
 def _listener_tls(files: Tls) -> ssl.SSLContext:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(files.cert, files.key, password=b"")  # no password: never prompt for one
+        # The empty password keeps OpenSSL from prompting for one.
+        context.load_cert_chain(files.cert, files.key, password=b"")
     except OSError as error:
         fix = "name a PEM certificate and its unencrypted key"
         raise ConfigError(f"cannot load {files.cert} and {files.key} ({error.strerror}); {fix}") from None

@@ -1,13 +1,19 @@
-"""Runs one pool: its discovery, its monitor and its plugins, across reloads."""
+"""Runs one pool: its discovery, its monitor and its plugins, across reloads.
+
+A config takes effect in steps, so that a request never meets half of one. `prepare` starts what is new beside
+what is serving, `first_poll` waits for the new endpoints, `switch` changes over at once, and `close_replaced`
+stops what is no longer used.
+"""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from llmproxy.admission.gate import Gate
 from llmproxy.admission.queue import WaitQueue
-from llmproxy.app.plan import Part, PoolPlan
+from llmproxy.app.plan import Built, PoolPlan
+from llmproxy.app.plugin_host import PluginHost
 from llmproxy.config.schema import Timeouts
 from llmproxy.discovery.membership import Membership
 from llmproxy.fleet.endpoint import Endpoint
@@ -41,105 +47,79 @@ class PoolRunner:
         sessions: Sessions,
         recorder: Recorder,
     ) -> None:
-        self.pool, self._plan, self._recorder = Pool(name, plan.config), plan, recorder
+        self._plan = plan
+        self._recorder = recorder
+        self.pool = Pool(name, plan.config)
         self.monitor = Monitor(self.pool, clock)
         self._scaling = PoolScaling(scaling, self.pool, self.monitor, self.first_poll)
         self._gate = Gate(self.pool, queue, sessions, self._plugin_failed)
         self._membership = Membership(name, self._set_members, self._discovery_failed)
-        self._connector, self._budget = Connector(), RetryBudget()
-        self._started: list[object] = []
+        self._connector = Connector()
+        self._budget = RetryBudget()
+        self._plugin_host = PluginHost(self.pool, self._plugin_failed)
         self.pool.on_state.append(self._state_changed)
 
     async def prepare(self, plan: PoolPlan) -> None:
         """Starts the plan's new plugins and sources beside the present ones, which go on serving."""
-        self._plan = plan = replace(
+        plan = replace(
             plan,
-            extractors=_kept(self._plan.extractors, plan.extractors),
-            pre_schedule=_kept(self._plan.pre_schedule, plan.pre_schedule),
-            scheduler=_kept(self._plan.scheduler, plan.scheduler),
+            extractors=_keep_if_unchanged(self._plan.extractors, plan.extractors),
+            pre_schedule=_keep_if_unchanged(self._plan.pre_schedule, plan.pre_schedule),
+            scheduler=_keep_if_unchanged(self._plan.scheduler, plan.scheduler),
         )
+        self._plan = plan
         config = plan.config
         self.monitor.connector.configure(plan.api_key, plan.tls, config.monitor.timeout)
         self._scaling.prepare(plan.pre_schedule.plugins)
-        for plugin in self._plugins():
-            if not _among(plugin, self._started):
-                self._started.append(plugin)
-                await self._run_hook(plugin, "start", self.pool)
-        self.monitor.on_scrape = self._hooks("scraped")
+        await self._plugin_host.start(plan.plugins)
+        self.monitor.on_scrape = self._plugin_host.hooks(plan.plugins, "scraped")
         self.pool.stage()
         self._membership.set_sources(list(zip(config.discovery, plan.discovery, strict=True)))
 
     async def first_poll(self) -> None:
+        """Returns once every source has been asked, and every endpoint polled, with whatever result."""
         await self._membership.first_tried()
         await self.monitor.first_poll()
 
     def switch(self, timeouts: Timeouts) -> Destination:
         """Puts the prepared plan to work, in one step."""
-        plan, config = self._plan, self._plan.config
+        plan = self._plan
         self._connector.configure(plan.api_key, plan.tls, timeouts.connect)
-        self._gate.plugin, self._gate.on_pick = plan.pre_schedule.value, self._hooks("picked")
+        self._gate.plugin = plan.pre_schedule.value
+        self._gate.on_pick = self._plugin_host.hooks(plan.plugins, "picked")
         self._gate.scheduler = Scheduler(*plan.scheduler.value, self._plugin_failed)
         self._scaling.switch(plan.pre_schedule.plugins)
-        self.pool.configure(config)
+        self.pool.configure(plan.config)
         self._membership.retire_replaced()
         return Destination(self._gate, self._connector, self._budget, timeouts)
 
     def retire(self) -> None:
-        """Called at the switch to a config that no longer has this pool. `close` follows."""
+        """Takes the place of `switch` when the new config no longer has this pool. `close` follows."""
         self._scaling.retire(self._remove_endpoints)
 
     async def close_replaced(self) -> None:
         await self._scaling.close_stopped()
-        await self._close_plugins(keep=self._plugins())
+        await self._plugin_host.close(keep=self._plan.plugins)
 
     async def close(self) -> None:
         """Requests that are under way finish; those that wait are told that the pool is empty."""
         self.retire()
         await self._membership.close()
         await self._scaling.close_stopped()
-        await self._close_plugins(keep=())
+        await self._plugin_host.close()
         await self.monitor.close()
         self._remove_endpoints()
         self._connector.close()
 
     def _remove_endpoints(self) -> None:
-        self.pool.on_state.clear()  # the whole pool is going, so no line is logged for each endpoint
+        self.pool.on_state.clear()  # The whole pool is going, so its endpoints are not logged one by one.
         self.pool.set_members((), self)
 
-    def _plugins(self) -> list[object]:
-        plan = self._plan
-        return [*plan.extractors.plugins, *plan.pre_schedule.plugins, *plan.scheduler.plugins]
-
-    async def _close_plugins(self, keep: Sequence[object]) -> None:
-        closing = [plugin for plugin in self._started if not _among(plugin, keep)]
-        self._started = [plugin for plugin in self._started if _among(plugin, keep)]
-        for plugin in closing:
-            await self._run_hook(plugin, "close")
-
-    async def _run_hook(self, plugin: object, name: str, *args: object) -> None:
-        try:
-            if hook := getattr(plugin, name, None):
-                await hook(*args)
-        except Exception as error:
-            self._plugin_failed(plugin, error)
-
-    def _hooks(self, name: str) -> list[Callable[..., None]]:
-        return [self._guarded(plugin, name) for plugin in self._plugins() if hasattr(plugin, name)]
-
-    def _guarded(self, plugin: object, method: str) -> Callable[..., Any]:
-        def call(*args: object) -> Any:
-            try:
-                return getattr(plugin, method)(*args)
-            except Exception as error:
-                self._plugin_failed(plugin, error)
-                return None
-
-        return call
-
     def extract(self, spec: EndpointSpec) -> Mapping[str, str]:
+        """Merges the attributes from all of the pool's extractors. A later one wins."""
         attributes: dict[str, str] = {}
         for extractor in self._plan.extractors.value:
-            attributes.update(self._guarded(extractor, "extract")(spec) or {})
+            attributes.update(self._plugin_host.call(extractor, "extract", spec) or {})
         return attributes
 
     def _set_members(self, specs: list[EndpointSpec]) -> None:
@@ -163,9 +143,5 @@ class PoolRunner:
             log.info("%s is %s", subject, "back on trial" if endpoint.health.on_trial else endpoint.state)
 
 
-def _kept(old: Part[T], new: Part[T]) -> Part[T]:
+def _keep_if_unchanged(old: Built[T], new: Built[T]) -> Built[T]:
     return old if old.config == new.config else new
-
-
-def _among(plugin: object, plugins: Sequence[object]) -> bool:
-    return any(plugin is other for other in plugins)

@@ -30,7 +30,7 @@ from llmproxy.telemetry.recorder import Recorder
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-_LONGEST_FIRST_POLL = 30.0
+_FIRST_POLL_TIMEOUT = 30.0
 _NEED_A_RESTART = ("listen", "reuse_port", "state", "tracing")
 
 
@@ -46,24 +46,27 @@ class Service(Protocol):
 
 
 class Proxy:
-    address: Address  # with the port that was really bound
+    address: Address  # It has the port that was really bound, which differs if the config says 0.
     _listener: asyncio.Server
 
     def __init__(self, plan: Plan, logs: Logs) -> None:
-        self.plan, self._first_plan, self._logs = plan, plan, logs
+        self.plan = plan
+        self._startup_plan = plan  # It still decides the settings that need a restart.
+        self._logs = logs
         self.recorder = Recorder(logs)
-        self.sessions, self.queue = Sessions(plan.config.sessions), WaitQueue(plan.config.queue)
+        self.sessions = Sessions(plan.config.sessions)
+        self.queue = WaitQueue(plan.config.queue)
         self.gateway = Gateway(self.sessions, self.recorder)
         self.runners: dict[str, PoolRunner] = {}
         self._tasks = Tasks()
         self._clock = RunningClock()
         self.recorder.page.sources.append(self._metrics)
-        self._store: Store | None = None
+        self._store: Store | None = None  # `_optional_services` sets it if there are replicas.
         self.services = list(self._optional_services(plan.config))
         self.scaling = Scaling(self.queue, self._store)
 
     def _optional_services(self, config: Config) -> Iterator[Service]:
-        """Imported only when used: two of them need extras, and all would lengthen the start."""
+        """Each is imported only when it is used, because two need extras and all would slow the start."""
         if config.state.url:
             from llmproxy.state.replica import Replica
 
@@ -81,7 +84,7 @@ class Proxy:
 
     @property
     def url(self) -> str:
-        return f"{'https' if self._first_plan.tls else 'http'}://{self.address}"
+        return f"{'https' if self._startup_plan.tls else 'http'}://{self.address}"
 
     @property
     def pools(self) -> list[Pool]:
@@ -104,16 +107,18 @@ class Proxy:
 
     async def reload(self, plan: Plan) -> None:
         """New endpoints are polled before the switch, so that no request meets a pool that is not up."""
-        first = self._first_plan
-        fixed = [key for key in _NEED_A_RESTART if getattr(plan.config, key) != getattr(first.config, key)]
-        for key in fixed + ["tls"] * (bool(plan.tls) != bool(first.tls)):
+        for key in _changes_that_need_a_restart(self._startup_plan, plan):
             log.warning("The change of `%s` takes effect only after a restart", key)
-        self.gateway.keyring.configure(plan.config.auth)  # a revoked key must not wait for slow endpoints
-        runners, earlier = await self._prepare(plan), self.runners
+        self.gateway.keyring.configure(plan.config.auth)  # A revoked key must not wait for slow endpoints.
+        previous = self.runners
+        runners = await self._prepare(plan)
         await _first_poll(runners)
         self._switch(plan, runners)
-        for name, runner in earlier.items():
-            await (runner.close_replaced() if name in runners else runner.close())
+        for name, runner in previous.items():
+            if name in runners:
+                await runner.close_replaced()
+            else:
+                await runner.close()
 
     async def drain(self, grace: bool = True) -> None:
         """Fails `/health` at once, but takes requests until load balancers have had time to notice."""
@@ -125,8 +130,9 @@ class Proxy:
             async with asyncio.timeout(timeouts.drain):
                 await asyncio.sleep(timeouts.grace if grace else 0)
                 self.gateway.accepting = False
-                if self._first_plan.config.reuse_port:
-                    self._listener.close()  # or the kernel would go on sending us our share of connections
+                if self._startup_plan.config.reuse_port:
+                    # Otherwise the kernel would go on sending us our share of new connections.
+                    self._listener.close()
                 while self.gateway.busy:
                     await asyncio.sleep(0.05)
 
@@ -141,7 +147,8 @@ class Proxy:
             await service.close()
 
     async def _listen(self) -> None:
-        address, tls = self.plan.config.listen, self.plan.tls
+        address = self.plan.config.listen
+        tls = self.plan.tls
         if tls:
             tls.sni_callback = self._use_current_certificate
         try:
@@ -159,6 +166,7 @@ class Proxy:
         self.address = Address(address.host, self._listener.sockets[0].getsockname()[1])
 
     def _use_current_certificate(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+        """The listener keeps its first TLS context, so a reloaded one is swapped in at each handshake."""
         if self.plan.tls:
             connection.context = self.plan.tls
 
@@ -173,16 +181,19 @@ class Proxy:
         return runners
 
     def _switch(self, plan: Plan, runners: dict[str, PoolRunner]) -> None:
+        """Puts a prepared plan to work. It never awaits, so a request sees the old config or the new."""
         for name in self.runners.keys() - runners.keys():
             self.runners[name].retire()
-        config, self.plan, self.runners = plan.config, plan, runners
+        config = plan.config
+        self.plan = plan
+        self.runners = runners
         self._logs.configure(config.log)
         self.sessions.configure(config.sessions)
         self.queue.limits = config.queue
-        ways = {
+        destinations = {
             name: runner.switch(config.timeouts_of(config.pools[name])) for name, runner in runners.items()
         }
-        self.gateway.route_by(Routing(config, ways))
+        self.gateway.route_by(Routing(config, destinations))
         for service in self.services:
             service.configure(config, {name: runner.pool for name, runner in runners.items()})
         self.scaling.configure(config)
@@ -202,7 +213,15 @@ class Proxy:
         yield from metrics.process_metrics(self.recorder.counts, len(self.sessions), self._logs.dropped)
 
 
+def _changes_that_need_a_restart(running: Plan, new: Plan) -> list[str]:
+    keys = [key for key in _NEED_A_RESTART if getattr(new.config, key) != getattr(running.config, key)]
+    # A certificate can be replaced, but TLS cannot be turned on or off.
+    if (new.tls is None) != (running.tls is None):
+        keys.append("tls")
+    return keys
+
+
 async def _first_poll(runners: dict[str, PoolRunner]) -> None:
     with suppress(TimeoutError):
-        async with asyncio.timeout(_LONGEST_FIRST_POLL):
+        async with asyncio.timeout(_FIRST_POLL_TIMEOUT):
             await asyncio.gather(*(runner.first_poll() for runner in runners.values()))

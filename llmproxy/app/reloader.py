@@ -16,27 +16,30 @@ _POLL_INTERVAL = 0.5
 
 class Reloader:
     def __init__(self, source: ConfigSource) -> None:
-        """Made before the config is first loaded, so that no edit can fall between the two."""
+        """Create it before the config is first loaded, so that no edit can fall between the two."""
         self._source = source
-        self._applied = self._content()
-        self._asked = asyncio.Event()
+        self._last_loaded = self._read()  # It may have been rejected, and is then not tried again.
+        self._requested = asyncio.Event()
 
-    def ask(self) -> None:
-        self._asked.set()
+    def request_reload(self) -> None:
+        self._requested.set()
 
     async def run(self, proxy: Proxy) -> None:
-        seen = self._applied
+        interval = _POLL_INTERVAL if self._source.path else None  # With no file, there is nothing to poll.
+        previous = self._last_loaded
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._asked.wait(), _POLL_INTERVAL if self._source.path else None)
-            before, seen = seen, await asyncio.to_thread(self._content)
-            # Half a file can be a valid config, so a change counts only once it has stood for one poll.
-            if self._asked.is_set() or before == seen != self._applied:
-                self._asked.clear()
-                self._applied = seen
+                await asyncio.wait_for(self._requested.wait(), interval)
+            content = await asyncio.to_thread(self._read)
+            # Half a file can be a valid config, so a change counts only once two polls in a row agree.
+            has_changed = content == previous and content != self._last_loaded
+            previous = content
+            if self._requested.is_set() or has_changed:
+                self._requested.clear()
+                self._last_loaded = content
                 await self._reload(proxy)
 
-    def _content(self) -> bytes | None:
+    def _read(self) -> bytes | None:
         try:
             return self._source.read()
         except ConfigError:

@@ -1,4 +1,4 @@
-"""What a config resolves to, for people. It shows no key."""
+"""Describes what a config resolves to, for `llmproxy check`. The text holds no secret."""
 
 from collections.abc import Iterator, Sequence
 
@@ -26,19 +26,19 @@ def summarize(source: ConfigSource) -> str:
     try:
         for name, pool in plan.pools.items():
             with under("pools", name):
-                lines += [f"pool {name}:", *(f"  {line}" for line in _pool(pool, config))]
+                lines += [f"pool {name}:", *(f"  {line}" for line in _describe_pool(pool, config))]
     except ConfigError as error:
         error.source = str(source.path or "")
         raise
-    lines += [_model(name, model) for name, model in config.models.items()]
+    lines += [_describe_model(name, model) for name, model in config.models.items()]
     return "\n".join([*lines, "The config is valid."])
 
 
-def _pool(plan: PoolPlan, config: Config) -> Iterator[str]:
+def _describe_pool(plan: PoolPlan, config: Config) -> Iterator[str]:
     for index, discovery in enumerate(plan.discovery):
         yield f"discovery: {discovery}"
         with under("discovery", index):
-            specs = _known_now(discovery)
+            specs = _known_endpoints(discovery)
         for spec in specs:
             labels = "".join(f" {name}={value}" for name, value in spec.labels.items())
             yield f"  {spec.name} at {spec.url}{labels}"
@@ -46,7 +46,7 @@ def _pool(plan: PoolPlan, config: Config) -> Iterator[str]:
     preset = plan.config.scheduler
     yield f"api_key: {'set' if plan.config.api_key else 'none'}"
     yield f"max_in_flight: {plan.config.max_in_flight or 'no cap'}"
-    # A plugin is built after those inside it, such as its activator.
+    # A plugin is built after those inside it, such as its activator, so the list is reversed.
     yield f"pre_schedule: {' with '.join(map(type_name, reversed(plan.pre_schedule.plugins)))}"
     yield f"scheduler: {preset if isinstance(preset, str) else 'custom'}"
     yield f"  filters: {', '.join(map(type_name, filters)) or 'none'}"
@@ -55,7 +55,8 @@ def _pool(plan: PoolPlan, config: Config) -> Iterator[str]:
     yield "timeouts: " + ", ".join(f"{key} {seconds:g}s" for key, seconds in config.timeouts_of(plan.config))
 
 
-def _known_now(discovery: Discovery) -> Sequence[EndpointSpec]:
+def _known_endpoints(discovery: Discovery) -> Sequence[EndpointSpec]:
+    """Gives the endpoints that can be known without the network."""
     if isinstance(discovery, FileDiscovery):
         try:
             return discovery.check()
@@ -64,7 +65,7 @@ def _known_now(discovery: Discovery) -> Sequence[EndpointSpec]:
     return discovery.specs if isinstance(discovery, StaticDiscovery) else ()
 
 
-def _model(name: str, model: ModelConfig) -> str:
+def _describe_model(name: str, model: ModelConfig) -> str:
     total = sum(target.weight for target in model.targets)
     targets = [
         f"{target.name}{f' in {target.pool}' if target.pool else ''} {target.weight / total:.0%}"

@@ -29,7 +29,9 @@ class WebhookActivator:
     def __init__(
         self, *, up: Url, down: Url, headers: dict[str, Key] | None = None, timeout: Duration = 60
     ) -> None:
-        self._urls, self._headers, self._timeout = {"up": up, "down": down}, headers or {}, timeout
+        self._urls = {"up": up, "down": down}
+        self._headers = headers or {}
+        self._timeout = timeout
         if not all(re.fullmatch(r"[A-Za-z0-9_-]+", name) for name in self._headers):
             raise ValueError("a name in `headers` is no header name; use letters, digits, - and _")
 
@@ -40,7 +42,8 @@ class WebhookActivator:
         await self._call("down", site)
 
     async def _call(self, action: str, site: Site) -> None:
-        subject, url = f"the `{action}` webhook", self._urls[action].get_secret_value()
+        subject = f"the `{action}` webhook"
+        url = self._urls[action].get_secret_value()
         headers = {name: value.get_secret_value() for name, value in self._headers.items()}
         body = {"pool": site.pool.name, "action": action}
         try:
@@ -54,18 +57,18 @@ class WebhookActivator:
         except TimeoutError:
             raise ActivationError(f"{subject} did not answer within {self._timeout:g} s") from None
         except (httpx.HTTPError, OSError) as error:
-            raise ActivationError(f"{subject} could not be reached", _kind(error)) from None
+            raise ActivationError(f"{subject} could not be reached", _root_cause_name(error)) from None
 
 
 def _client() -> httpx.AsyncClient:
-    """Blocks while it reads the CA store."""
+    """This blocks while it reads the CA store, so it is called in a thread."""
     return httpx.AsyncClient(
         headers={"User-Agent": "llmproxy"}, verify=ssl.create_default_context(), timeout=None, trust_env=False
     )
 
 
-def _kind(error: BaseException) -> str:
-    """Only the class of the first cause: a message may quote the URL or a header."""
+def _root_cause_name(error: BaseException) -> str:
+    """Gives only the class of the root cause, because a message may quote the URL or a header."""
     while earlier := error.__cause__ or error.__context__:
         error = earlier
     return type(error).__name__
