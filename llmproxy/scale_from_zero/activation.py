@@ -4,13 +4,13 @@ import logging
 from collections import Counter
 from typing import Literal
 
-from llmproxy.scale_from_zero.activators.contract import ActivationError, Activator, Site
+from llmproxy.scale_from_zero.activators.contract import ActivationError, ActivationTarget, Activator
 
 log = logging.getLogger(__name__)
 
 
 class Activations:
-    def __init__(self, target: Site) -> None:
+    def __init__(self, target: ActivationTarget) -> None:
         self._target = target
         self.counts: Counter[tuple[str, str]] = Counter()  # by action and result
 

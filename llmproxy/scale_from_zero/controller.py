@@ -16,7 +16,7 @@ from typing import Any
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.fleet.pool import Pool
 from llmproxy.scale_from_zero.activation import Activations
-from llmproxy.scale_from_zero.activators.contract import Activator, Site
+from llmproxy.scale_from_zero.activators.contract import ActivationTarget, Activator
 from llmproxy.scale_from_zero.backoff import Backoff
 from llmproxy.scale_from_zero.election import ALONE, UNKNOWN, ClusterView, LeaderElection
 from llmproxy.scale_from_zero.groups import Groups
@@ -62,7 +62,7 @@ class Controller:
         self._step_due = asyncio.Event()
         self.status = PoolStatus(notify=self._step_due.set)
         self.room = WaitingRoom(pool, queue, self.status)
-        self.activations = Activations(Site(pool, monitor.connector))
+        self.activations = Activations(ActivationTarget(pool, monitor.connector))
         self.scales_down_when_idle = True
 
         self._tasks = Tasks()

@@ -13,7 +13,7 @@ from typing import Annotated, NamedTuple
 from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
 
 from llmproxy.config.values import Context, Duration
-from llmproxy.scale_from_zero.activators.contract import ActivationError, Site
+from llmproxy.scale_from_zero.activators.contract import ActivationError, ActivationTarget
 
 log = logging.getLogger(__name__)
 
@@ -48,19 +48,19 @@ class CommandActivator:
         self._programs = {"up": up, "down": down}
         self._timeout = timeout
 
-    async def up(self, site: Site) -> None:
-        await self._run("up", site)
+    async def up(self, target: ActivationTarget) -> None:
+        await self._run("up", target)
 
-    async def down(self, site: Site) -> None:
-        await self._run("down", site)
+    async def down(self, target: ActivationTarget) -> None:
+        await self._run("down", target)
 
-    async def _run(self, action: str, site: Site) -> None:
+    async def _run(self, action: str, target: ActivationTarget) -> None:
         subject = f"the `{action}` command"
         try:
             process = _spawn(self._programs[action])
         except OSError as error:
             raise ActivationError(f"{subject} could not be started", str(error)) from None
-        output = _Output(process, f"Pool {site.pool.name}, {action}")
+        output = _Output(process, f"Pool {target.pool.name}, {action}")
         try:
             async with asyncio.timeout(self._timeout):
                 # We wait for its exit, because a server that it started may keep its output open for ever.

@@ -6,7 +6,7 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.upstream.connector import Connector
 
 
-class Site(NamedTuple):
+class ActivationTarget(NamedTuple):
     """What an activator acts on. Nothing in it comes from a client."""
 
     pool: Pool
@@ -25,11 +25,11 @@ class Activator(Protocol):
     """Calls never overlap. Each must end in bounded time, be idempotent, and fail with ActivationError.
 
     An activator that can tell that the back ends were started, before any is ready, also has the method
-    `async is_up(site) -> bool`.
+    `async is_up(target) -> bool`.
     """
 
-    async def up(self, site: Site) -> None:
+    async def up(self, target: ActivationTarget) -> None:
         """Starts the back ends. It need not wait until they are ready."""
 
-    async def down(self, site: Site) -> None:
+    async def down(self, target: ActivationTarget) -> None:
         """Stops the back ends."""

@@ -8,7 +8,8 @@ from typing import Literal
 from llmproxy.config.values import ConfigPath, Count, Name
 from llmproxy.kubernetes.api import KubernetesApi
 from llmproxy.kubernetes.errors import KubernetesError
-from llmproxy.scale_from_zero.activators.contract import ActivationError, Site
+from llmproxy.scale_from_zero.activators.contract import ActivationError
+from llmproxy.scale_from_zero.activators.contract import ActivationTarget as Site
 
 _NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
 _NOT_OURS_TO_SCALE = (403, 404)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from llmproxy.config.values import Duration
-from llmproxy.scale_from_zero.activators.contract import ActivationError, Site
+from llmproxy.scale_from_zero.activators.contract import ActivationError, ActivationTarget
 from llmproxy.upstream.failure import Failure
 from llmproxy.upstream.fetch import Page, fetch
 
@@ -17,20 +17,22 @@ class VllmSleepActivator:
     def __init__(self, *, timeout: Duration = 120) -> None:
         self._timeout = timeout
 
-    async def up(self, site: Site) -> None:
+    async def up(self, target: ActivationTarget) -> None:
         """Succeeds if any engine wakes, because one is enough to serve."""
-        pages = await self._post(site, "/wake_up")
+        pages = await self._post(target, "/wake_up")
         failed = {name: page for name, page in pages.items() if not 200 <= page.status < 300}
         if len(failed) == len(pages):
             raise ActivationError(
                 "no engine accepted /wake_up", _describe(failed) or "there are no endpoints"
             )
         if failed:
-            log.warning("Pool %s: not every engine accepted /wake_up: %s", site.pool.name, _describe(failed))
+            log.warning(
+                "Pool %s: not every engine accepted /wake_up: %s", target.pool.name, _describe(failed)
+            )
 
-    async def down(self, site: Site) -> None:
+    async def down(self, target: ActivationTarget) -> None:
         """Uses level 1, which keeps the weights in CPU memory. After level 2 a woken engine has none."""
-        pages = await self._post(site, "/sleep?level=1")
+        pages = await self._post(target, "/sleep?level=1")
         # An engine that refuses the connection has stopped, which frees its GPU just as well.
         failed = {
             name: page
@@ -40,10 +42,10 @@ class VllmSleepActivator:
         if failed:
             raise ActivationError("not every engine accepted /sleep", _describe(failed))
 
-    async def _post(self, site: Site, target: str) -> dict[str, Page]:
-        specs = [endpoint.spec for endpoint in site.pool.endpoints]
+    async def _post(self, target: ActivationTarget, path: str) -> dict[str, Page]:
+        specs = [endpoint.spec for endpoint in target.pool.endpoints]
         pages = await asyncio.gather(
-            *(fetch(site.connector, spec, target, self._timeout, "POST") for spec in specs)
+            *(fetch(target.connector, spec, path, self._timeout, "POST") for spec in specs)
         )
         return {spec.name: page for spec, page in zip(specs, pages, strict=True)}
 

@@ -10,7 +10,7 @@ import httpx
 from pydantic import AfterValidator, SecretStr
 
 from llmproxy.config.values import Duration, Key
-from llmproxy.scale_from_zero.activators.contract import ActivationError, Site
+from llmproxy.scale_from_zero.activators.contract import ActivationError, ActivationTarget
 
 
 def _check_url(secret: SecretStr) -> SecretStr:
@@ -35,17 +35,17 @@ class WebhookActivator:
         if not all(re.fullmatch(r"[A-Za-z0-9_-]+", name) for name in self._headers):
             raise ValueError("a name in `headers` is no header name; use letters, digits, - and _")
 
-    async def up(self, site: Site) -> None:
-        await self._call("up", site)
+    async def up(self, target: ActivationTarget) -> None:
+        await self._call("up", target)
 
-    async def down(self, site: Site) -> None:
-        await self._call("down", site)
+    async def down(self, target: ActivationTarget) -> None:
+        await self._call("down", target)
 
-    async def _call(self, action: str, site: Site) -> None:
+    async def _call(self, action: str, target: ActivationTarget) -> None:
         subject = f"the `{action}` webhook"
         url = self._urls[action].get_secret_value()
         headers = {name: value.get_secret_value() for name, value in self._headers.items()}
-        body = {"pool": site.pool.name, "action": action}
+        body = {"pool": target.pool.name, "action": action}
         try:
             async with (
                 await asyncio.to_thread(_client) as client,
