@@ -1,13 +1,19 @@
-"""Runs one pool: its discovery, its monitor and its plugins, across reloads."""
+"""Runs one pool: its discovery, its monitor and its plugins, across reloads.
+
+A config takes effect in steps, so that a request never meets half of one. `prepare` starts what is new beside
+what is serving, `first_poll` waits for the new endpoints, `switch` changes over at once, and `close_replaced`
+stops what is no longer used.
+"""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from llmproxy.admission.gate import Gate
 from llmproxy.admission.queue import WaitQueue
-from llmproxy.app.plan import Part, PoolPlan
+from llmproxy.app.plan import Built, PoolPlan
+from llmproxy.app.plugin_host import PluginHost
 from llmproxy.config.schema import Timeouts
 from llmproxy.discovery.membership import Membership
 from llmproxy.fleet.endpoint import Endpoint
@@ -16,14 +22,10 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.gateway.retries import RetryBudget
 from llmproxy.gateway.routing import Destination
+from llmproxy.monitor.clock import RunningClock
 from llmproxy.monitor.monitor import Monitor
 from llmproxy.registry import type_name
-from llmproxy.scale_from_zero.activators.vllm_sleep import VllmSleepActivator
-from llmproxy.scale_from_zero.board import Board
-from llmproxy.scale_from_zero.controller import Controller
-from llmproxy.scale_from_zero.groups import Groups
-from llmproxy.scale_from_zero.phases import Phase
-from llmproxy.scale_from_zero.plugin import ScaleFromZero
+from llmproxy.scale_from_zero.lifecycle import PoolScaling, Scaling
 from llmproxy.scheduling.scheduler import Scheduler
 from llmproxy.state.sessions import Sessions
 from llmproxy.telemetry.recorder import Recorder
@@ -40,144 +42,89 @@ class PoolRunner:
         name: str,
         plan: PoolPlan,
         queue: WaitQueue,
-        groups: Groups,
-        board: Board | None,
+        scaling: Scaling,
+        clock: RunningClock,
         sessions: Sessions,
         recorder: Recorder,
     ) -> None:
-        self.pool, self._plan, self._recorder = Pool(name, plan.config), plan, recorder
-        self.monitor = Monitor(self.pool)
-        self.controller: Controller | None = None
-        self._stopped_controller: Controller | None = None
-        self._queue, self._groups, self._board = queue, groups, board
+        self._plan = plan
+        self._recorder = recorder
+        self.pool = Pool(name, plan.config)
+        self.monitor = Monitor(self.pool, clock)
+        self._scaling = PoolScaling(scaling, self.pool, self.monitor, self.first_poll)
         self._gate = Gate(self.pool, queue, sessions, self._plugin_failed)
         self._membership = Membership(name, self._set_members, self._discovery_failed)
-        self._connector, self._budget = Connector(), RetryBudget()
-        self._started: list[object] = []
+        self._connector = Connector()
+        self._budget = RetryBudget()
+        self._plugin_host = PluginHost(self.pool, self._plugin_failed)
         self.pool.on_state.append(self._state_changed)
 
     async def prepare(self, plan: PoolPlan) -> None:
         """Starts the plan's new plugins and sources beside the present ones, which go on serving."""
-        self._plan = plan = replace(
+        plan = replace(
             plan,
-            extractors=_kept(self._plan.extractors, plan.extractors),
-            pre_schedule=_kept(self._plan.pre_schedule, plan.pre_schedule),
-            scheduler=_kept(self._plan.scheduler, plan.scheduler),
+            extractors=_keep_if_unchanged(self._plan.extractors, plan.extractors),
+            pre_schedule=_keep_if_unchanged(self._plan.pre_schedule, plan.pre_schedule),
+            scheduler=_keep_if_unchanged(self._plan.scheduler, plan.scheduler),
         )
+        self._plan = plan
         config = plan.config
         self.monitor.connector.configure(plan.api_key, plan.tls, config.monitor.timeout)
-        # Before the first probe, which must neither pass a sleeping engine nor warn of a stopped one.
-        self.monitor.wishes.ask_is_sleeping |= _sleeps(plan.scaling)
-        if plan.scaling and not self.controller:
-            self.pool.phase = Phase.STARTING
-        for plugin in self._plugins():
-            if not _among(plugin, self._started):
-                self._started.append(plugin)
-                await self._run_hook(plugin, "start", self.pool)
-        self.monitor.on_scrape = self._hooks("scraped")
+        self._scaling.prepare(plan.pre_schedule.plugins)
+        await self._plugin_host.start(plan.plugins)
+        self.monitor.on_scrape = self._plugin_host.hooks(plan.plugins, "scraped")
         self.pool.stage()
         self._membership.set_sources(list(zip(config.discovery, plan.discovery, strict=True)))
 
     async def first_poll(self) -> None:
+        """Returns once every source has been asked, and every endpoint polled, with whatever result."""
         await self._membership.first_tried()
         await self.monitor.first_poll()
 
     def switch(self, timeouts: Timeouts) -> Destination:
         """Puts the prepared plan to work, in one step."""
-        plan, config = self._plan, self._plan.config
+        plan = self._plan
         self._connector.configure(plan.api_key, plan.tls, timeouts.connect)
-        self._gate.plugin, self._gate.on_pick = plan.pre_schedule.value, self._hooks("picked")
+        self._gate.plugin = plan.pre_schedule.value
+        self._gate.on_pick = self._plugin_host.hooks(plan.plugins, "picked")
         self._gate.scheduler = Scheduler(*plan.scheduler.value, self._plugin_failed)
-        self._scale_by(plan.scaling)
-        self.pool.configure(config)
+        self._scaling.switch(plan.pre_schedule.plugins)
+        self.pool.configure(plan.config)
         self._membership.retire_replaced()
         return Destination(self._gate, self._connector, self._budget, timeouts)
 
-    def _scale_by(self, plugin: ScaleFromZero | None) -> None:
-        """One controller serves each plugin in turn, so a reload loses no phase and no waiting request."""
-        self.monitor.wishes.ask_is_sleeping = _sleeps(plugin)
-        if plugin:
-            if not self.controller:
-                self.controller = Controller(
-                    self.pool, self.monitor, self._queue, self._groups, plugin.policy, self._board
-                )
-                self.controller.start(self._fresh_poll)
-            self.controller.configure(plugin.policy)
-            plugin.room = self.controller.room
-        elif self.controller:
-            self._stopped_controller, self.controller = self.controller, None
-            self._stopped_controller.stop()
-
-    async def _fresh_poll(self) -> None:
-        await self.first_poll()
-        await self.monitor.poll_now()
-
     def retire(self) -> None:
-        """From now on it starts and stops nothing, and has no place in a group."""
-        if self.controller:
-            self.pool.on_state.clear()
-            self.pool.set_members((), self)  # or the requests that wait would go to endpoints that sleep
-            self._scale_by(None)
-
-    async def _close_controller(self) -> None:
-        stopped, self._stopped_controller = self._stopped_controller, None
-        if stopped:
-            await stopped.close()
+        """Takes the place of `switch` when the new config no longer has this pool. `close` follows."""
+        self._scaling.retire(self._remove_endpoints)
 
     async def close_replaced(self) -> None:
-        await self._close_controller()
-        await self._close_plugins(keep=self._plugins())
+        await self._scaling.close_stopped()
+        await self._plugin_host.close(keep=self._plan.plugins)
 
     async def close(self) -> None:
         """Requests that are under way finish; those that wait are told that the pool is empty."""
         self.retire()
         await self._membership.close()
-        await self._close_controller()
-        await self._close_plugins(keep=())
+        await self._scaling.close_stopped()
+        await self._plugin_host.close()
         await self.monitor.close()
-        self.pool.on_state.clear()
-        self.pool.set_members((), self)
+        self._remove_endpoints()
         self._connector.close()
 
-    def _plugins(self) -> list[object]:
-        plan = self._plan
-        return [*plan.extractors.plugins, *plan.pre_schedule.plugins, *plan.scheduler.plugins]
-
-    async def _close_plugins(self, keep: Sequence[object]) -> None:
-        closing = [plugin for plugin in self._started if not _among(plugin, keep)]
-        self._started = [plugin for plugin in self._started if _among(plugin, keep)]
-        for plugin in closing:
-            await self._run_hook(plugin, "close")
-
-    async def _run_hook(self, plugin: object, name: str, *args: object) -> None:
-        try:
-            if hook := getattr(plugin, name, None):
-                await hook(*args)
-        except Exception as error:
-            self._plugin_failed(plugin, error)
-
-    def _hooks(self, name: str) -> list[Callable[..., None]]:
-        return [self._guarded(plugin, name) for plugin in self._plugins() if hasattr(plugin, name)]
-
-    def _guarded(self, plugin: object, method: str) -> Callable[..., Any]:
-        def call(*args: object) -> Any:
-            try:
-                return getattr(plugin, method)(*args)
-            except Exception as error:
-                self._plugin_failed(plugin, error)
-                return None
-
-        return call
+    def _remove_endpoints(self) -> None:
+        self.pool.on_state.clear()  # The whole pool is going, so its endpoints are not logged one by one.
+        self.pool.set_members((), self)
 
     def extract(self, spec: EndpointSpec) -> Mapping[str, str]:
+        """Merges the attributes from all of the pool's extractors. A later one wins."""
         attributes: dict[str, str] = {}
         for extractor in self._plan.extractors.value:
-            attributes.update(self._guarded(extractor, "extract")(spec) or {})
+            attributes.update(self._plugin_host.call(extractor, "extract", spec) or {})
         return attributes
 
     def _set_members(self, specs: list[EndpointSpec]) -> None:
         self.pool.set_members(specs, self)
-        self.monitor.follow_members()
+        self.monitor.sync_endpoints()
 
     def _plugin_failed(self, plugin: object, error: Exception) -> None:
         self._recorder.plugin_failed(type_name(plugin), error)
@@ -196,13 +143,5 @@ class PoolRunner:
             log.info("%s is %s", subject, "back on trial" if endpoint.health.on_trial else endpoint.state)
 
 
-def _sleeps(plugin: ScaleFromZero | None) -> bool:
-    return plugin is not None and isinstance(plugin.policy.activator, VllmSleepActivator)
-
-
-def _kept(old: Part[T], new: Part[T]) -> Part[T]:
+def _keep_if_unchanged(old: Built[T], new: Built[T]) -> Built[T]:
     return old if old.config == new.config else new
-
-
-def _among(plugin: object, plugins: Sequence[object]) -> bool:
-    return any(plugin is other for other in plugins)

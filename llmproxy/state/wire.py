@@ -17,8 +17,9 @@ from llmproxy.protocol.prompt import BLOCK_END
 from llmproxy.state.sessions import Entry, Kind
 from llmproxy.state.store import FORMAT
 
-_BLOCK_SIZE, _MAX_BLOCKS = 8, 4096
-_Stamp = Annotated[int, Field(ge=0, lt=2**62)]
+_BLOCK_SIZE = 8  # in bytes, when packed
+_MAX_BLOCKS = 4096
+_StoreTime = Annotated[int, Field(ge=0, lt=2**62)]
 _Amount = Annotated[int, Field(ge=0, lt=2**40)]
 _Key = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 _Binding = tuple[str, str, str, str]
@@ -29,19 +30,24 @@ LoadRow = tuple[str, str, _Amount, _Amount]  # pool, endpoint, requests, uncache
 
 
 class Clock(Protocol):
-    def stamp(self, moment: float) -> int: ...
+    """Converts between our monotonic clock and the store's, as `Store` does."""
 
-    def moment(self, stamp: int) -> float: ...
+    def to_store_time(self, moment: float) -> int: ...
+
+    def to_local_time(self, store_time: int) -> float: ...
 
 
-class SentPrompt(NamedTuple):
+class PrefixEvent(NamedTuple):
+    """A prompt's blocks were sent to an endpoint, or are withdrawn because it did not compute them."""
+
     pool: str
     endpoint: str
-    packed: bytes
+    packed: bytes  # Blocks stay packed while they wait, which takes a fraction of the memory.
+    withdrawn: bool
 
     @classmethod
-    def of(cls, pool: str, endpoint: str, blocks: Sequence[int]) -> "SentPrompt":
-        return cls(pool, endpoint, struct.pack(f"<{len(blocks)}Q", *blocks))
+    def of(cls, pool: str, endpoint: str, blocks: Sequence[int], *, withdrawn: bool) -> "PrefixEvent":
+        return cls(pool, endpoint, struct.pack(f"<{len(blocks)}Q", *blocks), withdrawn)
 
     @property
     def blocks(self) -> Sequence[int]:
@@ -49,20 +55,24 @@ class SentPrompt(NamedTuple):
 
 
 class Load(BaseModel):
+    """All of one replica's load. With `leaving`, the replica is shutting down."""
+
     v: Literal[1]
-    at: _Stamp
+    at: _StoreTime
     load: list[LoadRow]
     leaving: bool = False
 
 
-class _Events(BaseModel):
+class _EventsMessage(BaseModel):
     v: Literal[1]
-    entries: list[tuple[Kind, _Key, _Stamp, Any]] = []
-    prompts: list[tuple[str, str, str]] = []
+    entries: list[tuple[Kind, _Key, _StoreTime, Any]] = []
+    prompts: list[tuple[str, str, str]] = []  # pool, endpoint, blocks
+    # A row begins with the number of this message's prompts that came before it.
+    withdrawn: list[tuple[_Amount, str, str, str]] = []
 
 
-class _Value(BaseModel):
-    at: _Stamp
+class _StoredValue(BaseModel):
+    at: _StoreTime
     value: Any
 
 
@@ -74,21 +84,43 @@ def read_load(data: bytes) -> Load:
     return Load.model_validate_json(data)
 
 
-def write_events(entries: Iterable[Entry], prompts: Iterable[SentPrompt], clock: Clock) -> bytes:
+def write_events(entries: Iterable[Entry], prefixes: Iterable[PrefixEvent], clock: Clock) -> bytes:
+    """Withdrawals have a field of their own, because older readers would take them for sent prompts."""
+    prompts: list[tuple[str, str, str]] = []
+    withdrawn: list[tuple[int, str, str, str]] = []
+    for event in prefixes:
+        row = (event.pool, event.endpoint, b64encode(event.packed).decode())
+        if event.withdrawn:
+            withdrawn.append((len(prompts), *row))
+        else:
+            prompts.append(row)
     message = {
         "v": FORMAT,
-        "entries": [(e.kind, e.key.hex(), clock.stamp(e.written), orjson.Fragment(e.value)) for e in entries],
-        "prompts": [(p.pool, p.endpoint, b64encode(p.packed).decode()) for p in prompts],
+        "entries": [_entry_row(entry, clock) for entry in entries],
+        "prompts": prompts,
     }
+    if withdrawn:
+        message["withdrawn"] = withdrawn
     return orjson.dumps(message)
 
 
-def read_events(data: bytes, clock: Clock) -> tuple[list[Entry], list[SentPrompt]]:
-    events = _Events.model_validate_json(data)
+def read_events(data: bytes, clock: Clock) -> tuple[list[Entry], list[PrefixEvent]]:
+    """Gives the prefix events in the order in which they happened."""
+    events = _EventsMessage.model_validate_json(data)
     entries = [
-        _entry(kind, bytes.fromhex(key), value, clock.moment(at)) for kind, key, at, value in events.entries
+        _checked_entry(kind, bytes.fromhex(key), value, clock.to_local_time(at))
+        for kind, key, at, value in events.entries
     ]
-    return entries, [_prompt(*fields) for fields in events.prompts]
+    prefixes: list[PrefixEvent] = []
+    sent = [_prefix_event(*row, withdrawn=False) for row in events.prompts]
+    taken = 0
+    for position, pool, endpoint, blocks in events.withdrawn:
+        if not taken <= position <= len(sent):
+            raise ValueError("a withdrawal's position is out of order")
+        prefixes += sent[taken:position]
+        prefixes.append(_prefix_event(pool, endpoint, blocks, withdrawn=True))
+        taken = position
+    return entries, prefixes + sent[taken:]
 
 
 def write_value(entry: Entry, at: int) -> bytes:
@@ -96,20 +128,24 @@ def write_value(entry: Entry, at: int) -> bytes:
 
 
 def read_value(kind: Kind, key: bytes, data: bytes, clock: Clock) -> Entry:
-    stored = _Value.model_validate_json(data)
-    return _entry(kind, key, stored.value, clock.moment(stored.at))
+    stored = _StoredValue.model_validate_json(data)
+    return _checked_entry(kind, key, stored.value, clock.to_local_time(stored.at))
 
 
-def _entry(kind: Kind, key: bytes, value: object, written: float) -> Entry:
+def _entry_row(entry: Entry, clock: Clock) -> tuple[Kind, str, int, orjson.Fragment]:
+    return entry.kind, entry.key.hex(), clock.to_store_time(entry.written), orjson.Fragment(entry.value)
+
+
+def _checked_entry(kind: Kind, key: bytes, value: object, written: float) -> Entry:
     checked = (_OWNER if kind == "response" else _BINDINGS).validate_python(value)
     return Entry(kind, key, orjson.dumps(checked), written)
 
 
-def _prompt(pool: str, endpoint: str, text: str) -> SentPrompt:
-    prompt = SentPrompt(pool, endpoint, b64decode(text, validate=True))
-    if len(prompt.packed) % _BLOCK_SIZE or len(prompt.packed) > _BLOCK_SIZE * _MAX_BLOCKS:
+def _prefix_event(pool: str, endpoint: str, blocks: str, *, withdrawn: bool) -> PrefixEvent:
+    event = PrefixEvent(pool, endpoint, b64decode(blocks, validate=True), withdrawn)
+    if len(event.packed) % _BLOCK_SIZE or len(event.packed) > _BLOCK_SIZE * _MAX_BLOCKS:
         raise ValueError("not a prompt's blocks")
     # Blocks out of order would enter the prefix index with negative sizes.
-    if any(later <= earlier for later, earlier in pairwise(block & BLOCK_END for block in prompt.blocks)):
+    if any(later <= earlier for later, earlier in pairwise(block & BLOCK_END for block in event.blocks)):
         raise ValueError("the blocks are not last first")
-    return prompt
+    return event

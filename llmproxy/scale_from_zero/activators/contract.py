@@ -6,11 +6,11 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.upstream.connector import Connector
 
 
-class Site(NamedTuple):
+class ActivationTarget(NamedTuple):
     """What an activator acts on. Nothing in it comes from a client."""
 
     pool: Pool
-    connector: Connector  # carries the pool's key and CA
+    connector: Connector  # It carries the pool's key and CA.
 
 
 class ActivationError(Exception):
@@ -22,13 +22,14 @@ class ActivationError(Exception):
 
 
 class Activator(Protocol):
-    """Calls never overlap. Each ends in bounded time, may be repeated, and fails with ActivationError.
+    """Calls never overlap. Each must end in bounded time, be idempotent, and fail with ActivationError.
 
-    One that can tell that back ends were started, before any is ready, adds `async is_up(site) -> bool`.
+    An activator that can tell that the back ends were started, before any is ready, also has the method
+    `async is_up(target) -> bool`.
     """
 
-    async def up(self, site: Site) -> None:
+    async def up(self, target: ActivationTarget) -> None:
         """Starts the back ends. It need not wait until they are ready."""
 
-    async def down(self, site: Site) -> None:
-        """Stops them."""
+    async def down(self, target: ActivationTarget) -> None:
+        """Stops the back ends."""

@@ -8,7 +8,8 @@ from typing import Literal
 from llmproxy.config.values import ConfigPath, Count, Name
 from llmproxy.kubernetes.api import KubernetesApi
 from llmproxy.kubernetes.errors import KubernetesError
-from llmproxy.scale_from_zero.activators.contract import ActivationError, Site
+from llmproxy.scale_from_zero.activators.contract import ActivationError
+from llmproxy.scale_from_zero.activators.contract import ActivationTarget
 
 _NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
 _FORBIDDEN_OR_MISSING = (403, 404)
@@ -34,17 +35,17 @@ class KubernetesActivator:
         self._namespace = namespace
         self._api = KubernetesApi(kubeconfig, context)
 
-    async def up(self, site: Site) -> None:
+    async def up(self, target: ActivationTarget) -> None:
         with self._translated_errors():
             # The count is only ever raised here, because an autoscaler may have set a higher one.
             if await self._desired_replicas() < self._replicas:
                 await self._scale(self._replicas)
 
-    async def down(self, site: Site) -> None:
+    async def down(self, target: ActivationTarget) -> None:
         with self._translated_errors():
             await self._scale(0)
 
-    async def is_up(self, site: Site) -> bool:
+    async def is_up(self, target: ActivationTarget) -> bool:
         with self._translated_errors():
             try:
                 return await self._desired_replicas() > 0
