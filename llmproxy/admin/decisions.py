@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from llmproxy.admission.hold.policy import HoldPolicy
 from llmproxy.registry import type_name
 from llmproxy.scheduling.scheduler import Decision
 from llmproxy.telemetry.records import RequestRecord
@@ -27,6 +28,9 @@ def summarize(record: RequestRecord) -> dict[str, Any]:
         "predicted_cached_tokens": record.predicted_cached,
         "usage": usage._asdict() if usage else None,
         "queued_s": record.queued,
+        "held_s": record.held,
+        "held_for": record.hold_reason or None,
+        "is_held": record.is_held,
         "scheduling_s": record.scheduling,
         "ttft_s": record.first_token,
         "duration_s": record.duration,
@@ -95,11 +99,15 @@ def _filters(decision: Decision) -> Iterator[dict[str, Any]]:
         staying = set(kept)
         removed = [endpoint.name for endpoint in before if endpoint not in staying]
         # A branch comes after its own steps, which have told the story.
-        if removed or type_name(step) != "branch":
-            yield {"type": type_name(step), "rule": _rule(step), "removed": removed, "refused": False}
+        if removed or _step_name(step) != "branch":
+            yield {"type": _step_name(step), "rule": _rule(step), "removed": removed, "refused": False}
         before = kept
     if refusing := decision.refused_by:
         yield {"type": type_name(refusing), "rule": _rule(refusing), "removed": [], "refused": True}
+
+
+def _step_name(step: object) -> str:
+    return step.type_name if isinstance(step, HoldPolicy) else type_name(step)
 
 
 def _rule(step: object) -> str:

@@ -40,7 +40,7 @@ async def dry_run(
         if chosen := attempt.decision.chosen:
             record.endpoint, record.predicted_cached = chosen, cached[chosen.name]
     record.queued = 0.0
-    would_queue = record.endpoint.full if record.endpoint else would_wait
+    would_queue = (record.endpoint.full or bool(record.hold_reason)) if record.endpoint else would_wait
     return {**explain(record, cached), "dry_run": True, "would_queue": would_queue, "message": message}
 
 

@@ -1,25 +1,27 @@
 """Takes a request from its pool's candidates to a lease: pre-schedule, admit, filter, score, pick."""
 
 import asyncio
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from time import monotonic
 
+from llmproxy.admission.candidates import candidates_for, usable, with_room, with_slow_start
 from llmproxy.admission.contracts import PreSchedule, Ready
+from llmproxy.admission.hold.policy import HoldPolicy, Reason, Verdict
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.admission.ticket import Ticket
+from llmproxy.config.schema import Criticality
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.pool import Pool, Serving
-from llmproxy.protocol.errors import Refused, quoted
+from llmproxy.protocol.errors import Refused
 from llmproxy.scheduling.request import Request
 from llmproxy.scheduling.scheduler import Decision, Scheduler
 from llmproxy.state.sessions import Binding, Sessions
 from llmproxy.telemetry.records import Attempt
 
-_BUSY_RECHECK = 0.1
+_RECHECK = 0.1
 
 
 class Gate:
@@ -30,17 +32,31 @@ class Gate:
         sessions: Sessions,
         on_plugin_error: Callable[[object, Exception], None],
     ) -> None:
-        self.pool, self._queue, self._sessions, self._on_plugin_error = pool, queue, sessions, on_plugin_error
+        self.pool = pool
         self.plugin: PreSchedule = Ready()
         self.scheduler = Scheduler((), (), on_plugin_error)
         self.on_pick: Sequence[Callable[[Request, Endpoint], None]] = ()
-        self._wake: asyncio.TimerHandle | None = None
+        self._policy: HoldPolicy | None = None
+        self._queue = queue
+        self._sessions = sessions
+        self._on_plugin_error = on_plugin_error
+        self._recheck: asyncio.TimerHandle | None = None
         pool.on_capacity.append(partial(queue.advance, pool))
+
+    def set_holding(self, enabled: bool) -> None:
+        """A policy that stays on keeps what it has learned."""
+        self._policy = (self._policy or HoldPolicy(self.pool)) if enabled else None
+        self.pool.is_short_of_cache &= enabled
+
+    def scraped(self, endpoint: Endpoint) -> None:
+        if self._policy:
+            self._policy.record_scrape(endpoint, monotonic())
+            self._queue.advance(self.pool)
 
     async def pre_schedule(self, ticket: Ticket) -> None:
         request, plugin = ticket.request, self.plugin
         if request.pinned and not request.computes:
-            return  # looking up a stored response is no reason to wake a pool
+            return  # Looking up a stored response is no reason to wake a pool.
         started = monotonic()
         self._find_session(ticket, started)
         try:
@@ -49,9 +65,8 @@ class Gate:
             raise
         except Exception as error:
             self._on_plugin_error(plugin, error)
-            raise Refused(
-                500, "plugin_error", "The pre-schedule plugin failed; see the proxy's log."
-            ) from None
+            message = "The pre-schedule plugin failed; see the proxy's log."
+            raise Refused(500, "plugin_error", message) from None
         finally:
             ticket.record.queued += monotonic() - started
 
@@ -59,7 +74,9 @@ class Gate:
         ticket.lease = None
         while ticket.lease is None:
             try:
-                if not self._try_lease(ticket):
+                if self._policy and (self._policy.is_watching or self._policy.is_engaged):
+                    await self._hold(ticket, self._policy)
+                if ticket.lease is None and not self._try_lease(ticket):
                     await self._wait_for_room(ticket)
             except Refused as refusal:
                 if refusal.code != "no_endpoint" or not self._may_wait_again(ticket):
@@ -67,160 +84,186 @@ class Gate:
                 await self.pre_schedule(ticket)
         return ticket.lease
 
+    def untried(self, ticket: Ticket) -> list[Endpoint]:
+        """The endpoints that a retry could go to, and on which the request has not failed."""
+        return [endpoint for endpoint in usable(ticket) if endpoint not in ticket.avoid]
+
+    def has_ready(self, ticket: Ticket) -> bool:
+        return any(endpoint.state is State.READY for endpoint in usable(ticket))
+
+    def dry_run(self, ticket: Ticket) -> None:
+        """Records the decision that `admit` would make now, and sends and counts nothing."""
+        request = ticket.request
+        candidates = candidates_for(ticket, monotonic())
+        decision, kept = self._filter(ticket, with_room(request, candidates) or candidates)
+        if self._policy and self._policy.is_engaged and _may_be_held(request):
+            verdict = self._policy.decide(request, kept, request.now)
+            ticket.record.hold_reason = "" if verdict.allowed else str(verdict.reason)
+            kept = self._keep_allowed(decision, kept, verdict)
+        self._pick(ticket, decision, kept)
+
     def _may_wait_again(self, ticket: Ticket) -> bool:
         hook = getattr(self.plugin, "may_wait_again", None)
         ticket.request.waited = ticket.record.queued
         # Nothing was offered if the plugin gave up, or was passed over.
         return bool(hook and ticket.offered and hook(ticket.request))
 
-    def untried(self, ticket: Ticket) -> list[Endpoint]:
-        """The endpoints that a retry could go to, and on which the request has not failed."""
-        return [endpoint for endpoint in self._usable(ticket) if endpoint not in ticket.avoid]
+    # Holding: the request could go now, but the fleet does better if it waits.
 
-    def has_ready(self, ticket: Ticket) -> bool:
-        return any(endpoint.state is State.READY for endpoint in self._usable(ticket))
+    async def _hold(self, ticket: Ticket, policy: HoldPolicy) -> None:
+        """Returns with a lease, or without one when the request is to go as if there were no holding."""
+        request, record, started = ticket.request, ticket.record, monotonic()
+        if policy.is_watching and not ticket.has_arrived:
+            ticket.has_arrived = True
+            policy.record_arrival(request, usable(ticket), started)
+        patience = self.pool.config.hold.max_wait - ticket.held_for
+        if patience <= 0 or not _may_be_held(request):
+            return
+        if (wants := self._try_past_hold(ticket, is_in_line=False)) is None:
+            return
+        request.was_held = True
+        if ticket.on_hold:
+            ticket.on_hold()
+        try:
+            await self._queue.hold(request, partial(self._try_past_hold, ticket, True), wants, patience)
+        finally:
+            self._set_held(ticket, None)
+            held_for = monotonic() - started
+            ticket.held_for += held_for
+            record.held += held_for
+            record.queued += held_for
 
-    def dry_run(self, ticket: Ticket) -> None:
-        """Records the decision that `admit` would make now, and changes nothing."""
-        usable = self._candidates(ticket)
-        self._decide(ticket, self._with_room(ticket.request, usable) or usable)
+    def _try_past_hold(self, ticket: Ticket, is_in_line: bool) -> Hashable | None:
+        """Gives what the request must wait for, or None when it need not wait here."""
+        request, policy = ticket.request, self._policy
+        candidates = with_room(request, candidates_for(ticket, monotonic()))
+        if not (policy and policy.is_engaged and candidates):
+            if is_in_line:
+                self._try_lease(ticket)
+            return None
+        decision, kept = self._filter(ticket, candidates)
+        verdict = policy.decide(request, kept, request.now)
+        wants = _waits_for(ticket), verdict.reason, verdict.home
+        if verdict.allowed and (is_in_line or not self._queue.has_waiters(self.pool, wants)):
+            self._lease(ticket, decision, self._keep_allowed(decision, kept, verdict))
+            return None
+        assert verdict.reason is not None
+        policy.record_hold(request, kept, verdict.reason, request.now)
+        self._set_held(ticket, verdict.reason)
+        self._recheck_soon()
+        return wants
+
+    def _keep_allowed(
+        self, decision: Decision, kept: Sequence[Endpoint], verdict: Verdict
+    ) -> Sequence[Endpoint]:
+        if 0 < len(verdict.allowed) < len(kept):
+            decision.trail.append((self._policy, verdict.allowed))
+        return verdict.allowed or kept
+
+    def _set_held(self, ticket: Ticket, reason: Reason | None) -> None:
+        record, held = ticket.record, self.pool.held
+        if record.is_held:
+            held[record.hold_reason] -= 1
+        record.is_held = reason is not None
+        if reason:
+            record.hold_reason = str(reason)
+            held[record.hold_reason] += 1
+
+    # Waiting for room: every candidate is at `max_in_flight`.
 
     async def _wait_for_room(self, ticket: Ticket) -> None:
-        request, record, timeout = ticket.request, ticket.record, self._queue.limits.timeout
+        request, started = ticket.request, monotonic()
+        timeout = self._queue.limits.timeout
         # A request that the filters would shed among these full endpoints is shed now, not after a wait.
-        decision = Decision(self._candidates(ticket))
+        self._filter(ticket, candidates_for(ticket, started))
+        wants = _waits_for(ticket)
         try:
-            self.scheduler.narrow(request, decision)
-        except Refused:
-            record.attempts.append(Attempt(decision))
-            raise
-        offered = None if isinstance(ticket.offered, Serving) else tuple(ticket.offered)
-        wants, started = (request.model, request.pinned, offered, ticket.avoid), monotonic()
-        try:
-            admitted = await self._queue.wait(request, lambda: self._try_lease(ticket), wants, timeout)
+            admitted = await self._queue.wait(
+                request, lambda: None if self._try_lease(ticket) else wants, wants, timeout
+            )
         finally:
-            record.queued += monotonic() - started
+            ticket.record.queued += monotonic() - started
         if not admitted:
             raise Refused(429, "queue_timeout", f"No endpoint had room within {timeout:g} s.", retry_after=1)
 
     def _try_lease(self, ticket: Ticket) -> bool:
         """Never awaits, so what it sees is still true when the lease is taken."""
-        request, record = ticket.request, ticket.record
-        candidates = self._with_room(request, self._candidates(ticket))
-        if not candidates:
-            self._wake_when_not_busy()
-            return False
-        endpoint, earlier = self._decide(ticket, candidates)
-        now = request.now
-        lease = Lease(self.pool, endpoint, request.blocks, request.prompt_tokens, request.stream, now)
-        ticket.lease, record.endpoint, record.predicted_cached = lease, endpoint, lease.cached_tokens
-        # Binding at the pick keeps a new session's concurrent requests together. A retry binds anew.
-        if request.computes:
-            binding = (request.label, self.pool.name, record.target, endpoint.name)
-            self._sessions.bind(ticket.session_key, binding, earlier, ticket.minted, now)
-        for hook in self.on_pick:
-            hook(request, endpoint)
-        record.scheduling += monotonic() - now
-        return True
-
-    def _decide(self, ticket: Ticket, candidates: Sequence[Endpoint]) -> tuple[Endpoint, list[Binding]]:
-        request, pool = ticket.request, self.pool
-        now = request.now = monotonic()
-        bindings = self._find_session(ticket, now)
-        if pool.returning:
-            candidates = _with_slow_return(candidates, request, first=not ticket.record.attempts)
-        decision = Decision(candidates)
-        ticket.record.attempts.append(Attempt(decision))
-        if request.pinned:
-            ticket.record.pinned = True
-            if not request.computes:
-                decision.chosen = candidates[0]  # no filter may shed a cancel, which frees the engine
-                return decision.chosen, bindings
-        return self.scheduler.pick(request, decision), bindings
-
-    def _find_session(self, ticket: Ticket, now: float) -> list[Binding]:
-        """The session may move while a request waits, so this is asked again at each decision."""
-        bindings = [] if ticket.minted else self._sessions.bindings(ticket.session_key, now)
-        if bindings:
-            ticket.request.session_endpoint = _home(bindings, ticket.request)
-            if not ticket.record.attempts:
-                ticket.record.session_endpoint = ticket.request.session_endpoint
-        return bindings
-
-    def _usable(self, ticket: Ticket) -> Sequence[Endpoint]:
-        request = ticket.request
-        if request.pinned:
-            owner = self.pool.by_name.get(request.pinned)
-            return self.pool.usable([owner] if owner else [], "")
-        if isinstance(ticket.offered, Serving):
-            return self.pool.serving(request.model)
-        return self.pool.usable(ticket.offered, request.model)
-
-    def _candidates(self, ticket: Ticket) -> Sequence[Endpoint]:
-        usable = self._usable(ticket)
-        if not usable:
-            raise _no_endpoint(ticket.request)
-        if ticket.avoid:
-            usable = [endpoint for endpoint in usable if endpoint not in ticket.avoid] or usable
-        # Before room is looked at: waiting for a sound endpoint beats being turned away by this one.
         now = monotonic()
-        if self.pool.returning or self.pool.busy_until > now:
-            return [endpoint for endpoint in usable if _accepts_new_work(endpoint, now)] or usable
-        return usable
+        candidates = with_room(ticket.request, candidates_for(ticket, now))
+        if candidates:
+            self._lease(ticket, *self._filter(ticket, candidates))
+        elif self.pool.busy_until > now:
+            self._recheck_soon()
+        return bool(candidates)
 
-    def _wake_when_not_busy(self) -> None:
-        """Nothing else tells the queue that an endpoint with room is no longer passed over."""
-        if self._wake is None and self.pool.busy_until > monotonic():
-            self._wake = asyncio.get_running_loop().call_later(_BUSY_RECHECK, self._woken)
+    def _recheck_soon(self) -> None:
+        """No event tells the queue that a working set has aged, or that an endpoint is no longer busy."""
+        if self._recheck is None:
+            self._recheck = asyncio.get_running_loop().call_later(_RECHECK, self._recheck_now)
 
-    def _woken(self) -> None:
-        self._wake = None
+    def _recheck_now(self) -> None:
+        self._recheck = None
         self._queue.advance(self.pool)
 
-    def _with_room(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
-        cap = self.pool.max_in_flight
-        if cap is None or (request.pinned and not request.computes):
-            return candidates
-        return [endpoint for endpoint in candidates if endpoint.in_flight < cap]
+    # Scheduling.
+
+    def _filter(self, ticket: Ticket, candidates: Sequence[Endpoint]) -> tuple[Decision, Sequence[Endpoint]]:
+        request, record = ticket.request, ticket.record
+        request.now = monotonic()
+        self._find_session(ticket, request.now)
+        if self.pool.returning:
+            candidates = with_slow_start(request, candidates, is_first_attempt=not record.attempts)
+        decision = Decision(candidates)
+        if request.pinned and not request.computes:
+            return decision, candidates  # No filter may shed a cancel, which frees the engine.
+        try:
+            return decision, self.scheduler.narrow(request, decision)
+        except Refused:
+            record.attempts.append(Attempt(decision))
+            raise
+
+    def _pick(self, ticket: Ticket, decision: Decision, kept: Sequence[Endpoint]) -> Endpoint:
+        ticket.record.attempts.append(Attempt(decision))
+        ticket.record.pinned = bool(ticket.request.pinned)
+        return self.scheduler.choose(ticket.request, decision, kept)
+
+    def _lease(self, ticket: Ticket, decision: Decision, kept: Sequence[Endpoint]) -> None:
+        request, record = ticket.request, ticket.record
+        endpoint = self._pick(ticket, decision, kept)
+        ticket.lease = Lease(self.pool, endpoint, request, request.now)
+        record.endpoint = endpoint
+        record.predicted_cached = ticket.lease.cached_tokens
+        # Binding at the pick keeps a new session's concurrent requests together. A retry binds anew.
+        if request.computes:
+            binding = Binding(request.label, self.pool.name, record.target, endpoint.name)
+            self._sessions.bind(ticket.session_key, binding, ticket.bindings, ticket.minted, request.now)
+        for hook in self.on_pick:
+            hook(request, endpoint)
+        record.scheduling += monotonic() - request.now
+
+    def _find_session(self, ticket: Ticket, now: float) -> None:
+        """The session may move while a request waits, so this is asked again at each decision."""
+        if not ticket.minted:
+            ticket.bindings = self._sessions.bindings(ticket.session_key, now)
+            ticket.request.session_endpoint = _home(ticket.bindings, ticket.request)
+            if not ticket.record.attempts:
+                ticket.record.session_endpoint = ticket.request.session_endpoint
+
+
+def _may_be_held(request: Request) -> bool:
+    return request.computes and request.criticality is not Criticality.CRITICAL
+
+
+def _waits_for(ticket: Ticket) -> Hashable:
+    """Requests that are equal in this have the same candidates."""
+    offered = None if isinstance(ticket.offered, Serving) else tuple(ticket.offered)
+    return ticket.request.model, ticket.request.pinned, offered, ticket.avoid
 
 
 def _home(bindings: list[Binding], request: Request) -> str:
-    """Where the session last used this model, or else the pool."""
+    """Where the session last used this model, or else this pool."""
     in_pool = [binding for binding in bindings if binding.pool == request.pool.name]
     for binding in in_pool:
         if binding.model == request.label:
             return binding.endpoint
     return in_pool[0].endpoint if in_pool else ""
-
-
-def _accepts_new_work(endpoint: Endpoint, now: float) -> bool:
-    """Not while it turns requests away, or has its one trial request."""
-    health = endpoint.health
-    in_trial = health.on_trial and any(lease.queued_at >= health.tried_since for lease in endpoint.leases)
-    return health.busy_until <= now and not in_trial
-
-
-def _with_slow_return(candidates: Sequence[Endpoint], request: Request, first: bool) -> Sequence[Endpoint]:
-    """A due trial takes the next request with no session, since a cold cache might never win one."""
-    home, now = request.session_endpoint, request.now
-    if (
-        first
-        and not home
-        and (due := [e for e in candidates if e.health.on_trial and _accepts_new_work(e, now)])
-    ):
-        return due
-    return [e for e in candidates if e.name == home or random.random() < e.health.share(now)] or candidates
-
-
-def _no_endpoint(request: Request) -> Refused:
-    endpoints = request.pool.endpoints
-    if request.pinned:
-        cause = "the endpoint that holds the stored response is not ready"
-    elif not endpoints:
-        cause = "it has no endpoints"
-    elif any(endpoint.state is State.READY for endpoint in endpoints):
-        cause = "none of its ready endpoints lists that model"
-    else:
-        cause = f"its endpoints are {' or '.join(sorted({endpoint.state for endpoint in endpoints}))}"
-    message = f"The pool {request.pool.name!r} cannot serve {quoted(request.model)} now: {cause}."
-    return Refused(503, "no_endpoint", message, retry_after=2)

@@ -1,132 +1,173 @@
-"""The one place where requests wait: bounded in count, bytes and time.
+"""The one place where requests wait. It is bounded in count, bytes and time.
 
 A waiter brings an `attempt`, which the queue calls whenever its pool may have changed. The attempt
 takes what it waited for there and then, so no newcomer can slip in between the wake-up and the use.
 """
 
 import asyncio
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 
-from llmproxy.config.schema import Criticality, Queue
+from llmproxy.admission.line import Attempt, Line, Waiter
+from llmproxy.config.schema import Queue
 from llmproxy.fleet.pool import Pool
 from llmproxy.protocol.errors import Refused
 from llmproxy.scheduling.request import Request
 
-_RANK = tuple(Criticality)
 
+@dataclass(slots=True)
+class _Lane:
+    """One key's waiters of one rank, the oldest first."""
 
-@dataclass(slots=True, eq=False)
-class _Waiter:
-    request: Request
-    attempt: Callable[[], bool]
-    wants: Hashable
-    turn: "asyncio.Future[None]"
-
-
-# One client key's waiters in one class, oldest first. A dict, so that any of them can leave at once.
-_Lane = dict[_Waiter, None]
+    waiters: dict[Waiter, None] = field(default_factory=dict)
+    size: int = 0
 
 
 class WaitQueue:
     def __init__(self, limits: Queue) -> None:
         self.limits = limits
         self.waiting: Counter[Pool] = Counter()
+        self._count = 0
         self._bytes = 0
-        # A class's lanes stand in the order of their turns.
-        self._lanes: defaultdict[tuple[Pool, Criticality], dict[str, _Lane]] = defaultdict(dict)
+        self._lines: dict[Pool, Line] = {}
+        self._lanes: dict[tuple[bool, int, str], _Lane] = {}
 
-    async def wait(
-        self, request: Request, attempt: Callable[[], bool], wants: Hashable, timeout: float
-    ) -> bool:
-        """Returns True once `attempt` has, or False after `timeout`. What `attempt` raises is raised here.
+    def has_waiters(self, pool: Pool, wants: Hashable) -> bool:
+        return pool in self._lines and wants in self._lines[pool]
 
-        Waiters with equal `wants` wait for the same thing: when one cannot go on, the rest are not tried.
-        """
-        self._make_room(request)
-        waiter = _Waiter(request, attempt, wants, asyncio.get_running_loop().create_future())
-        self._lanes[request.pool, request.criticality].setdefault(request.key_name, {})[waiter] = None
-        self.waiting[request.pool] += 1
-        self._bytes += request.size
-        try:
-            await asyncio.wait((waiter.turn,), timeout=timeout)
-        finally:
-            self._remove(waiter)
-            if waiter.turn.done():
-                waiter.turn.exception()  # or asyncio would log a refusal that crossed the client's leaving
-        if not waiter.turn.done():
-            return False
-        waiter.turn.result()
-        return True
+    def charge(self, request: Request, tokens: float) -> None:
+        if line := self._lines.get(request.pool):
+            line.charge(request, tokens)
+
+    async def wait(self, request: Request, attempt: Attempt, wants: Hashable, timeout: float) -> bool:
+        """Gives True once `attempt` has succeeded, or False after `timeout`. Its errors are raised here."""
+        waiter = Waiter(request, attempt, wants, False, asyncio.get_running_loop().create_future())
+        if not self._make_room(waiter):
+            raise _full()
+        return await self._wait(waiter, timeout)
+
+    async def hold(self, request: Request, attempt: Attempt, wants: Hashable, timeout: float) -> bool:
+        """As `wait`, for a request that could go without. It gives False where `wait` would refuse."""
+        waiter = Waiter(request, attempt, wants, True, asyncio.get_running_loop().create_future())
+        return self._make_room(waiter) and await self._wait(waiter, timeout)
 
     def advance(self, pool: Pool) -> None:
-        """Lets the pool's waiters try: by class, and within a class one for each key in turn."""
-        if pool not in self.waiting:
+        """Lets the pool's waiters try, in their order."""
+        if not (line := self._lines.get(pool)):
             return
-        blocked: set[Hashable] = set()
-        for criticality in _RANK:
-            lanes = self._lanes.get((pool, criticality), {})
-            keys = list(lanes)
-            while keys:
-                keys = [key for key in keys if self._serve_one(lanes, key, blocked)]
-
-    def _serve_one(self, lanes: dict[str, _Lane], key: str, blocked: set[Hashable]) -> bool:
-        for waiter in lanes.get(key, ()):
-            if waiter.wants in blocked:
-                continue
+        for waiter in line.turns():
             try:
-                if not waiter.attempt():
-                    blocked.add(waiter.wants)
-                    continue
-                waiter.turn.set_result(None)
-            except Exception as error:  # it belongs to the waiter, not to whoever freed the room
+                wants = waiter.attempt()
+            except Exception as error:  # It belongs to the waiter, not to whoever freed the room.
+                self._remove(waiter, was_served=False)
                 waiter.turn.set_exception(error)
-            lanes[key] = lanes.pop(key)
-            self._remove(waiter)
-            return True
-        return False
+                continue
+            if wants is None:
+                self._remove(waiter, was_served=True)
+                waiter.turn.set_result(True)
+            elif wants != waiter.wants:
+                line.regroup(waiter, wants)
 
-    def _remove(self, waiter: _Waiter) -> None:
-        request = waiter.request
-        lanes = self._lanes.get((request.pool, request.criticality), {})
-        lane = lanes.get(request.key_name, {})
-        if waiter not in lane:
+    async def _wait(self, waiter: Waiter, timeout: float) -> bool:
+        self._add(waiter)
+        timer = asyncio.get_running_loop().call_later(timeout, self._time_out, waiter)
+        try:
+            if waiter.is_held:
+                self.advance(waiter.request.pool)  # Its place may be ahead of one that does not fit.
+            await asyncio.wait((waiter.turn,))
+            return waiter.turn.result()
+        finally:
+            timer.cancel()
+            if waiter.turn.done():
+                waiter.turn.exception()  # Otherwise asyncio would log a refusal that crossed a disconnect.
+            else:
+                self._remove(waiter, was_served=False)
+
+    def _time_out(self, waiter: Waiter) -> None:
+        if waiter.turn.done():
             return
-        del lane[waiter]
-        if not lane:
-            del lanes[request.key_name]
-        if not lanes:
-            del self._lanes[request.pool, request.criticality]
+        if waiter.is_held:
+            # It is about to join an engine's queue, where it must not overtake those who were ahead of it.
+            for earlier in self._lines[waiter.request.pool].ahead_of(waiter):
+                self._give_up(earlier)
+        self._give_up(waiter)
+
+    def _give_up(self, waiter: Waiter) -> None:
+        self._remove(waiter, was_served=waiter.is_held)
+        waiter.turn.set_result(False)
+
+    def _add(self, waiter: Waiter) -> None:
+        request = waiter.request
+        if request.pool not in self._lines:
+            self._lines[request.pool] = Line()
+        self._lines[request.pool].join(waiter)
+        lane = self._lanes.setdefault(_lane_of(waiter), _Lane())
+        lane.waiters[waiter] = None
+        lane.size += request.size
+        self.waiting[request.pool] += 1
+        self._count += 1
+        self._bytes += request.size
+
+    def _remove(self, waiter: Waiter, was_served: bool) -> None:
+        request = waiter.request
+        self._lines[request.pool].leave(waiter, was_served)
+        lane = self._lanes[_lane_of(waiter)]
+        del lane.waiters[waiter]
+        lane.size -= request.size
+        if not lane.waiters:
+            del self._lanes[_lane_of(waiter)]
+        self._count -= 1
         self._bytes -= request.size
         self.waiting[request.pool] -= 1
         if not self.waiting[request.pool]:
             del self.waiting[request.pool]
+            del self._lines[request.pool]
 
-    def _make_room(self, request: Request) -> None:
-        """Turns away the newcomer, or else waiters with less claim to a place than it has."""
-        places = self.waiting.total() + 1 - self.limits.max_requests
-        size = self._bytes + request.size - self.limits.max_bytes
-        leaving, candidates = [], self._with_less_claim(request)
+    def _make_room(self, newcomer: Waiter) -> bool:
+        """Turns out waiters with less claim to a place than the newcomer, if that is enough."""
+        places = self._count + 1 - self.limits.max_requests
+        size = self._bytes + newcomer.request.size - self.limits.max_bytes
+        leaving = []
+        candidates = self._with_less_claim(newcomer, by_size=size > 0)
         while places > 0 or size > 0:
             if (waiter := next(candidates, None)) is None:
-                raise _full()
+                return False
             leaving.append(waiter)
-            places, size = places - 1, size - waiter.request.size
+            places -= 1
+            size -= waiter.request.size
         for waiter in leaving:
-            self._remove(waiter)
-            waiter.turn.set_exception(_full())
+            if waiter.is_held:
+                self._give_up(waiter)
+            else:
+                self._remove(waiter, was_served=False)
+                waiter.turn.set_exception(_full())
+        return True
 
-    def _with_less_claim(self, request: Request) -> Iterator[_Waiter]:
-        """Those of lower classes, then the excess of longer lanes in its own class; the newest first."""
-        own = self._lanes.get((request.pool, request.criticality), {}).get(request.key_name, ())
-        for criticality in reversed(_RANK[_RANK.index(request.criticality) :]):
-            fair = len(own) + 1 if criticality is request.criticality else 0
-            groups = (group for (_, rank), group in self._lanes.items() if rank is criticality)
-            for lane in sorted((lane for group in groups for lane in group.values()), key=len, reverse=True):
-                yield from (
-                    waiter for waiter, _ in zip(reversed(lane), range(len(lane) - fair), strict=False)
-                )
+    def _with_less_claim(self, newcomer: Waiter, by_size: bool) -> Iterator[Waiter]:
+        """Yields held waiters before others, lower ranks before higher, and the newest of a lane first.
+
+        Among the newcomer's equals, a key only loses what it has beyond the newcomer's key.
+        """
+
+        def use_of(lane: _Lane) -> int:
+            return lane.size if by_size else len(lane.waiters)
+
+        own = _lane_of(newcomer)
+        fair_use = use_of(self._lanes.get(own, _Lane())) + (newcomer.request.size if by_size else 1)
+        for name in sorted(self._lanes, key=lambda name: (name[:2], use_of(self._lanes[name])), reverse=True):
+            if name[:2] < own[:2]:
+                return
+            use = use_of(self._lanes[name])
+            for waiter in reversed(self._lanes[name].waiters):
+                if name[:2] == own[:2] and use <= fair_use:
+                    break
+                yield waiter
+                use -= waiter.request.size if by_size else 1
+
+
+def _lane_of(waiter: Waiter) -> tuple[bool, int, str]:
+    return waiter.is_held, waiter.request.rank, waiter.request.key_name
 
 
 def _full() -> Refused:

@@ -1,20 +1,25 @@
-"""A request's standing with admission, across all its attempts."""
+"""What admission knows of a request, across all its attempts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.lease import Lease
 from llmproxy.scheduling.request import Request
+from llmproxy.state.sessions import Binding
 from llmproxy.telemetry.records import RequestRecord
 
 
 class Ticket:
-    """The lease is put here as it is taken, so its owner can release it even if cancelled while queued."""
-
-    __slots__ = ("avoid", "lease", "minted", "offered", "record", "request", "session_key")
-
     def __init__(self, request: Request, record: RequestRecord, session_key: bytes, minted: bool) -> None:
-        self.request, self.record, self.session_key, self.minted = request, record, session_key, minted
-        self.offered: Sequence[Endpoint] = ()
-        self.avoid: tuple[Endpoint, ...] = ()  # where an attempt has failed
+        self.request = request
+        self.record = record
+        self.session_key = session_key
+        self.minted = minted  # The client named no session, so the proxy made one up.
+        self.bindings: list[Binding] = []  # The session's, as of the last look.
+        self.offered: Sequence[Endpoint] = ()  # What the pre-schedule plugin gave.
+        self.avoid: tuple[Endpoint, ...] = ()  # Where an attempt has failed.
+        # The lease is put here as it is taken, so its owner can release it even if cancelled while queued.
         self.lease: Lease | None = None
+        self.on_hold: Callable[[], None] | None = None
+        self.held_for = 0.0
+        self.has_arrived = False

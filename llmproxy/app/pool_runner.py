@@ -14,6 +14,7 @@ from llmproxy.admission.gate import Gate
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.app.plan import Built, PoolPlan
 from llmproxy.app.plugin_host import PluginHost
+from llmproxy.clock import RunningClock
 from llmproxy.config.schema import Timeouts
 from llmproxy.discovery.membership import Membership
 from llmproxy.fleet.endpoint import Endpoint
@@ -22,7 +23,6 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.gateway.retries import RetryBudget
 from llmproxy.gateway.routing import Destination
-from llmproxy.monitor.clock import RunningClock
 from llmproxy.monitor.monitor import Monitor
 from llmproxy.registry import type_name
 from llmproxy.scale_from_zero.lifecycle import PoolScaling, Scaling
@@ -72,7 +72,7 @@ class PoolRunner:
         self.monitor.connector.configure(plan.api_key, plan.tls, config.monitor.timeout)
         self._scaling.prepare(plan.pre_schedule.plugins)
         await self._plugin_host.start(plan.plugins)
-        self.monitor.on_scrape = self._plugin_host.hooks(plan.plugins, "scraped")
+        self.monitor.on_scrape = [*self._plugin_host.hooks(plan.plugins, "scraped"), self._gate.scraped]
         self.pool.stage()
         self._membership.set_sources(list(zip(config.discovery, plan.discovery, strict=True)))
 
@@ -88,6 +88,7 @@ class PoolRunner:
         self._gate.plugin = plan.pre_schedule.value
         self._gate.on_pick = self._plugin_host.hooks(plan.plugins, "picked")
         self._gate.scheduler = Scheduler(*plan.scheduler.value, self._plugin_failed)
+        self._gate.set_holding(plan.config.holds)
         self._scaling.switch(plan.pre_schedule.plugins)
         self.pool.configure(plan.config)
         self._membership.retire_replaced()

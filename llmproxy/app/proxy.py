@@ -12,13 +12,13 @@ from prometheus_client import Metric
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.app.plan import Plan
 from llmproxy.app.pool_runner import PoolRunner
+from llmproxy.clock import RunningClock
 from llmproxy.config.schema import Config
 from llmproxy.config.values import Address
 from llmproxy.errors import cannot_listen
 from llmproxy.fleet.pool import Pool
 from llmproxy.gateway.routing import Routing
 from llmproxy.gateway.server import Gateway
-from llmproxy.monitor.clock import RunningClock
 from llmproxy.scale_from_zero.lifecycle import Scaling
 from llmproxy.state.sessions import Sessions
 from llmproxy.state.store import Store
@@ -56,10 +56,10 @@ class Proxy:
         self.recorder = Recorder(logs)
         self.sessions = Sessions(plan.config.sessions)
         self.queue = WaitQueue(plan.config.queue)
-        self.gateway = Gateway(self.sessions, self.recorder)
+        self._clock = RunningClock()
+        self.gateway = Gateway(self.sessions, self.recorder, self._clock)
         self.runners: dict[str, PoolRunner] = {}
         self._tasks = Tasks()
-        self._clock = RunningClock()
         self.recorder.page.sources.append(self._metrics)
         self._store: Store | None = None  # `_optional_services` sets it if there are replicas.
         self.services = list(self._optional_services(plan.config))

@@ -35,6 +35,11 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     add("--admin-key", metavar="KEY", help="the admin listener's key; required off loopback")
     add("--state", metavar="URL", help="share state with other replicas through Valkey or Redis")
     add("--scheduler", metavar="PRESET", help=f"{', '.join(PRESETS)} (default: balanced)")
+    add(
+        "--hold",
+        action=argparse.BooleanOptionalAction,
+        help="keep requests waiting here while the fleet is overloaded (default: on under balanced)",
+    )
     add("--log-level", metavar="LEVEL", help="debug, info, warning or error (default: info)")
     add("--log-format", metavar="FORMAT", help="text or json (default: text)")
     add("--access-log", action=argparse.BooleanOptionalAction, help="one line per request (default: on)")

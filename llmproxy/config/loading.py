@@ -41,6 +41,7 @@ class Overrides:
     admin_key: str | None = field(default=None, repr=False)
     state: str | None = field(default=None, repr=False)
     scheduler: str | None = None
+    hold: str | bool | None = None
     log_level: str | None = None
     log_format: str | None = None
     access_log: str | bool | None = None
@@ -56,6 +57,7 @@ class Overrides:
             "backend_key": (*pool, "api_key"),
             "reuse_port": ("reuse_port",),
             "scheduler": (*pool, "scheduler"),
+            "hold": (*pool, "hold", "enabled"),
         }
         sources = ["backend"] * bool(self.backend) + ["backends_file"] * bool(self.backends_file)
         places = {
@@ -171,3 +173,6 @@ def _override_pools(document: dict[str, Any], flags: Overrides) -> None:
     if flags.scheduler:
         for name in [DEFAULT_POOL] if sources else pools:
             _section(pools, name)["scheduler"] = flags.scheduler
+    if flags.hold is not None:
+        for name in pools:
+            _section(_section(pools, name), "hold")["enabled"] = flags.hold

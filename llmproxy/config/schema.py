@@ -170,6 +170,11 @@ class Ejection(Section):
     slow_start: DurationOrZero = 10
 
 
+class Hold(Section):
+    enabled: bool | None = None  # None leaves it to the scheduler: it is on under `balanced` only.
+    max_wait: Duration = 55
+
+
 class SchedulerConfig(Section):
     filters: tuple[PluginSpec, ...] = ()
     scorers: tuple[PluginSpec, ...] = ()
@@ -189,6 +194,11 @@ class PoolConfig(Section):
     saturation: Saturation = Saturation()
     monitor: Monitoring = Monitoring()
     ejection: Ejection = Ejection()
+    hold: Hold = Hold()
+
+    @property
+    def holds(self) -> bool:
+        return self.scheduler == "balanced" if self.hold.enabled is None else self.hold.enabled
 
 
 class Group(Section):

@@ -2,46 +2,68 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Protocol
 
 from llmproxy.config.schema import PoolConfig
+from llmproxy.fleet.capacity import CacheCapacity
 from llmproxy.fleet.health import Health, State
-from llmproxy.fleet.prefill import Pace, Prefill, PrefillQueue
+from llmproxy.fleet.prefill import Pace, PrefillQueue
 from llmproxy.fleet.prefix_index import PrefixIndex
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.model_list import ListedModel
 
-# For an engine that does not report its KV size.
+# This stands in for the size of a KV cache that the engine does not report.
 _ASSUMED_KV_TOKENS = 256_000
 
 
+class OpenLease(Protocol):
+    started_at: float
+    prompt_tokens: int
+
+    def renew(self, older_than: float, now: float) -> None: ...
+
+
 class Endpoint:
-    """Public for plugins to read: name, url, labels, attributes, metrics, in_flight, load, saturated."""
+    """Plugins may read name, url, labels, attributes, metrics, in_flight, load and saturated."""
 
     def __init__(self, spec: EndpointSpec, config: PoolConfig, peers: Pace) -> None:
-        self.spec, self.name, self.url = spec, spec.name, spec.url
+        self.spec = spec
+        self.name = spec.name
+        self.url = spec.url
         self.config = config
         self.attributes: Mapping[str, str] = {}
         self.health = Health(config.ejection)
-        # States imposed from outside, by who imposed them. They win over health.
+        # States that were imposed from outside, by who imposed them. They win over health.
         self.holds: dict[str, State] = {}
-        self.state = State.STARTING  # kept by Pool.refresh
-        # None when the list cannot be read: the endpoint is then taken to serve any model.
+        self.state = State.STARTING  # `Pool.refresh` keeps it up to date.
+        # None when the list cannot be read. The endpoint is then taken to serve any model.
         self.models: Mapping[str, ListedModel] | None = {}
-        self.metrics: EngineMetrics | None = None  # None unless fresh
-        self.prefixes = PrefixIndex()
-        self.prefill = PrefillQueue(peers)
-        self.in_flight = 0
-        self.leases: dict[Prefill, int] = {}  # oldest first, each with its whole prompt's tokens
-        self.peer_in_flight = self.peer_prefill = 0  # other replicas' requests and uncached tokens
-        self.outside = 0  # requests that the engine reports and no replica sent
-        self.peak_in_flight = 0  # of all replicas, since the last scrape
-        self.kv_tokens = self.cache_tokens = _ASSUMED_KV_TOKENS
-        # Counters live here so that their series go when the endpoint does.
-        self.requests = defaultdict[tuple[str, int], int](int)  # by model and status
-        self.ejections = self.scrape_errors = 0
-        self._earlier_peak = 0
+        self.metrics: EngineMetrics | None = None  # None unless they are fresh.
         self._last_metrics: EngineMetrics | None = None
+        self._scraped_at = 0.0
+
+        self.prefixes = PrefixIndex()
+        self.capacity = CacheCapacity()
+        self.kv_tokens = _ASSUMED_KV_TOKENS  # What running requests can use.
+        self.cache_tokens: float = _ASSUMED_KV_TOKENS  # What the prefix cache is thought to hold.
+        self.counts_hits = False
+        self.new_queries = self.new_hits = 0.0  # In tokens, between the last two scrapes.
+
+        self.prefill = PrefillQueue(peers)
+        self.leases: dict[OpenLease, None] = {}  # The oldest comes first.
+        self.in_flight = 0
+        self.sequences = 0  # A request with `n: 4` is in flight once, but the engine runs it four times.
+        self.peer_in_flight = 0  # Other replicas' sequences.
+        self.peer_prefill = 0  # Other replicas' uncached tokens.
+        self.outside = 0  # Sequences that the engine reports and no replica sent.
+        self._peak = self._earlier_peak = 0  # Of all replicas' sequences, in the last two scrape intervals.
+
+        # Counters live here so that their series go when the endpoint does.
+        self.requests = defaultdict[tuple[str, int], int](int)  # By model and status.
+        self.finished = 0
+        self.ejections = 0
+        self.scrape_errors = 0
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.name} {self.state}>"
@@ -52,8 +74,8 @@ class Endpoint:
 
     @property
     def load(self) -> int:
-        """Requests on the engine, ours and others'."""
-        return self.in_flight + self.peer_in_flight + self.outside
+        """Sequences on the engine, ours and others'."""
+        return self.sequences + self.peer_in_flight + self.outside
 
     @property
     def full(self) -> bool:
@@ -67,40 +89,60 @@ class Endpoint:
             return metrics.waiting > limits.waiting or (metrics.kv_use or 0) > limits.kv_use or self.full
         return self.full
 
+    @property
+    def survival(self) -> float:
+        """The chance that a prompt which we took to be evicted is cached after all."""
+        return self.capacity.survival if self.counts_hits and self.cache_tokens else 0.0
+
     def serves(self, model: str) -> bool:
         return self.models is None or model in self.models or not model
 
     def set_peer_load(self, requests: int, prefill_tokens: int) -> None:
-        self.peer_in_flight, self.peer_prefill = requests, prefill_tokens
+        self.peer_in_flight = requests
+        self.peer_prefill = prefill_tokens
         self.note_peak()
 
     def note_peak(self) -> None:
-        if self.in_flight + self.peer_in_flight > self.peak_in_flight:
-            self.peak_in_flight = self.in_flight + self.peer_in_flight
+        self._peak = max(self._peak, self.sequences + self.peer_in_flight)
 
     def record_scrape(self, metrics: EngineMetrics, now: float) -> None:
-        last, self._last_metrics, self.metrics = self._last_metrics, metrics, metrics
-        if metrics.asleep or (last and _restarted(last, metrics)):
+        last = self._last_metrics
+        if metrics.asleep or (last and self._restarted(last, metrics)):
             self.prefixes.clear()
         if last and _computed(last, metrics):
             self.health.progressed(now)
-        self.kv_tokens = metrics.kv_tokens or _ASSUMED_KV_TOKENS
-        self.cache_tokens = self.kv_tokens if metrics.prefix_caching else 0
+        self.metrics = self._last_metrics = metrics
+        self._scraped_at = now
+        self._record_cache(last, metrics)
         # The gauges lag, so they may still count requests of ours that have just ended.
-        ours = max(self.peak_in_flight, self._earlier_peak)
+        ours = max(self._peak, self._earlier_peak)
         self.outside = max(metrics.running + metrics.waiting - ours, 0)
-        self._earlier_peak, self.peak_in_flight = self.peak_in_flight, self.in_flight + self.peer_in_flight
+        self._earlier_peak = self._peak
+        self._peak = self.sequences + self.peer_in_flight
         self.prefill.pace.age(now)
 
     def forget_metrics(self) -> None:
-        self.metrics, self.outside = None, 0
+        self.metrics = None
+        self.outside = 0
 
+    def _record_cache(self, last: EngineMetrics | None, metrics: EngineMetrics) -> None:
+        self.kv_tokens = metrics.kv_tokens or _ASSUMED_KV_TOKENS
+        self.counts_hits = metrics.cache_hits is not None and metrics.cache_queries is not None
+        queries = (metrics.cache_queries or 0) - (last.cache_queries or 0) if last else 0
+        hits = metrics.all_cache_hits - last.all_cache_hits if last else 0
+        self.new_queries, self.new_hits = (queries, hits) if queries > 0 and hits >= 0 else (0, 0)
+        self.capacity.record_counters(self.new_queries, self.new_hits, self.kv_tokens)
+        self.cache_tokens = self.kv_tokens * self.capacity.factor if metrics.prefix_caching else 0
 
-def _restarted(before: EngineMetrics, after: EngineMetrics) -> bool:
-    if before.started_at and after.started_at and abs(after.started_at - before.started_at) > 1:
-        return True
-    counters = ((before.work, after.work), (before.cache_queries, after.cache_queries))
-    return any(old is not None and new is not None and new < old for old, new in counters)
+    def _restarted(self, before: EngineMetrics, after: EngineMetrics) -> bool:
+        if before.started_at and after.started_at and abs(after.started_at - before.started_at) > 1:
+            return True
+        counters = ((before.work, after.work), (before.cache_queries, after.cache_queries))
+        if not any(old is not None and new is not None and new < old for old, new in counters):
+            return False
+        # A restart ends every request. If one has run since before the last scrape, only counters were reset.
+        oldest = next(iter(self.leases), None)
+        return not (oldest and oldest.started_at < self._scraped_at and after.running)
 
 
 def _computed(before: EngineMetrics, after: EngineMetrics) -> bool:

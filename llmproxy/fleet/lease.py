@@ -1,46 +1,49 @@
-"""One request's load on one endpoint: counted at the pick, and released exactly once."""
+"""One request's load on one endpoint. It is counted at the pick, and released exactly once."""
 
 from collections.abc import Sequence
 from time import monotonic
+from typing import Protocol
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
-from llmproxy.protocol.prompt import BLOCK_END
 
-# A cache holds minutes of prompts. After a request this short, its blocks are as good as new.
+# A cache holds minutes of prompts, so after a request this short its blocks are as good as new.
 _BRIEF = 1.0
-_READY = State.READY
+
+
+class Work(Protocol):
+    """What a lease must know of its request."""
+
+    blocks: Sequence[int]
+    prompt_tokens: int
+    sequences: int
+    stream: bool
 
 
 class Lease:
-    __slots__ = (
-        "_behind_peers", "_blocks", "_deepest", "_prefill", "cached_tokens", "endpoint", "pool", "was_ready",
-    )  # fmt: skip
-
-    def __init__(
-        self, pool: Pool, endpoint: Endpoint, blocks: Sequence[int], tokens: int, streamed: bool, now: float
-    ) -> None:
-        self.pool, self.endpoint, self._blocks = pool, endpoint, blocks
-        self.was_ready = endpoint.state is _READY
+    def __init__(self, pool: Pool, endpoint: Endpoint, work: Work, now: float) -> None:
+        self.pool = pool
+        self.endpoint = endpoint
+        self.started_at = now
+        self.prompt_tokens = work.prompt_tokens
+        self.was_ready = endpoint.state is State.READY
+        self._blocks = work.blocks
+        self._sequences = work.sequences
+        self._renewed_at = now
         self._behind_peers = endpoint.peer_prefill > 0
-        # At once, so that a burst with one new prefix sees where the first of it went.
-        deepest = self._deepest = endpoint.prefixes.touch(blocks, pool.cache_size(endpoint))
-        if deepest:
-            pool.popularity.count(deepest, now)
-        cached = int((deepest & BLOCK_END) / pool.token_length.bytes_per_token)
-        self.cached_tokens = cached if cached < tokens else tokens - 1
-        self._prefill = endpoint.prefill.add(tokens - self.cached_tokens, streamed, now)
-        endpoint.leases[self._prefill] = tokens
+        self._match = pool.cache.record_prompt(endpoint, work.blocks, work.prompt_tokens, now)
+        self.cached_tokens = min(pool.cache.tokens_of(self._match), work.prompt_tokens - 1)
+        self._prefill = endpoint.prefill.add(work.prompt_tokens - self.cached_tokens, work.stream, now)
+        endpoint.leases[self] = None
         endpoint.in_flight += 1
+        endpoint.sequences += work.sequences
         endpoint.note_peak()
-        for callback in pool.on_prompt:
-            callback(endpoint, blocks)
 
     @property
     def predates_trial(self) -> bool:
-        """Then its failure is old news: the endpoint has been ejected for that already."""
-        return self._prefill.queued_at < self.endpoint.health.tried_since
+        """If so, its failure is old news: the endpoint has been ejected for that already."""
+        return self.started_at < self.endpoint.health.tried_since
 
     def first_token(self, now: float) -> None:
         """Only a stream shows this moment."""
@@ -48,30 +51,33 @@ class Lease:
         self.endpoint.prefill.done(self._prefill, now, timed=not self._behind_peers)
         self.endpoint.health.progressed(now)
 
+    def renew(self, older_than: float, now: float) -> None:
+        """Keeps a long request in its endpoint's working set."""
+        if self._renewed_at < older_than:
+            self._renewed_at = now
+            self.pool.cache.renew(self.endpoint, self._blocks, 0, now, tell_peers=True)
+
     def completed(self, output_tokens: int) -> None:
-        endpoint, prefill, now = self.endpoint, self._prefill, monotonic()
-        seconds = now - prefill.queued_at
-        if prefill.due and output_tokens:
-            uncached = endpoint.leases[prefill] - self.cached_tokens
+        endpoint, cache = self.endpoint, self.pool.cache
+        now = monotonic()
+        seconds = now - self.started_at
+        if self._prefill.due and output_tokens:
+            uncached = self.prompt_tokens - self.cached_tokens
             endpoint.prefill.pace.observe_whole_reply(seconds, uncached, output_tokens, now)
-        capacity = self.pool.cache_size(endpoint)
-        if output_tokens:
-            endpoint.prefixes.displace(int(output_tokens * self.pool.token_length.bytes_per_token), capacity)
-        # The engine frees a request's blocks at its end, so that is when they start to age.
         if seconds > _BRIEF:
-            endpoint.prefixes.touch(self._blocks, capacity)
+            cache.renew(endpoint, self._blocks, output_tokens, now, tell_peers=self.pool.is_short_of_cache)
+        elif output_tokens:
+            cache.record_reply(endpoint, self._blocks, output_tokens)
 
     def turned_down(self) -> None:
-        """The engine never computed the prompt, so it must not draw the next one like it."""
-        cached_before = self._deepest & BLOCK_END
-        added = [block for block in self._blocks if block & BLOCK_END > cached_before]
-        self.endpoint.prefixes.forget(added, keep=0)
-        for callback in self.pool.on_withdrawal:
-            callback(self.endpoint, added)
+        self.pool.cache.withdraw(self.endpoint, self._blocks, self._match)
 
     def release(self) -> None:
         endpoint = self.endpoint
-        if endpoint.leases.pop(self._prefill, None) is not None:
+        if self in endpoint.leases:
+            del endpoint.leases[self]
             endpoint.prefill.drop(self._prefill)
             endpoint.in_flight -= 1
+            endpoint.sequences -= self._sequences
+            endpoint.finished += 1
             self.pool.released(endpoint)

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from llmproxy.config.schema import PoolConfig
+from llmproxy.fleet.cache_view import CacheView
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.estimates import TokenLength
 from llmproxy.fleet.health import State
-from llmproxy.fleet.popularity import Popularity
 from llmproxy.fleet.prefill import Pace
 from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.model_list import ListedModel
 
 _LEFT, _RELOAD = "discovery", "reload"
@@ -34,10 +35,14 @@ class Pool:
     """Public for plugins: name, endpoints, serving."""
 
     def __init__(self, name: str, config: PoolConfig) -> None:
-        self.name, self.config, self.max_in_flight = name, config, config.max_in_flight
+        self.name = name
+        self.config = config
+        self.max_in_flight = config.max_in_flight
         self.token_length = TokenLength()
         self.pace = Pace()
-        self.popularity = Popularity()
+        self.cache = CacheView(self.token_length)
+        self.is_short_of_cache = False  # Requests are being held for the cache.
+        self.held = {"cache": 0, "fairness": 0}  # How many are held now, by reason.
         self.by_name: dict[str, Endpoint] = {}
         self.leaving: list[Endpoint] = []  # gone from discovery, with requests still running
         # What the endpoints list. An emptied pool keeps its last list: those models are down, not unknown.
@@ -53,10 +58,6 @@ class Pool:
         self.on_state: list[Callable[[Endpoint, State], None]] = []
         # Called when a waiting request may be able to go on.
         self.on_capacity: list[Callable[[], None]] = []
-        # Called with a prompt's blocks when it is sent to an endpoint.
-        self.on_prompt: list[Callable[[Endpoint, Sequence[int]], None]] = []
-        # Called with the blocks that are dropped again, when the endpoint did not compute such a prompt.
-        self.on_withdrawal: list[Callable[[Endpoint, Sequence[int]], None]] = []
         self._staging = False
         self._serving: dict[str, Serving] = {}
 
@@ -84,16 +85,18 @@ class Pool:
             return ready
         return [endpoint for endpoint in able if endpoint.state is State.EJECTED]
 
-    def cache_size(self, endpoint: Endpoint) -> float:
-        """How many bytes of prompt the endpoint's prefix cache holds."""
-        return endpoint.cache_tokens * self.token_length.bytes_per_token
+    def record_scrape(self, endpoint: Endpoint, metrics: EngineMetrics, now: float) -> None:
+        endpoint.record_scrape(metrics, now)
+        self.cache.scraped(endpoint, now)
 
     def stage(self) -> None:
         """Endpoints that join from now on get no work until `configure`: they may need the next config."""
         self._staging = True
 
     def configure(self, config: PoolConfig) -> None:
-        self.config, self.max_in_flight, self._staging = config, config.max_in_flight, False
+        self.config = config
+        self.max_in_flight = config.max_in_flight
+        self._staging = False
         for endpoint in self.endpoints:
             endpoint.config, endpoint.health.rules = config, config.ejection
             self.hold(endpoint, _RELOAD, None)

@@ -3,6 +3,7 @@
 import asyncio
 
 from llmproxy.admission.ticket import Ticket
+from llmproxy.clock import RunningClock
 from llmproxy.config.schema import ClientKey
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.attempt import Attempt, Outcome
@@ -32,11 +33,11 @@ from llmproxy.upstream.failure import Failure
 class Shared:
     """What all calls use, and a reload leaves in place."""
 
-    def __init__(self, sessions: Sessions) -> None:
+    def __init__(self, sessions: Sessions, clock: RunningClock) -> None:
         self.sessions = sessions
         self.keyring = Keyring()
         self.workers = Workers()
-        self.watchdog = Watchdog()
+        self.watchdog = Watchdog(clock)
         self.intake = Intake(self.watchdog)
 
 
@@ -121,6 +122,9 @@ class Call:
         request.size = len(body.data)
         self._destination = routing.destinations[request.pool.name]
         self._destination.budget.deposit(routing.config.retries.budget)
+        self._reply.heartbeat_interval = self._destination.timeouts.commit
+        if facts.stream:
+            self._ticket.on_hold = self._reply.start_heartbeats
 
     async def _attempt(self, lease: Lease) -> Outcome:
         """Makes one attempt and judges it, however it ends."""
@@ -131,7 +135,6 @@ class Call:
         reply.on_delivery = self._delivery_begins
         if self._routing.config.expose.endpoint_header:
             reply.attempt_headers = f"X-LLMProxy-Endpoint: {lease.endpoint.name}\r\n"
-        reply.heartbeat_interval = destination.timeouts.commit
         if stream:
             reply.start_heartbeats()
         deadlines = Deadlines(destination.timeouts, stream, self._has_somewhere_to_go)

@@ -56,6 +56,7 @@ class Retries:
         # A stale connection says nothing against the endpoint, so a session stays on it.
         if failure is not Failure.STALE or endpoint.name != ticket.request.session_endpoint:
             ticket.avoid += (endpoint,)
+        ticket.request.is_underway = True
         others = self._gate.untried(ticket)
         if failure in _NEVER_SENT and others:
             return True  # No engine has seen the request, and each endpoint is tried once at most.

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 import orjson
 from aiohttp import web
 
+from llmproxy.clock import RunningClock
 from llmproxy.gateway.call import Call, Shared
 from llmproxy.gateway.cors import cors_headers
 from llmproxy.gateway.downstream import AlreadySent, Downstream
@@ -34,8 +35,8 @@ _LOGGED_PATH = 200
 class Gateway:
     resolver: Resolver
 
-    def __init__(self, sessions: Sessions, recorder: Recorder) -> None:
-        self._shared = Shared(sessions)
+    def __init__(self, sessions: Sessions, recorder: Recorder, clock: RunningClock) -> None:
+        self._shared = Shared(sessions, clock)
         self._recorder = recorder
         self.keyring = self._shared.keyring
         self.server = Listener(self._handle)

@@ -4,9 +4,9 @@ import asyncio
 from time import monotonic
 from typing import Protocol
 
+from llmproxy.clock import RunningClock
+
 TICK = 0.1
-# A tick that comes this late shows that the process was paused, or that something held its loop.
-_LATE = 0.25
 
 
 class Timed(Protocol):
@@ -20,19 +20,21 @@ class Timed(Protocol):
 
 
 class Watchdog:
-    def __init__(self) -> None:
+    def __init__(self, clock: RunningClock) -> None:
         self.watched: set[Timed] = set()
+        self._clock = clock
+        self._paused_for = 0.0
 
     async def run(self) -> None:
         while True:
-            due = monotonic() + TICK
             await asyncio.sleep(TICK)
-            self._check(due, monotonic())
+            self._check(monotonic())
 
-    def _check(self, due: float, now: float) -> None:
-        if now - due > _LATE:
+    def _check(self, now: float) -> None:
+        if (lost := self._clock.paused_for() - self._paused_for) > 0:
+            self._paused_for += lost
             for timed in self.watched:
-                timed.postpone(now - due, now)
+                timed.postpone(lost, now)
         for timed in [timed for timed in self.watched if timed.check_at <= now]:
             if timed in self.watched:
                 timed.check_time(now)

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from llmproxy.clock import RunningClock
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
-from llmproxy.monitor.clock import RunningClock
 from llmproxy.monitor.watcher import ProbeOptions, Watcher
 from llmproxy.tasks import Tasks
 from llmproxy.upstream.connector import Connector

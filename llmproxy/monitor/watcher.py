@@ -13,10 +13,10 @@ from time import monotonic
 
 import orjson
 
+from llmproxy.clock import RunningClock
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
-from llmproxy.monitor.clock import RunningClock
 from llmproxy.protocol.engine_metrics import EngineMetrics, parse_engine_metrics
 from llmproxy.protocol.model_list import parse_model_list
 from llmproxy.upstream.connector import Connector
@@ -248,7 +248,7 @@ class Watcher:
         if metrics.work is not None and endpoint.metrics:
             self._add_stalled_time(now)
         self._scraped_at = self._clock.now()
-        endpoint.record_scrape(metrics, now)
+        self._pool.record_scrape(endpoint, metrics, now)
         if self._is_stalled():
             endpoint.health.eject(f"no progress for {endpoint.health.stalled_for:.0f} s", now)
         asleep = metrics.asleep and not self._has_sleep_route
@@ -263,7 +263,7 @@ class Watcher:
         health = self._endpoint.health
         # Requests from before a trial do not count: they may be stuck for good in an engine that recovered.
         leases = self._endpoint.leases
-        if any(health.tried_since <= lease.queued_at < now - _MIN_STALLED_AGE for lease in leases):
+        if any(health.tried_since <= lease.started_at < now - _MIN_STALLED_AGE for lease in leases):
             health.stalled_for += self._clock.now() - self._scraped_at
 
     def _is_stalled(self) -> bool:
@@ -271,7 +271,7 @@ class Watcher:
         if not endpoint.leases or endpoint.health.stalled_for <= endpoint.health.rules.stall:
             return False
         per_token = max(endpoint.prefill.pace.seconds_per_token * _PREFILL_SLACK, _SLOWEST_PREFILL)
-        longest_prefill = max(endpoint.leases.values()) * per_token
+        longest_prefill = max(lease.prompt_tokens for lease in endpoint.leases) * per_token
         return endpoint.health.stalled_for > endpoint.health.rules.stall + longest_prefill
 
     def _expire_at(self, deadline: float) -> None:

@@ -20,8 +20,11 @@ _KV_USE = (b"kv_cache_usage_perc", b"gpu_cache_usage_perc", b"token_usage", b"kv
 _WORK = (b"prompt_tokens_total", b"generation_tokens_total", b"tokens_predicted_total", b"n_decode_total")
 _CACHE_HITS = (b"prefix_cache_hits_total", b"gpu_prefix_cache_hits_total")
 _CACHE_QUERIES = (b"prefix_cache_queries_total", b"gpu_prefix_cache_queries_total")
+_OFFLOAD_HITS = b"external_prefix_cache_hits_total"
 _OTHER = (b"cache_config_info", b"max_total_num_tokens", b"lora_requests_info", b"engine_sleep_state")
-_NAMES = b"|".join((*_WAITING, *_RUNNING, *_KV_USE, *_WORK, *_CACHE_HITS, *_CACHE_QUERIES, *_OTHER))
+_NAMES = b"|".join(
+    (*_WAITING, *_RUNNING, *_KV_USE, *_WORK, *_CACHE_HITS, *_CACHE_QUERIES, _OFFLOAD_HITS, *_OTHER)
+)
 _LINE = re.compile(
     rb"\n(?:(vllm|sglang|llamacpp)[:_](%b)|process_start_time_seconds)(\{[^\n]*\})?[ \t]+(\S+)" % _NAMES
 )
@@ -52,6 +55,11 @@ class EngineMetrics:
     work: float | None = None  # grows whenever the engine computes
     started_at: float | None = None
     asleep: bool = False
+    offload_hits: float = 0  # Tokens found in host memory or storage after they missed on the GPU.
+
+    @property
+    def all_cache_hits(self) -> float:
+        return (self.cache_hits or 0) + self.offload_hits
 
 
 def parse_engine_metrics(page: bytes) -> EngineMetrics | None:
@@ -94,6 +102,7 @@ def parse_engine_metrics(page: bytes) -> EngineMetrics | None:
         prefix_caching=not any(cache.get("enable_prefix_caching") == "False" for cache in caches),
         cache_hits=total(_CACHE_HITS),
         cache_queries=total(_CACHE_QUERIES),
+        offload_hits=total((_OFFLOAD_HITS,)) or 0,
         work=sum(work) if work else None,
         started_at=total((_START_TIME,)),
         asleep=bool(awake) and not all(awake),

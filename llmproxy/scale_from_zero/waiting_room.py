@@ -1,7 +1,7 @@
 """Holds a pool's requests, in the proxy's one wait queue, until an endpoint serves their model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from time import monotonic
 
 from llmproxy.admission.queue import WaitQueue
@@ -80,19 +80,20 @@ class WaitingRoom:
 
     async def _hold(self, request: Request, wait: float) -> None:
         released = False
+        wants = self, request.model, request.pinned
 
-        def try_release() -> bool:
+        def try_release() -> Hashable | None:
             nonlocal released
             released = self._may_leave(request, wait)
             if released:
                 self.released += 1
-            return released
+            return None if released else wants
 
         self.held += 1
         self._had_arrival = True
         self._status.notify()
         try:
-            await self._queue.wait(request, try_release, (self, request.model, request.pinned), wait)
+            await self._queue.wait(request, try_release, wants, wait)
         except Refused as refusal:
             if refusal.code == "queue_full":
                 self._overflowed_at = monotonic()

@@ -8,6 +8,9 @@ from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.topology import Place
 
+_CLASSES = tuple(Criticality)
+_USUAL_OUTPUT = 512  # Clients set `max_tokens` far above what they get.
+
 
 @dataclass(slots=True, eq=False)
 class Request:
@@ -24,19 +27,34 @@ class Request:
     key_name: str = ""  # of the client's key, when keys are configured
     session_endpoint: str = ""  # the name of the endpoint that its session is bound to
 
-    label: str = ""  # the model, from a bounded set
-    blocks: Sequence[int] = ()  # the prompt's, last first
-    place: Place | None = None  # where it comes from
-    size: int = 0  # of the body
-    pinned: str = ""  # the one endpoint that holds the stored response it refers to
+    label: str = ""  # The model's name in metrics, from a bounded set.
+    blocks: Sequence[int] = ()  # The prompt's, the last first.
+    sequences: int = 1  # How many replies it asks for.
+    place: Place | None = None  # Where it comes from.
+    size: int = 0  # Of the body.
+    pinned: str = ""  # The one endpoint that holds the stored response it refers to.
     computes: bool = True
     dry_run: bool = False
     now: float = 0.0
-    waited: float = 0.0  # seconds spent in pre-schedule and admission so far
+    weight: float = 1.0  # Its key's share of a fleet that is short.
+    waited: float = 0.0  # The seconds that it has spent in pre-schedule and admission so far.
+    is_underway: bool = False  # It was admitted once, and an attempt failed.
+    was_held: bool = False
+    is_parked: bool = False  # Its conversation has given up its place in the cache's working set.
     # The filters that ran in the current decision, each with what it kept.
     trail: list[tuple[object, Sequence[Endpoint]]] = field(default_factory=list)
 
+    @property
+    def rank(self) -> int:
+        """Waiters of a lower rank go first: by criticality, and then those that are underway."""
+        return 2 * _CLASSES.index(self.criticality) + (not self.is_underway)
+
+    @property
+    def cost(self) -> int:
+        """The tokens that it is expected to take."""
+        output = min(self.max_tokens or _USUAL_OUTPUT, _USUAL_OUTPUT)
+        return self.prompt_tokens + output * self.sequences
+
     def cached_tokens(self, endpoint: Endpoint) -> float:
         """How many of the prompt's tokens the endpoint is likely to have cached."""
-        matched = endpoint.prefixes.match(self.blocks) / self.pool.token_length.bytes_per_token
-        return min(matched, self.prompt_tokens - 1)
+        return min(self.pool.cache.cached_tokens(endpoint, self.blocks), self.prompt_tokens - 1)

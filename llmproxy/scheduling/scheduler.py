@@ -40,11 +40,16 @@ class Scheduler:
         scorers: Sequence[WeightedScorer],
         on_plugin_error: Callable[[object, Exception], None],
     ) -> None:
-        self.filters, self.scorers, self._on_plugin_error = filters, scorers, on_plugin_error
+        self.filters = filters
+        self.scorers = scorers
+        self._on_plugin_error = on_plugin_error
 
     def pick(self, request: Request, decision: Decision) -> Endpoint:
         """Chooses among `decision.candidates`, which is not empty, and fills in the rest of `decision`."""
-        candidates = self.narrow(request, decision)
+        return self.choose(request, decision, self.narrow(request, decision))
+
+    def choose(self, request: Request, decision: Decision, candidates: Sequence[Endpoint]) -> Endpoint:
+        """Scores the candidates that the filters kept. Ties are broken at random."""
         totals: Sequence[float] | None = None
         decision.scorers = self.scorers
         for scorer, weight in self.scorers:
@@ -72,9 +77,11 @@ class Scheduler:
                     if not set(kept).issubset(candidates):
                         raise ValueError("it kept an endpoint that was no candidate")
                     candidates = kept
-            except Refused:
-                decision.refused_by = step
-                raise
+            except Refused as refusal:
+                # It was not shed when it came, and holding must only ever delay it.
+                if not (request.was_held and refusal.code == "shed"):
+                    decision.refused_by = step
+                    raise
             except Exception as error:
                 # Unlike a score, a filter may be a rule that the operator relies on, so it is not skipped.
                 self._on_plugin_error(step, error)

@@ -32,8 +32,8 @@ class Outbox:
         return len(self._entries) + len(self._prefix_events)
 
     def watch(self, pool: Pool) -> None:
-        pool.on_prompt.append(partial(self._prompt_sent, pool.name))
-        pool.on_withdrawal.append(partial(self._prompt_withdrawn, pool.name))
+        pool.cache.on_prompt.append(partial(self._prompt_sent, pool.name))
+        pool.cache.on_withdrawal.append(partial(self._prompt_withdrawn, pool.name))
         pool.on_capacity.append(self.changed.set)  # A request that ends changes our load.
 
     def add(self, entry: Entry) -> None:
@@ -65,7 +65,7 @@ class Outbox:
         """Gives a row for each endpoint that has our requests."""
         self.forget_idle_endpoints()
         return [
-            (pool, endpoint.name, endpoint.in_flight, int(endpoint.prefill.backlog(now)))
+            (pool, endpoint.name, endpoint.sequences, int(endpoint.prefill.backlog(now)))
             for endpoint, pool in self._busy.items()
         ]
 

@@ -116,7 +116,7 @@ class Peers:
             return False
         pool = self.pools[event.pool]
         if event.withdrawn:
-            endpoint.prefixes.forget(event.blocks, keep=0)
-        elif deepest := endpoint.prefixes.touch(event.blocks, pool.cache_size(endpoint)):
-            pool.popularity.count(deepest, monotonic())
+            endpoint.prefixes.forget(event.blocks)
+        elif blocks := event.blocks:
+            pool.cache.record_peers_prompt(endpoint, blocks, monotonic())
         return True

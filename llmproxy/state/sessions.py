@@ -94,8 +94,8 @@ class Sessions:
 
     async def recall_owners(self, responses: list[bytes]) -> None:
         """Fetches these responses' owners from the shared store, once, since most will not exist."""
-        if self._mirror and responses:
-            await self._mirror.recall_owners(responses)
+        if self._replication and responses:
+            await self._replication.recall_owners(responses)
 
     def merge(self, entry: Entry) -> None:
         """Takes in another replica's entry, unless ours is later."""
@@ -113,12 +113,9 @@ class Sessions:
         stored = self._in_use.get(key, now) or self._minted.get(key, now)
         return [Binding(*fields) for fields in orjson.loads(stored)] if stored else []
 
-    def bind(
-        self, key: bytes, binding: tuple[str, str, str, str], earlier: list[Binding], minted: bool, now: float
-    ) -> None:
-        """Puts `binding`, a `Binding` or its fields, ahead of the `earlier` ones for other models."""
-        model = binding[0]
-        others = [other for other in earlier if other.model != model]
+    def bind(self, key: bytes, binding: Binding, earlier: list[Binding], minted: bool, now: float) -> None:
+        """Puts `binding` ahead of the `earlier` ones for other models."""
+        others = [other for other in earlier if other.model != binding.model]
         bindings = [binding, *others][:_MAX_BINDINGS]
         value = orjson.dumps([tuple(each) for each in bindings])  # orjson refuses named tuples.
         if minted:

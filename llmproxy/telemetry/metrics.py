@@ -67,6 +67,13 @@ def pool_metrics(pools: Sequence[Pool], queued: Mapping[Pool, int]) -> Iterator[
         "pool",
         (([pool.name], queued.get(pool, 0) + pool.in_flight) for pool in pools),
     )
+    yield family(
+        "gauge",
+        "held_requests",
+        "Queued requests that wait for room in a cache, or for their key's turn.",
+        "pool reason",
+        (([pool.name, reason], count) for pool in pools for reason, count in pool.held.items()),
+    )
     yield from _endpoint_metrics(pools)
 
 

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.protocol.replies.facts import Usage
@@ -14,34 +15,41 @@ CLIENT_LEFT = 499  # the status of a request whose client left before it got one
 
 
 class Attempt:
-    __slots__ = ("decision", "failure")
-
     def __init__(self, decision: Decision) -> None:
         self.decision = decision
         self.failure = ""
 
 
+@dataclass(slots=True, eq=False)
 class RequestRecord:
-    """Times are in seconds."""
+    """It is written to as the request goes on, and only telemetry reads it. Times are in seconds."""
 
-    def __init__(self, request_id: str, method: str, path: str) -> None:
-        self.id, self.method, self.path = request_id, method, path
-        self.started = time.monotonic()
-        self.attempts: list[Attempt] = []
-        self.traceparent = ""  # the client's header
-        self.key_name = self.pool = self.target = ""
-        self.model = ""  # as the client named it, if that name is known to us
-        self.stream = False
-        self.pinned = False  # it had to go to the endpoint that holds a stored response
-        self.endpoint: Endpoint | None = None  # of the last attempt
-        self.session_endpoint = ""  # where the session was bound when the request came
-        self.prompt_tokens = self.predicted_cached = 0  # our estimates
-        self.usage: Usage | None = None
-        self.queued = self.scheduling = 0.0
-        self.first_token: float | None = None  # since `started`; streams only
-        self.duration: float | None = None  # None while it runs
-        self.status = 0
-        self.error = ""  # our own error's code, or the failure that cut the reply
+    id: str
+    method: str
+    path: str
+    started: float = field(default_factory=time.monotonic)
+    attempts: list[Attempt] = field(default_factory=list)
+    traceparent: str = ""  # The client's header.
+    key_name: str = ""
+    model: str = ""  # As the client named it, if that name is known to us.
+    pool: str = ""
+    target: str = ""
+    stream: bool = False
+    pinned: bool = False  # It had to go to the endpoint that holds a stored response.
+    endpoint: Endpoint | None = None  # Of the last attempt.
+    session_endpoint: str = ""  # Where the session was bound when the request came.
+    prompt_tokens: int = 0  # Our estimate.
+    predicted_cached: int = 0
+    usage: Usage | None = None
+    queued: float = 0.0
+    held: float = 0.0  # The part of `queued` in which it could have gone, but was held.
+    hold_reason: str = ""
+    is_held: bool = False
+    scheduling: float = 0.0
+    first_token: float | None = None  # Since `started`. Only a stream has one.
+    duration: float | None = None  # None while it runs.
+    status: int = 0
+    error: str = ""  # Our own error's code, or the failure that cut the reply.
 
     @property
     def failed(self) -> bool:

@@ -8,8 +8,7 @@ from typing import Literal
 from llmproxy.config.values import ConfigPath, Count, Name
 from llmproxy.kubernetes.api import KubernetesApi
 from llmproxy.kubernetes.errors import KubernetesError
-from llmproxy.scale_from_zero.activators.contract import ActivationError
-from llmproxy.scale_from_zero.activators.contract import ActivationTarget
+from llmproxy.scale_from_zero.activators.contract import ActivationError, ActivationTarget
 
 _NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
 _FORBIDDEN_OR_MISSING = (403, 404)

@@ -8,12 +8,9 @@ cache from every later request, which the product alone does not see.
 """
 
 from collections.abc import Sequence
-from operator import attrgetter
 
 from llmproxy.fleet.endpoint import Endpoint
-from llmproxy.fleet.prefix_index import PrefixIndex
 from llmproxy.protocol.engine_metrics import EngineMetrics
-from llmproxy.protocol.prompt import BLOCK_END
 from llmproxy.scheduling.contracts import scores_from_costs
 from llmproxy.scheduling.gauges import stand_in
 from llmproxy.scheduling.request import Request
@@ -24,60 +21,56 @@ _LEAST_WORK = 32  # even a fully cached prompt takes a step
 _ADAPTER_LOAD = 1_000
 _ADAPTER_SLOT_WAIT = 20_000  # until all requests of some other adapter have ended
 # Past this use, the engine soon holds new requests back or preempts old ones.
-_CROWDED_KV, _CROWDING_CHARGE = 0.8, 10
+_CROWDED_KV = 0.8
+_CROWDING_CHARGE = 10
 # Fewer cached tokens than this save no time that anyone could measure, so they decide nothing.
 _WORTH_KEEPING = 64
 # A prefix with this many recent hits is common. Its requests are kept from piling up on one endpoint.
 _COMMON = 8
-_PILE_UP, _PILE_UP_CHARGE = 1.2, 1000
-_PREFIXES = attrgetter("prefixes")
+_PILE_UP = 1.2
+_PILE_UP_CHARGE = 1000
 
 
 class PrefillCost:
     def score(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[float]:
-        pool, tokens, now = request.pool, request.prompt_tokens, request.now
-        deepest = PrefixIndex.search(map(_PREFIXES, candidates), request.blocks)
-        warmest = most = 0
-        for block in deepest:
-            if block & BLOCK_END > most:
-                warmest, most = block, block & BLOCK_END
-        token_length = pool.token_length.bytes_per_token
-        cached, hits = most / token_length, pool.popularity.hits.get(warmest, 0)
+        tokens = request.prompt_tokens
+        expected, popularity = request.pool.cache.warmth(candidates, request.blocks)
+        warmest = max(expected)
         # The more requests share a prefix, the sooner one more copy of it pays for itself.
-        charge = (1 + _AVOIDABLE_CHARGE) / (1 + (hits / _COMMON) ** 2)
-        if cached < _WORTH_KEEPING or cached * charge < _WORTH_KEEPING:
+        charge = (1 + _AVOIDABLE_CHARGE) / (1 + (popularity / _COMMON) ** 2)
+        if warmest < _WORTH_KEEPING or warmest * charge < _WORTH_KEEPING:
             charge = 0
-        least = tokens - cached + _LEAST_WORK if tokens > cached else _LEAST_WORK
-        listed = pool.models.get(request.model)
+        least = max(tokens - warmest, 0) + _LEAST_WORK
+        listed = request.pool.models.get(request.model)
         is_adapter = listed is not None and listed.parent is not None
         typical: Endpoint | None = None
         costs, loads = [], []
-        # This runs for every endpoint of every request, so it makes no call that it can do without.
-        for endpoint, block in zip(candidates, deepest):  # noqa: B905
-            avoidable, prefill = (most - (block & BLOCK_END)) / token_length, endpoint.prefill
+        # This runs for every endpoint of every request, so it calls nothing that it can do without.
+        for endpoint, cached in zip(candidates, expected, strict=True):
+            avoidable = warmest - cached
             work = least + charge * avoidable + endpoint.peer_prefill
-            if prefill.tokens:
-                work += prefill.backlog(now)
-            gauged = (
-                endpoint if endpoint.metrics else (typical := typical or stand_in(candidates) or endpoint)
-            )
+            if endpoint.prefill.tokens:
+                work += endpoint.prefill.backlog(request.now)
+            gauged = endpoint
+            if not endpoint.metrics:
+                gauged = typical = typical or stand_in(candidates) or endpoint
             if metrics := gauged.metrics:
                 if metrics.waiting:
-                    work += min(metrics.waiting, gauged.outside) * tokens  # others' prompts, taken as ours
+                    # Other clients' prompts are taken to be as long as ours.
+                    work += min(metrics.waiting, gauged.outside) * tokens
                 if is_adapter:
                     work += _adapter_work(request.model, metrics)
-                if kv_use := metrics.kv_use:
-                    excess = kv_use + (least + avoidable) / gauged.kv_tokens - _CROWDED_KV
-                    if excess > 0:
-                        work *= 1 + _CROWDING_CHARGE * excess
-            load = endpoint.in_flight + endpoint.peer_in_flight + gauged.outside
+                if metrics.kv_use:
+                    excess = metrics.kv_use + (least + avoidable) / gauged.kv_tokens - _CROWDED_KV
+                    work *= 1 + _CROWDING_CHARGE * max(excess, 0)
+            load = endpoint.sequences + endpoint.peer_in_flight + gauged.outside
             loads.append(load)
-            costs.append(work * (load + 1) * prefill.pace.slowness)
-        if hits >= _COMMON and cached * 2 > tokens:
+            costs.append(work * (load + 1) * endpoint.prefill.pace.slowness)
+        if popularity >= _COMMON and warmest * 2 > tokens:
             # Such a request has so little of its own to compute that no load would outweigh the cache.
-            limit = _PILE_UP * sum(loads) / len(loads) + 0.5
+            limit = max(_PILE_UP * sum(loads) / len(loads) + 0.5, 1)
             for index, load in enumerate(loads):
-                if load > limit and load > 1:
+                if load > limit:
                     costs[index] *= _PILE_UP_CHARGE
         return scores_from_costs(costs)
 

@@ -1,7 +1,7 @@
 """A clock that stands still while this process does not run.
 
-SIGSTOP, a frozen VM or a blocked event loop lets time pass in which nobody watched the endpoints. The monitor
-measures on this clock, so that it does not blame an endpoint for that time.
+SIGSTOP, a frozen VM or a blocked event loop lets time pass in which nobody watched the endpoints. No endpoint
+and no stream is blamed for that time.
 """
 
 import asyncio

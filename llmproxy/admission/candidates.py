@@ -1,0 +1,75 @@
+"""Which endpoints a request may go to now, as far as their state and its own past attempts say."""
+
+import random
+from collections.abc import Sequence
+
+from llmproxy.admission.ticket import Ticket
+from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.fleet.health import State
+from llmproxy.fleet.pool import Serving
+from llmproxy.protocol.errors import Refused, quoted
+from llmproxy.scheduling.request import Request
+
+
+def usable(ticket: Ticket) -> Sequence[Endpoint]:
+    request, pool = ticket.request, ticket.request.pool
+    if request.pinned:
+        owner = pool.by_name.get(request.pinned)
+        return pool.usable([owner] if owner else [], "")
+    if isinstance(ticket.offered, Serving):
+        return pool.serving(request.model)
+    return pool.usable(ticket.offered, request.model)
+
+
+def candidates_for(ticket: Ticket, now: float) -> Sequence[Endpoint]:
+    """Never gives none: it raises `Refused` instead."""
+    found, pool = usable(ticket), ticket.request.pool
+    if not found:
+        raise _no_endpoint(ticket.request)
+    if ticket.avoid:
+        found = [endpoint for endpoint in found if endpoint not in ticket.avoid] or found
+    # This comes before room is looked at, since waiting for a sound endpoint beats being turned away.
+    if pool.returning or pool.busy_until > now:
+        return [endpoint for endpoint in found if _accepts_new_work(endpoint, now)] or found
+    return found
+
+
+def with_room(request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    cap = request.pool.max_in_flight
+    if cap is None or (request.pinned and not request.computes):
+        return candidates
+    return [endpoint for endpoint in candidates if endpoint.in_flight < cap]
+
+
+def with_slow_start(
+    request: Request, candidates: Sequence[Endpoint], is_first_attempt: bool
+) -> Sequence[Endpoint]:
+    """A trial that is due takes the next request with no session, since a cold cache might never win one."""
+    home, now = request.session_endpoint, request.now
+    if is_first_attempt and not home:
+        due = [each for each in candidates if each.health.on_trial and _accepts_new_work(each, now)]
+        if due:
+            return due
+    drawn = [each for each in candidates if each.name == home or random.random() < each.health.share(now)]
+    return drawn or candidates
+
+
+def _accepts_new_work(endpoint: Endpoint, now: float) -> bool:
+    """It does not while it turns requests away, or while it has its one trial request."""
+    health = endpoint.health
+    in_trial = health.on_trial and any(lease.started_at >= health.tried_since for lease in endpoint.leases)
+    return health.busy_until <= now and not in_trial
+
+
+def _no_endpoint(request: Request) -> Refused:
+    endpoints = request.pool.endpoints
+    if request.pinned:
+        cause = "the endpoint that holds the stored response is not ready"
+    elif not endpoints:
+        cause = "it has no endpoints"
+    elif any(endpoint.state is State.READY for endpoint in endpoints):
+        cause = "none of its ready endpoints lists that model"
+    else:
+        cause = f"its endpoints are {' or '.join(sorted({endpoint.state for endpoint in endpoints}))}"
+    message = f"The pool {request.pool.name!r} cannot serve {quoted(request.model)} now: {cause}."
+    return Refused(503, "no_endpoint", message, retry_after=2)

@@ -1,0 +1,155 @@
+"""Says whether a request goes now, and to which endpoints it may.
+
+There are two reasons to wait. For the *cache*: the conversations outgrow the caches, so only as many are
+admitted as the caches can keep. For *fairness*: every engine has a standing queue, so the rest waits in
+ours, where keys take turns.
+"""
+
+import math
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from llmproxy.admission.hold.level import Level
+from llmproxy.admission.hold.thrashing import LONGEST_PAUSE, ThrashDetector
+from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.fleet.pool import Pool
+from llmproxy.scheduling.request import Request
+
+_WARM = 0.75  # The share of its prompt that a request must have cached to go home without waiting.
+# These are shares of a cache. The gap between them is room for admitted conversations to grow.
+_STAY_UP_TO = 1.0
+_ENTER_UP_TO = 0.9
+_SHORT = 1 / 8  # Of the typical prompt.
+_CROWDED = 0.75
+_CROWDED_FOR = 10.0
+_LINE_LASTS = 1.0
+_MAX_MODELS = 1024
+
+
+class Reason(StrEnum):
+    """The values are metric labels."""
+
+    CACHE = "cache"
+    FAIRNESS = "fairness"
+
+
+class Verdict(NamedTuple):
+    allowed: Sequence[Endpoint]  # Empty when the request must wait.
+    reason: Reason | None = None  # What it waits for, or what it takes a turn at.
+    home: str = ""  # The one endpoint that it waits for, if no other would do.
+
+
+class HoldPolicy:
+    type_name = "hold"  # It has this name among the filters of an explained decision.
+
+    def __init__(self, pool: Pool) -> None:
+        self.is_engaged = False  # Until it is, there is no need to ask.
+        self.is_watching = False  # The caches are crowded, so arrivals are worth a look.
+        self._pool = pool
+        self._detector = ThrashDetector()
+        self._levels: WeakKeyDictionary[Endpoint, Level] = WeakKeyDictionary()
+        self._crowded_at = self._limited_at = -math.inf
+        self._line_at: dict[str, float] = {}  # When a request for each model last waited for fairness.
+
+    def __str__(self) -> str:
+        return "keeps endpoints with room in their cache and their queue"
+
+    def record_scrape(self, endpoint: Endpoint, now: float) -> None:
+        assert endpoint.metrics is not None
+        level = self._level(endpoint)
+        level.record_scrape(endpoint, endpoint.metrics.waiting, now)
+        if level.limit is not None:
+            self._limited_at = now
+        if endpoint.counts_hits and endpoint.cache_tokens:
+            self._detector.record_counters(endpoint.new_queries, endpoint.new_hits, now)
+            if self._pool.cache.working_set(endpoint, now - LONGEST_PAUSE) > _CROWDED * endpoint.cache_tokens:
+                self._crowded_at = now
+        self.is_watching = now - self._crowded_at < _CROWDED_FOR
+        self._detector.revise(self.is_watching)
+        self._pool.is_short_of_cache = self._detector.is_thrashing
+        self.is_engaged = self._detector.is_thrashing or now - self._limited_at < _CROWDED_FOR
+        if self._detector.is_thrashing:
+            for lease in endpoint.leases:
+                lease.renew(now - self._detector.window / 2, now)
+
+    def record_arrival(self, request: Request, candidates: Sequence[Endpoint], now: float) -> None:
+        if request.blocks and candidates:
+            history = self._pool.cache.history(candidates, request.blocks)
+            self._detector.record_arrival(request.prompt_tokens, history, now)
+
+    def decide(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Verdict:
+        if not all(endpoint.metrics for endpoint in candidates):
+            return Verdict(candidates)  # Without fresh gauges, waiting would be a guess.
+        verdict = Verdict(candidates)
+        if self._detector.is_thrashing and request.blocks and not request.is_underway:
+            verdict = self._for_the_cache(request, candidates, now)
+        if verdict.allowed and self._is_backlogged(request, candidates, now):
+            fair = self._for_fairness(request, verdict.allowed, now)
+            verdict = verdict._replace(allowed=fair.allowed) if fair.allowed else fair
+        return verdict
+
+    def record_hold(
+        self, request: Request, candidates: Sequence[Endpoint], reason: Reason, now: float
+    ) -> None:
+        if reason is Reason.CACHE:
+            # One conversation that steps aside makes room for the others, which need not wait too.
+            if not request.is_parked:
+                request.is_parked = True
+                for endpoint in candidates:
+                    self._pool.cache.park(endpoint, request.blocks)
+        else:
+            if len(self._line_at) >= _MAX_MODELS:
+                self._line_at.clear()
+            self._line_at[request.model] = now
+
+    def _for_the_cache(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Verdict:
+        cache, tokens = self._pool.cache, request.prompt_tokens
+        own_tokens = tokens - cache.history(candidates, request.blocks).shared
+        if own_tokens <= _SHORT * self._detector.typical_prompt:
+            return Verdict(candidates)
+        since = now - self._detector.window
+
+        def fits(endpoint: Endpoint, share: float) -> bool:
+            if not (endpoint.load and endpoint.cache_tokens):
+                return True
+            added = tokens - cache.in_working_set(endpoint, request.blocks, since)
+            return cache.working_set(endpoint, since) + added <= share * endpoint.cache_tokens
+
+        if not request.is_parked:
+            expected = cache.warmth(candidates, request.blocks).expected
+            # A turn that adds a long tool result is still at home where most of the turn before is cached.
+            enough = _WARM * min(tokens, max(*expected, tokens / 2))
+            warm = [endpoint for endpoint, has in zip(candidates, expected, strict=True) if has >= enough]
+            if homes := [endpoint for endpoint in warm if fits(endpoint, _STAY_UP_TO)]:
+                return Verdict(homes)
+        return Verdict([endpoint for endpoint in candidates if fits(endpoint, _ENTER_UP_TO)], Reason.CACHE)
+
+    def _is_backlogged(self, request: Request, candidates: Sequence[Endpoint], now: float) -> bool:
+        if any(endpoint.outside > endpoint.load / 2 for endpoint in candidates):
+            return False
+        # While there is a line, one endpoint that has room must not let all of it loose.
+        has_line = now - self._line_at.get(request.model, -math.inf) < _LINE_LASTS
+        return has_line or all(self._level(endpoint).limit is not None for endpoint in candidates)
+
+    def _for_fairness(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Verdict:
+        homes = self._homes(request, candidates)
+        with_room = [endpoint for endpoint in homes if self._level(endpoint).has_room(endpoint, now)]
+        return Verdict(with_room, Reason.FAIRNESS, homes[0].name if len(homes) == 1 else "")
+
+    def _homes(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
+        """A place that frees up elsewhere is not worth the loss of a conversation's cache."""
+        expected = self._pool.cache.warmth(candidates, request.blocks).expected
+        most = max(expected)
+        is_own = self._pool.cache.history(candidates, request.blocks).own > request.prompt_tokens / 2
+        if is_own and most > request.prompt_tokens / 2:
+            return [candidates[expected.index(most)]]
+        return [
+            endpoint for endpoint in candidates if endpoint.name == request.session_endpoint
+        ] or candidates
+
+    def _level(self, endpoint: Endpoint) -> Level:
+        if endpoint not in self._levels:
+            self._levels[endpoint] = Level()
+        return self._levels[endpoint]

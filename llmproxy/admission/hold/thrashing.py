@@ -1,0 +1,71 @@
+"""Notices when conversations evict each other, and learns how long they pause between turns.
+
+The evidence is the engines' own: prompts come back that were sent moments ago, and yet do not hit.
+"""
+
+import math
+
+from llmproxy.fleet.cache_view import History
+
+_HALF_LIFE = 10.0
+# A conversation that comes back later than this was not worth keeping room for.
+LONGEST_PAUSE = 45.0
+_SHORTEST_WINDOW = 2.0
+_PAUSES_IN_WINDOW = 3.0
+# These are shares of all prompt tokens.
+_LOST = 0.15  # This much should have hit and did not.
+_RETURNING = 0.25  # With less coming back, there is too little for holding to save.
+
+
+class ThrashDetector:
+    def __init__(self) -> None:
+        self.is_thrashing = False
+        # Each is a decaying sum over the requests that have arrived.
+        self._tokens = self._squares = self._shared = self._returning = self._paused = 0.0
+        # These are the same for the engines' counters.
+        self._queries = self._hits = 0.0
+        self._aged_at = 0.0
+
+    @property
+    def window(self) -> float:
+        """For how long after its reply a conversation can be expected back."""
+        mean_pause = self._paused / self._returning if self._returning else 0
+        return min(max(_PAUSES_IN_WINDOW * mean_pause, _SHORTEST_WINDOW), LONGEST_PAUSE)
+
+    @property
+    def typical_prompt(self) -> float:
+        """The size of the prompt that a typical token belongs to, which short requests hardly change."""
+        return self._squares / self._tokens if self._tokens else math.inf
+
+    def record_arrival(self, tokens: int, history: History, now: float) -> None:
+        self._tokens += tokens
+        self._squares += tokens * tokens
+        self._shared += history.shared
+        pause = now - history.used_at
+        if pause <= LONGEST_PAUSE:
+            self._returning += history.own
+            self._paused += history.own * pause
+
+    def record_counters(self, queries: float, hits: float, now: float) -> None:
+        self._age(now)
+        self._queries += queries
+        self._hits += hits
+
+    def revise(self, is_crowded: bool) -> None:
+        """Holding removes the misses that started it, so it goes on while the caches stay crowded."""
+        if not (is_crowded and self._tokens and self._returning > _RETURNING * self._tokens):
+            self.is_thrashing = False
+        elif self._queries:
+            expected = (self._shared + self._returning) / self._tokens
+            self.is_thrashing |= self._hits / self._queries < expected - _LOST
+
+    def _age(self, now: float) -> None:
+        kept = 0.5 ** ((now - self._aged_at) / _HALF_LIFE)
+        self._aged_at = now
+        self._tokens *= kept
+        self._squares *= kept
+        self._shared *= kept
+        self._returning *= kept
+        self._paused *= kept
+        self._queries *= kept
+        self._hits *= kept

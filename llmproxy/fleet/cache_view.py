@@ -1,0 +1,137 @@
+"""What a pool's endpoints have cached, in tokens. Block hashes and byte offsets stay inside."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.fleet.estimates import TokenLength
+from llmproxy.fleet.popularity import Popularity
+from llmproxy.fleet.prefix_index import Match, PrefixIndex
+from llmproxy.protocol.prompt import BLOCK_END
+
+Blocks = Sequence[int]
+
+_REMEMBERED_FOR = 120.0
+# A prefix that has ended the match of this many recent requests belongs to no single conversation.
+_SHARED = 3
+
+
+class Warmth(NamedTuple):
+    expected: list[float]  # For each candidate, the tokens that it can be expected to have cached.
+    popularity: int  # How many recent requests found the same prefix as the warmest candidate has.
+
+
+class History(NamedTuple):
+    """What the pool has seen of a prompt before."""
+
+    shared: float  # The tokens that it has in common with other conversations, such as a system prompt.
+    own: float  # The tokens after those, which only its own earlier turns had.
+    used_at: float  # When they were last used.
+
+
+class CacheView:
+    def __init__(self, token_length: TokenLength) -> None:
+        self.popularity = Popularity()
+        # These tell other replicas what has been sent to an endpoint, and what it never computed.
+        self.on_prompt: list[Callable[[Endpoint, Blocks], None]] = []
+        self.on_withdrawal: list[Callable[[Endpoint, Blocks], None]] = []
+        self._token_length = token_length
+
+    # Questions.
+
+    def cached_tokens(self, endpoint: Endpoint, blocks: Blocks) -> float:
+        return endpoint.prefixes.match(blocks).cached / self._token_length.bytes_per_token
+
+    def warmth(self, candidates: Sequence[Endpoint], blocks: Blocks) -> Warmth:
+        per_token = self._token_length.bytes_per_token
+        found = PrefixIndex.search([endpoint.prefixes for endpoint in candidates], blocks)
+        expected = []
+        warmest, most = 0, 0.0
+        for endpoint, (block, cached) in zip(candidates, found, strict=True):
+            evicted = (block & BLOCK_END) - cached
+            tokens = (cached + evicted * endpoint.survival if evicted else cached) / per_token
+            expected.append(tokens)
+            if tokens > most:
+                warmest, most = block, tokens
+        return Warmth(expected, self.popularity.hits.get(warmest, 0))
+
+    def history(self, candidates: Sequence[Endpoint], blocks: Blocks) -> History:
+        matches = (endpoint.prefixes.match(blocks) for endpoint in candidates)
+        longest = max(matches, key=lambda match: (match.remembered, match.used_at))
+        hits = self.popularity.hits
+        shared = next((block & BLOCK_END for block in blocks if hits.get(block, 0) >= _SHARED), 0)
+        shared = min(shared, longest.remembered)
+        per_token = self._token_length.bytes_per_token
+        return History(shared / per_token, (longest.remembered - shared) / per_token, longest.used_at)
+
+    def working_set(self, endpoint: Endpoint, since: float) -> float:
+        """The tokens of the conversations that have used the endpoint since then."""
+        return endpoint.prefixes.working_set(since) / self._token_length.bytes_per_token
+
+    def in_working_set(self, endpoint: Endpoint, blocks: Blocks, since: float) -> float:
+        """How many of the prompt's tokens the endpoint's working set has already."""
+        index = endpoint.prefixes
+        return index.in_working_set(index.match(blocks).block, since) / self._token_length.bytes_per_token
+
+    # News.
+
+    def record_prompt(self, endpoint: Endpoint, blocks: Blocks, tokens: int, now: float) -> Match:
+        """Counts a prompt as cached at once, so that a burst with one new prefix sees where it went."""
+        before = self._touch(endpoint, blocks, tokens, now)
+        for callback in self.on_prompt:
+            callback(endpoint, blocks)
+        return before
+
+    def record_peers_prompt(self, endpoint: Endpoint, blocks: Blocks, now: float) -> None:
+        if endpoint.prefixes.match(blocks).block == blocks[0]:
+            endpoint.prefixes.touch(blocks, self._capacity(endpoint), now)  # The peer has renewed it.
+        else:
+            tokens = (blocks[0] & BLOCK_END) / self._token_length.bytes_per_token
+            self._touch(endpoint, blocks, tokens, now)
+
+    def renew(
+        self, endpoint: Endpoint, blocks: Blocks, output_tokens: int, now: float, tell_peers: bool
+    ) -> None:
+        """An engine keeps a running request's blocks, so they start to age only at its end."""
+        endpoint.prefixes.touch(blocks, self._capacity(endpoint), now, self._size_of(output_tokens))
+        for callback in self.on_prompt if tell_peers else ():
+            callback(endpoint, blocks)
+
+    def record_reply(self, endpoint: Endpoint, blocks: Blocks, output_tokens: int) -> None:
+        endpoint.prefixes.add_reply(blocks, self._size_of(output_tokens), self._capacity(endpoint))
+
+    def withdraw(self, endpoint: Endpoint, blocks: Blocks, before: Match) -> None:
+        """The engine never computed the prompt, so it must not draw the next one like it."""
+        added = [block for block in blocks if block & BLOCK_END > before.cached]
+        endpoint.prefixes.forget(added)
+        for callback in self.on_withdrawal:
+            callback(endpoint, added)
+
+    def park(self, endpoint: Endpoint, blocks: Blocks) -> None:
+        """Takes a conversation that has to wait out of the endpoint's working set."""
+        block = endpoint.prefixes.match(blocks).block
+        if self.popularity.hits.get(block, 0) < _SHARED:
+            endpoint.prefixes.park(block)
+
+    def scraped(self, endpoint: Endpoint, now: float) -> None:
+        endpoint.prefixes.resize(self._capacity(endpoint))
+        endpoint.prefixes.forget_evicted(now - _REMEMBERED_FOR if endpoint.counts_hits else now)
+
+    def tokens_of(self, match: Match) -> int:
+        return int(match.cached / self._token_length.bytes_per_token)
+
+    def _touch(self, endpoint: Endpoint, blocks: Blocks, tokens: float, now: float) -> Match:
+        before = endpoint.prefixes.touch(blocks, self._capacity(endpoint), now)
+        if before.block:
+            self.popularity.count(before.block, now)
+        if endpoint.counts_hits and blocks:
+            per_token = self._token_length.bytes_per_token
+            evicted = before.remembered - before.cached
+            endpoint.capacity.record_prompt(tokens, before.cached / per_token, evicted / per_token)
+        return before
+
+    def _capacity(self, endpoint: Endpoint) -> float:
+        return endpoint.cache_tokens * self._token_length.bytes_per_token
+
+    def _size_of(self, tokens: int) -> int:
+        return int(tokens * self._token_length.bytes_per_token)
