@@ -6,7 +6,7 @@ import xxhash
 
 
 def chain_hashes(data: bytes, block_bytes: int, parent: int) -> list[int]:
-    """One hash for each whole block, which stands for everything up to the block's end."""
+    """Gives a hash for each whole block, which stands for everything up to the block's end."""
     digest = xxhash.xxh3_64_intdigest
     ends = range(block_bytes, len(data) + 1, block_bytes)
     return [parent := digest(data[end - block_bytes : end], parent) for end in ends]
@@ -27,24 +27,36 @@ class BlockCache:
     @property
     def usage(self) -> float:
         """As in vLLM, idle blocks count as free."""
-        return (self._reserved + len(self._holders)) / self._capacity
+        return 1 - self.free / self._capacity
+
+    @property
+    def free(self) -> int:
+        return self._capacity - self._reserved - len(self._holders)
 
     def acquire(self, hashes: list[int], total: int) -> int | None:
-        """Takes `total` blocks. Gives how many of the leading `hashes` were cached, or None if no room."""
-        hits = revived = 0
+        """Takes the cached blocks that `hashes` begin with, and gives their number.
+
+        Takes nothing and gives None unless there is room to go on to `total` blocks.
+        """
+        hits = 0
+        shared = 0
         for block in hashes:
-            if block in self._idle:
-                revived += 1
-            elif block not in self._holders:
+            if block in self._holders:
+                shared += 1
+            elif block not in self._idle:
                 break
             hits += 1
-        if self._reserved + len(self._holders) + revived + total - hits > self._capacity:
+        if total - shared > self.free:
             return None
-        self._reserved += total
+        self._reserved += hits
         self.fill(hashes[:hits])
-        for _ in range(self._reserved + len(self._holders) + len(self._idle) - self._capacity):
-            self._idle.popitem(last=False)
         return hits
+
+    def reserve(self, count: int) -> None:
+        """Takes `count` of the free blocks, evicting idle ones if it must."""
+        self._reserved += count
+        for _ in range(len(self._idle) - self.free):
+            self._idle.popitem(last=False)
 
     def fill(self, hashes: list[int]) -> None:
         """Turns reserved blocks into computed ones, which other requests can share."""
@@ -55,12 +67,12 @@ class BlockCache:
 
     def release(self, filled: list[int], total: int) -> None:
         self._reserved -= total - len(filled)
-        # Last block first, so that eviction shortens a prefix and never cuts off its head.
+        # The last block goes first, so that eviction shortens a prefix and never cuts off its head.
         for block in reversed(filled):
             if holders := self._holders.pop(block) - 1:
                 self._holders[block] = holders
             else:
                 self._idle[block] = None
 
-    def forget(self) -> None:
+    def clear_idle(self) -> None:
         self._idle.clear()

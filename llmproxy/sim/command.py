@@ -24,8 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help="require this key on /v1 routes")
     add("--speed", type=_speed, default=1.0, help="1, the default, is about an 8B model on one GPU")
     for name, meaning in _COUNTS.items():
-        flag, default = "--" + name.replace("_", "-"), getattr(SimSettings, name)
+        flag = "--" + name.replace("_", "-")
+        default = getattr(SimSettings, name)
         add(flag, type=_count, default=default, metavar="N", help=f"{meaning} (default: %(default)s)")
+    add(
+        "--offload-tokens",
+        type=_size,
+        default=SimSettings.offload_tokens,
+        metavar="N",
+        help="size of a second prefix cache in the host's memory, in tokens (default: none)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -45,6 +53,12 @@ def run(args: argparse.Namespace) -> int:
 def _port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _size(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
 
 

@@ -38,7 +38,7 @@ class Control:
         return json_reply({"version": _VERSION})
 
     async def _load(self, request: web.Request) -> web.Response:
-        return json_reply({"server_load": len(self._model.engine.running) + len(self._model.engine.waiting)})
+        return json_reply({"server_load": len(self._model.engine.running) + len(self._model.engine.queued)})
 
     async def _metrics(self, request: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
@@ -64,7 +64,8 @@ class Control:
 
     async def _load_adapter(self, request: web.Request) -> web.Response:
         body = await read_body(request)
-        name, path = required(body, "lora_name", str), required(body, "lora_path", str)
+        name = required(body, "lora_name", str)
+        path = required(body, "lora_path", str)
         if name in self._model.adapters or name == self._model.settings.model:
             raise ApiError(400, f"The lora adapter '{name}' has already been loaded.", "lora_name")
         if len(self._model.adapters) >= _MAX_ADAPTERS:

@@ -7,8 +7,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from llmproxy.sim.engine import Sequence
 from llmproxy.sim.model import Model
+from llmproxy.sim.sequence import Sequence
 
 _SLEEP_STATES = ("awake", "weights_offloaded", "discard_all")
 
@@ -22,14 +22,19 @@ class MetricsPage(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        engine, totals, labels = self._model.engine, self._model.engine.totals, self._labels
+        engine = self._model.engine
+        totals = engine.totals
+        labels = self._labels
         yield _metric("process_start_time_seconds", ({}, self._model.started))
         for name, value in {
             "num_requests_running": len(engine.running),
-            "num_requests_waiting": len(engine.waiting),
+            "num_requests_waiting": len(engine.queued),
             "kv_cache_usage_perc": engine.cache.usage,
             "prefix_cache_queries_total": totals.cache_queries,
             "prefix_cache_hits_total": totals.cache_hits,
+            "external_prefix_cache_queries_total": totals.offload_queries,
+            "external_prefix_cache_hits_total": totals.offload_hits,
+            "num_preemptions_total": totals.preemptions,
             "prompt_tokens_total": totals.prompt_tokens,
             "generation_tokens_total": totals.generation_tokens,
         }.items():
@@ -48,6 +53,7 @@ class MetricsPage(Collector):
             yield _metric("vllm:lora_requests_info", (self._lora_requests(), time.time()))
 
     def _cache_config(self) -> dict[str, str]:
+        """As in vLLM, the sizes are the GPU's alone, whatever the offload tier holds."""
         settings = self._model.settings
         return {
             "block_size": str(settings.block_size),
@@ -61,7 +67,7 @@ class MetricsPage(Collector):
         return {
             "max_lora": str(self._model.settings.max_loras),
             "running_lora_adapters": _adapters(self._model.engine.running),
-            "waiting_lora_adapters": _adapters(self._model.engine.waiting),
+            "waiting_lora_adapters": _adapters(self._model.engine.queued),
         }
 
 

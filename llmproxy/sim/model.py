@@ -114,7 +114,7 @@ class Model:
         """Ends what is in progress and drops the cache. Requests that come later wait for `wake`."""
         self.sleep_level = level
         self._halt()
-        self.engine.cache.forget()
+        self.engine.cache.clear_idle()
 
     def wake(self) -> None:
         self.sleep_level = 0
@@ -128,7 +128,7 @@ class Model:
         if self._timer:
             self._timer.cancel()
         self._timer = self._step_ends = None
-        for sequence in self.engine.waiting + self.engine.running:
+        for sequence in self.engine.queued + self.engine.running:
             self.engine.abort(sequence)
 
     def _resume(self) -> None:

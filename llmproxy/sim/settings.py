@@ -1,3 +1,5 @@
+"""What can be set on a simulated server."""
+
 from dataclasses import dataclass
 
 
@@ -8,10 +10,12 @@ class SimSettings:
     model: str = "demo"
     loras: tuple[str, ...] = ()
     api_key: str | None = None
-    # Divides every duration.
+    # The speed divides every duration.
     speed: float = 1.0
     max_model_len: int = 131_072
     kv_tokens: int = 400_000
+    # The offload tier has this size, and 0 means that there is none.
+    offload_tokens: int = 0
     block_size: int = 16
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 2048
@@ -24,6 +28,10 @@ class SimSettings:
     @property
     def kv_blocks(self) -> int:
         return max(1, self.kv_tokens // self.block_size)
+
+    @property
+    def offload_blocks(self) -> int:
+        return self.offload_tokens // self.block_size
 
     @property
     def context_tokens(self) -> int:
