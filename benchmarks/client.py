@@ -1,23 +1,25 @@
 """Sends one chat request and says how it ended, as an SDK's user would see it."""
 
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
 import aiohttp
 import orjson
 
-from llmproxy.sim.settings import SimSettings
-from llmproxy.sim.tokens import reply_text
+from benchmarks.chats import Chat
+from llmproxy.sim.tokens import TOKEN_BYTES
 
 
 class Ending(Enum):
     WHOLE = "whole"
     FAILED = "failed before the first body byte"
     CUT = "cut after the first body byte, visibly"
-    TRUNCATED = "truncated but looking whole"
+    WRONG_TEXT = "with the wrong text, but looking whole"
+    MALFORMED = "with the right text, but a wrong id, role, finish or usage"
     HUNG = "never finished"
     DROPPED = "dropped by the client"
 
@@ -32,14 +34,6 @@ class Outcome:
     cached_tokens: int = 0
 
 
-def chat_body(messages: Iterable[tuple[str, str]], max_tokens: int, stream: bool = True) -> bytes:
-    streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-    turns = [{"role": role, "content": content} for role, content in messages]
-    return orjson.dumps(
-        {"model": SimSettings.model, "messages": turns, "max_tokens": max_tokens, **streaming}
-    )
-
-
 def new_session(timeout: float) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
@@ -48,16 +42,31 @@ def new_session(timeout: float) -> aiohttp.ClientSession:
     )
 
 
+def bearer(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 class _ErrorReply(Exception):
     pass
 
 
+@dataclass
+class _Choice:
+    text: str = ""
+    roles: list[str] = field(default_factory=list)
+    finish_reasons: list[str] = field(default_factory=list)
+
+
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, on_tokens: Callable[[int], None] | None) -> None:
+        self._on_tokens = on_tokens
         self.begun = False
         self.first_token_at = 0.0
-        self.text: list[str] = []
-        self.usage: dict[str, Any] = {}
+        self.usages: list[dict[str, Any]] = []
+        self._choices: defaultdict[int, _Choice] = defaultdict(_Choice)
+        self._ids: set[tuple[str, int]] = set()
+        self._done_markers = 0
+        self._has_token_ids = False
 
     async def read(self, reply: aiohttp.ClientResponse) -> None:
         if reply.status != 200:
@@ -72,12 +81,39 @@ class _Reader:
             self.begun = reply.content.total_bytes > 0
             raise
 
+    def has_text_of(self, chat: Chat) -> bool:
+        texts = {index: choice.text for index, choice in self._choices.items()}
+        return texts == dict.fromkeys(range(chat.choices), chat.text)
+
+    def flaw(self, chat: Chat) -> str | None:
+        """Says how the reply differs from an uncut one, apart from its text."""
+        if len(self._ids) != 1:
+            return "the id or the time of creation changed"
+        for choice in self._choices.values():
+            if choice.roles != ["assistant"]:
+                return f"the roles were {choice.roles}"
+            if choice.finish_reasons != [chat.finish_reason]:
+                return f"the finish reasons were {choice.finish_reasons}, not {chat.finish_reason}"
+        if self._done_markers != int(chat.streamed):
+            return f"[DONE] came {self._done_markers} times"
+        if self._has_token_ids:
+            return "token ids came unasked"
+        if len(self.usages) != int(chat.has_usage):
+            return f"usage came {len(self.usages)} times, not {int(chat.has_usage)}"
+        if not all(_usage_is_right(usage, chat) for usage in self.usages):
+            return "the usage was not that of an uncut reply"
+        return None
+
     async def _read_events(self, content: aiohttp.StreamReader) -> None:
         pending = b""
         async for chunk in content.iter_any():
             *lines, pending = (pending + chunk).split(b"\n")
             for line in lines:
-                if line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]"):
+                if not line.startswith(b"data:"):
+                    continue
+                if line.rstrip().endswith(b"[DONE]"):
+                    self._done_markers += 1
+                else:
                     self._take(line[5:], "delta")
             self.begun = True
 
@@ -86,25 +122,53 @@ class _Reader:
         if "error" in event:
             raise _ErrorReply(f"error event: {data[:160]!r}")
         self.begun = True
-        self.usage = event.get("usage") or self.usage
+        self._ids.add((event.get("id"), event.get("created")))
+        if event.get("usage"):
+            self.usages.append(event["usage"])
         for choice in event["choices"]:
-            if choice.get("finish_reason") == "abort":
-                raise _ErrorReply("finish_reason abort")
-            if text := choice[key].get("content"):
-                self.first_token_at = self.first_token_at or time.monotonic()
-                self.text.append(text)
+            if event.get("prompt_token_ids") or choice.get("token_ids"):
+                self._has_token_ids = True
+            self._take_choice(self._choices[choice["index"]], choice[key], choice.get("finish_reason"))
+
+    def _take_choice(self, choice: _Choice, message: dict[str, Any], finish_reason: str | None) -> None:
+        if finish_reason == "abort":
+            raise _ErrorReply("finish_reason abort")
+        if role := message.get("role"):
+            choice.roles.append(role)
+        if finish_reason:
+            choice.finish_reasons.append(finish_reason)
+        if text := message.get("content"):
+            self.first_token_at = self.first_token_at or time.monotonic()
+            choice.text += text
+            if self._on_tokens:
+                self._on_tokens(len(text) // TOKEN_BYTES)
 
 
-async def chat(
+def _cached_tokens(usage: dict[str, Any]) -> int:
+    return int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+
+
+def _usage_is_right(usage: dict[str, Any], chat: Chat) -> bool:
+    return (
+        usage.get("prompt_tokens") == chat.prompt_tokens
+        and usage.get("completion_tokens") == chat.output_tokens
+        and usage.get("total_tokens") == chat.prompt_tokens + chat.output_tokens
+        and _cached_tokens(usage) <= chat.prompt_tokens
+    )
+
+
+async def send_chat(
     session: aiohttp.ClientSession,
     url: str,
-    body: bytes,
-    max_tokens: int,
+    chat: Chat,
     headers: dict[str, str] | None = None,
+    on_tokens: Callable[[int], None] | None = None,
 ) -> Outcome:
-    started, reader = time.monotonic(), _Reader()
+    """Calls `on_tokens` with the number of tokens in each event, as it arrives."""
+    started = time.monotonic()
+    reader = _Reader(on_tokens)
     try:
-        async with session.post(f"{url}/v1/chat/completions", data=body, headers=headers) as reply:
+        async with session.post(f"{url}/v1/chat/completions", data=chat.body, headers=headers) as reply:
             await reader.read(reply)
     except TimeoutError:
         return Outcome(Ending.HUNG, "no end within the client's time-out")
@@ -112,12 +176,14 @@ async def chat(
         detail = str(error) if isinstance(error, _ErrorReply) else type(error).__name__
         return Outcome(Ending.CUT if reader.begun else Ending.FAILED, detail)
     # The SDKs raise nothing when a stream ends cleanly without [DONE], so only the text can tell.
-    if "".join(reader.text) != reply_text(0, max_tokens):
-        return Outcome(Ending.TRUNCATED, "the reply ended cleanly with the wrong text")
+    if not reader.has_text_of(chat):
+        return Outcome(Ending.WRONG_TEXT, "the reply ended cleanly, but is not the uncut text")
+    if flaw := reader.flaw(chat):
+        return Outcome(Ending.MALFORMED, flaw)
     return Outcome(
         Ending.WHOLE,
         first_token_seconds=reader.first_token_at - started,
         total_seconds=time.monotonic() - started,
-        prompt_tokens=reader.usage.get("prompt_tokens", 0),
-        cached_tokens=(reader.usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
+        prompt_tokens=chat.prompt_tokens,
+        cached_tokens=sum(map(_cached_tokens, reader.usages)),
     )

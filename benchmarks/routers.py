@@ -11,7 +11,7 @@ from pathlib import Path
 import aiohttp
 import yaml
 
-from benchmarks.client import chat_body
+from benchmarks.chats import build_chat
 from benchmarks.processes import HOST, BenchmarkError, Program, Testbed, find_program, url_of
 
 PRESETS = ("balanced", "gateway", "least-requests", "round-robin")
@@ -100,7 +100,7 @@ async def start_router(
 
 
 async def _completes(url: str) -> bool:
-    body = chat_body([("user", "Ready?")], max_tokens=1, stream=False)
+    body = build_chat([("user", "Ready?")], max_tokens=1, stream=False).body
     headers, timeout = {"Content-Type": "application/json"}, aiohttp.ClientTimeout(5)
     async with aiohttp.request(
         "POST", f"{url}/v1/chat/completions", data=body, headers=headers, timeout=timeout

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks.client import Ending, Outcome, chat, new_session
+from benchmarks.chats import Chat
+from benchmarks.client import Ending, Outcome, new_session, send_chat
 from benchmarks.fleet import start_fleet
 from benchmarks.processes import (
     RESULTS,
@@ -54,11 +55,11 @@ class _Lane:
     spread: random.Random
     outcomes: list[tuple[float, Outcome]] = field(default_factory=list)
 
-    async def send(self, session: aiohttp.ClientSession, call: Call, body: bytes) -> None:
+    async def send(self, session: aiohttp.ClientSession, call: Call, chat: Chat) -> None:
         if call.server is not None:
-            await chat(session, self.endpoints[call.server], body, call.max_tokens)
+            await send_chat(session, self.endpoints[call.server], chat)
             return
-        outcome = await chat(session, self.spread.choice(self.replicas).url, body, call.max_tokens)
+        outcome = await send_chat(session, self.spread.choice(self.replicas).url, chat)
         self.outcomes.append((call.at, outcome))
 
     def score(self, measured_from: float) -> Score:
@@ -85,12 +86,12 @@ async def _replay(workload: Workload, lanes: list[_Lane]) -> list[float]:
     try:
         async with new_session(_REQUEST_TIMEOUT) as session, asyncio.TaskGroup() as requests:
             for call in workload.calls:
-                body = call.body()
+                chat = call.chat()
                 await asyncio.sleep(max(0, started + call.at - time.monotonic()))
                 lateness.append(max(0, time.monotonic() - started - call.at))
                 # No router is always the last to be sent its copy.
                 for lane in order.sample(lanes, len(lanes)):
-                    requests.create_task(lane.send(session, call, body))
+                    requests.create_task(lane.send(session, call, chat))
     finally:
         reporter.cancel()
     return lateness

@@ -8,7 +8,8 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from benchmarks.processes import BenchmarkError
-from benchmarks.workloads import Call, Dice, Scale, Workload
+from benchmarks.randomness import TrafficRandom
+from benchmarks.workloads import Call, Scale, Workload
 from llmproxy.sim.settings import SimSettings
 from llmproxy.sim.tokens import TOKEN_BYTES
 
@@ -30,8 +31,8 @@ def read_trace(path: Path, scale: Scale) -> Workload:
     records = sorted(_records(path), key=lambda record: record.milliseconds)
     if not records:
         raise BenchmarkError(f"{path} has no requests")
-    dice = Dice(scale.seed)
-    blocks: defaultdict[int, str] = defaultdict(lambda: dice.text(_BLOCK_TOKENS))
+    rng = TrafficRandom(scale.seed)
+    blocks: defaultdict[int, str] = defaultdict(lambda: rng.text(_BLOCK_TOKENS))
     calls = []
     for record in records:
         at = (record.milliseconds - records[0].milliseconds) / 1000 / scale.load
@@ -40,7 +41,7 @@ def read_trace(path: Path, scale: Scale) -> Workload:
         count = min(-(-record.input_length // _BLOCK_TOKENS), _MAX_PROMPT_BLOCKS)
         *whole, last = (blocks[block] for block in record.hash_ids[:count])
         last = last[: (record.input_length - len(whole) * _BLOCK_TOKENS) * TOKEN_BYTES]
-        calls.append(Call(at, (("user", (*whole, last)),), max(1, min(record.output_length, _MAX_REPLY))))
+        calls.append(Call(at, (("user", *whole, last),), max(1, min(record.output_length, _MAX_REPLY))))
     return Workload(path.name.removesuffix(".gz").removesuffix(".jsonl"), [1] * scale.servers, calls)
 
 

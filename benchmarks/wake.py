@@ -17,7 +17,8 @@ from statistics import median
 import aiohttp
 from aiohttp import web
 
-from benchmarks.client import chat_body, new_session
+from benchmarks.chats import build_chat
+from benchmarks.client import new_session
 from benchmarks.processes import (
     HOST,
     RESULTS,
@@ -128,7 +129,7 @@ async def _round(
             return line in await reply.text()
 
     async def ask() -> int:
-        body = chat_body([("user", "Awake?")], max_tokens=1, stream=False)
+        body = build_chat([("user", "Awake?")], max_tokens=1, stream=False).body
         async with http.post(f"{url}/v1/chat/completions", data=body) as reply:
             await reply.read()
             return reply.status
@@ -144,7 +145,7 @@ async def _round(
 
 
 async def _measure(sign: Sign, args: argparse.Namespace) -> list[tuple[float, float]]:
-    dice = random.Random(args.seed)
+    rng = random.Random(args.seed)
     with Testbed() as testbed:
         endpoint, port = _Endpoint(sign, testbed.port(), testbed.port()), testbed.port()
         await endpoint.start()
@@ -152,7 +153,7 @@ async def _measure(sign: Sign, args: argparse.Namespace) -> list[tuple[float, fl
             proxy = _start_proxy(testbed, endpoint, port)
             async with new_session(60) as http:
                 return [
-                    await _round(http, proxy, url_of(port), endpoint, args.waiters, dice.uniform(0, 0.3))
+                    await _round(http, proxy, url_of(port), endpoint, args.waiters, rng.uniform(0, 0.3))
                     for _ in range(args.rounds)
                 ]
         except (aiohttp.ClientError, TimeoutError) as error:

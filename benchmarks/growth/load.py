@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import httptools
 
-from benchmarks.client import chat_body
+from benchmarks.chats import build_chat
 from benchmarks.processes import HOST, BenchmarkError
 
 _SENTENCE = "A router reads this prompt to choose a server, and then passes it on.\n"
@@ -23,7 +23,8 @@ _MARK = "@" * 12
 def chat_bodies(prompt_bytes: int, stream: bool = False) -> Iterator[bytes]:
     """Half of each prompt is the same system prompt and half is new, so an index both hits and grows."""
     half = (_SENTENCE * (prompt_bytes // len(_SENTENCE) + 1))[: prompt_bytes // 2]
-    before, after = chat_body([("system", half), ("user", _MARK + half)], 1000, stream).split(_MARK.encode())
+    chat = build_chat([("system", half), ("user", _MARK + half)], 1000, stream=stream)
+    before, after = chat.body.split(_MARK.encode())
     return (b"%b%012d%b" % (before, number, after) for number in count())
 
 

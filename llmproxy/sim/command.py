@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", default=SimSettings.model, help="name of the model (default: %(default)s)")
     add("--lora", action="append", default=[], metavar="NAME", help="serve this adapter too; repeatable")
     add("--api-key", metavar="KEY", help="require this key on /v1 routes")
-    add("--speed", type=_speed, default=1.0, help="1, the default, is about an 8B model on one GPU")
+    add("--speed", type=_speed, default=1.0, help="1, the default, is about an 8B model on one H100")
     for name, meaning in _COUNTS.items():
         flag = "--" + name.replace("_", "-")
         default = getattr(SimSettings, name)
@@ -33,6 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=SimSettings.offload_tokens,
         metavar="N",
         help="size of a second prefix cache in the host's memory, in tokens (default: none)",
+    )
+    add(
+        "--on-sigterm",
+        choices=("abort", "kill"),
+        default=SimSettings.on_sigterm,
+        help="whether the engine aborts its requests or dies under them (default: %(default)s)",
+    )
+    add("--add-bos", action="store_true", help="put a special token before plain texts, as Llama does")
+    add(
+        "--ignore-prompt-token-ids",
+        action="store_true",
+        help="ignore the ids in kv_transfer_params, as an older vLLM does",
     )
 
 

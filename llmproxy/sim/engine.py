@@ -14,9 +14,8 @@ from llmproxy.sim.cache import BlockCache, chain_hashes
 from llmproxy.sim.offload import OffloadCache
 from llmproxy.sim.sequence import Ending, Sequence
 from llmproxy.sim.settings import SimSettings
-from llmproxy.sim.tokens import TOKEN_BYTES, count_tokens, reply_text
-
-__all__ = ["Engine", "Sequence", "Totals"]
+from llmproxy.sim.text import generate
+from llmproxy.sim.tokens import TOKEN_BYTES, count_tokens
 
 
 @dataclass
@@ -60,7 +59,7 @@ class Engine:
     def add(self, sequence: Sequence) -> None:
         """The prompt and the reply together must fit in the cache."""
         sequence.prompt_tokens = count_tokens(sequence.prompt)
-        sequence.reply = reply_text(0, sequence.max_tokens).encode()
+        sequence.reply = generate(sequence.prompt, sequence.max_tokens)
         root = xxhash.xxh3_64_intdigest(repr((sequence.adapter, sequence.cache_salt)).encode())
         # The reply's blocks are hashed too, since they serve the conversation's next turn.
         sequence.hashes = chain_hashes(sequence.prompt + sequence.reply, self._block_size * TOKEN_BYTES, root)

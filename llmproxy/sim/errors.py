@@ -1,6 +1,13 @@
+"""Errors, in the shapes that vLLM gives them."""
+
 from aiohttp import web
 
-_TYPES = {400: "BadRequestError", 404: "NotFoundError", 503: "ServiceUnavailableError"}
+_TYPES = {
+    400: "BadRequestError",
+    404: "NotFoundError",
+    500: "InternalServerError",
+    503: "ServiceUnavailableError",
+}
 
 
 class ApiError(Exception):
@@ -9,10 +16,17 @@ class ApiError(Exception):
         self.status = status
         self.param = param
 
+    def openai_body(self) -> dict[str, object]:
+        error = {"message": str(self), "type": _TYPES[self.status], "param": self.param, "code": self.status}
+        return {"error": error}
+
     def response(self, path: str) -> web.Response:
-        error = {"message": str(self), "type": _TYPES[self.status]}
         if path.startswith("/v1/messages"):
+            error = {"type": _TYPES[self.status], "message": str(self)}
             return web.json_response({"type": "error", "error": error}, status=self.status)
-        return web.json_response(
-            {"error": {**error, "param": self.param, "code": self.status}}, status=self.status
-        )
+        return web.json_response(self.openai_body(), status=self.status)
+
+
+class EngineDeadError(ApiError):
+    def __init__(self) -> None:
+        super().__init__(500, "EngineCore encountered an issue. See stack trace (above) for the root cause.")

@@ -4,9 +4,13 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
-from llmproxy.sim.bodies import Body, chat_prompt, json_reply, positive, read_body, required
-from llmproxy.sim.model import Generation, Model
+from llmproxy.sim.bodies import Body, json_reply, positive, read_body, required
+from llmproxy.sim.errors import EngineDeadError
+from llmproxy.sim.generation import Generation
+from llmproxy.sim.model import Model
+from llmproxy.sim.prompts import forwarded_prompt
 from llmproxy.sim.streaming import named_event, new_id, stream
+from llmproxy.sim.template import REPLY_OPENING, preamble, read_messages, turns
 from llmproxy.sim.tokens import count_tokens
 
 
@@ -20,32 +24,56 @@ class Messages:
     async def _create(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request)
         required(body, "max_tokens", int)
-        generation = self._model.prepare(body, chat_prompt(body), positive(body, "max_tokens"))
+        rendered = _prompt(body)
+        prompt = forwarded_prompt(body, body["messages"], self._model.settings) or rendered
+        generation = self._model.prepare(body, prompt, positive(body, "max_tokens"))
         with self._model.running(generation):
             if body.get("stream"):
                 return await stream(request, self._events(generation))
             await generation.wait()
-        content = [{"type": "text", "text": generation.text}]
-        ending = {"stop_reason": _stop_reason(generation), "usage": _usage(generation)}
-        return json_reply({**_empty_message(generation), "content": content, **ending})
+        message = _empty_message(generation)
+        message["content"] = [{"type": "text", "text": generation.text}]
+        message["usage"] = _usage(generation)
+        if stop_reason := _stop_reason(generation):
+            message["stop_reason"] = stop_reason
+        else:
+            del message["stop_reason"]
+        return json_reply(message)
 
     async def _count(self, request: web.Request) -> web.Response:
         body = await read_body(request)
         self._model.resolve(body)
-        return json_reply({"input_tokens": count_tokens(chat_prompt(body))})
+        return json_reply({"input_tokens": count_tokens(_prompt(body))})
 
     async def _events(self, generation: Generation) -> AsyncIterator[bytes]:
-        opening = named_event("message_start", message=_empty_message(generation))
-        opening += named_event("content_block_start", index=0, content_block={"type": "text", "text": ""})
-        async for text, _ in generation.pieces(self._model.settings.tokens_per_event):
-            delta = {"type": "text_delta", "text": text}
-            yield opening + named_event("content_block_delta", index=0, delta=delta)
-            opening = b""
-        yield named_event("content_block_stop", index=0)
-        yield named_event(
-            "message_delta", delta={"stop_reason": _stop_reason(generation)}, usage=_usage(generation)
+        start = named_event("message_start", message=_empty_message(generation))
+        opening = start + named_event(
+            "content_block_start", index=0, content_block={"type": "text", "text": ""}
         )
-        yield named_event("message_stop")
+        try:
+            async for delta in generation.deltas(self._model.settings.tokens_per_event):
+                if delta.text:
+                    text = {"type": "text_delta", "text": delta.text}
+                    yield opening + named_event("content_block_delta", index=0, delta=text)
+                    opening = b""
+        except EngineDeadError as error:
+            yield named_event("error", error={"type": "internal_error", "message": str(error)})
+            return
+        if generation.aborted_before_first_token:
+            # vLLM reports this abort as a turn that ended normally with no content.
+            yield start + _closing(generation, "end_turn")
+        else:
+            yield named_event("content_block_stop", index=0) + _closing(generation, _stop_reason(generation))
+
+
+def _prompt(body: Body) -> bytes:
+    """This route always opens a new turn, even after a message of the assistant."""
+    return preamble(body, "system") + turns(read_messages(body)) + REPLY_OPENING
+
+
+def _closing(generation: Generation, stop_reason: str | None) -> bytes:
+    delta = {"stop_reason": stop_reason, "stop_sequence": None}
+    return named_event("message_delta", delta=delta, usage=_usage(generation)) + named_event("message_stop")
 
 
 def _empty_message(generation: Generation) -> Body:
@@ -62,7 +90,7 @@ def _empty_message(generation: Generation) -> Body:
 
 
 def _stop_reason(generation: Generation) -> str | None:
-    return None if generation.sequence.aborted else "max_tokens"
+    return None if generation.finish_reason == "abort" else "max_tokens"
 
 
 def _usage(generation: Generation) -> Body:

@@ -2,57 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from llmproxy.sim.bodies import Body, optional
-from llmproxy.sim.engine import Engine, Sequence
+from llmproxy.sim.engine import Engine
 from llmproxy.sim.errors import ApiError
+from llmproxy.sim.generation import Generation
+from llmproxy.sim.sequence import Ending, Sequence
 from llmproxy.sim.settings import SimSettings
-from llmproxy.sim.tokens import count_tokens, reply_text
+from llmproxy.sim.text import tokens_to_natural_end
+from llmproxy.sim.tokens import count_tokens
 
 # Late timers are made up for, so that a busy machine does not slow the model, but a frozen process
 # does not wake to find its work done.
 _MAX_LAG = 0.25
 _MAX_STEPS_AT_ONCE = 256
-
-
-class Generation:
-    """One request's passage through the engine."""
-
-    def __init__(self, model: str, sequence: Sequence, *, limited: bool) -> None:
-        self.model = model
-        self.sequence = sequence
-        self._limited = limited
-        self._progress = asyncio.Event()
-        sequence.notify = self._progress.set
-
-    @property
-    def text(self) -> str:
-        return reply_text(0, self.sequence.output_tokens)
-
-    @property
-    def finish_reason(self) -> str:
-        return "abort" if self.sequence.aborted else "length" if self._limited else "stop"
-
-    async def pieces(self, tokens: int) -> AsyncIterator[tuple[str, bool]]:
-        """Yields each event's text, and whether it is the last. The last of an aborted reply is empty."""
-        sequence, sent = self.sequence, 0
-        while True:
-            await self._progress.wait()
-            self._progress.clear()
-            while sent < sequence.output_tokens:
-                start, sent = sent, min(sent + tokens if sent else 1, sequence.output_tokens)
-                yield reply_text(start, sent), sent == sequence.max_tokens
-            if sequence.aborted:
-                yield "", True
-            if sequence.finished:
-                return
-
-    async def wait(self) -> None:
-        while not self.sequence.finished:
-            await self._progress.wait()
-            self._progress.clear()
 
 
 class Model:
@@ -74,10 +39,20 @@ class Model:
             )
         return name
 
-    def prepare(self, body: Body, prompt: bytes, limit: int | None) -> Generation:
+    def prepare(self, body: Body, prompt: bytes, limit: int | None, min_tokens: int = 0) -> Generation:
         """Checks a request. Nothing runs before `start`."""
         name = self.resolve(body)
-        tokens, context = count_tokens(prompt), self.settings.context_tokens
+        room = self._room_for_reply(count_tokens(prompt), limit)
+        if limit is None:
+            wanted = max(min_tokens, tokens_to_natural_end(prompt, self.settings.reply_tokens))
+        else:
+            wanted = limit
+        adapter = name if name in self.adapters else None
+        sequence = Sequence(prompt, min(wanted, room), adapter, optional(body, "cache_salt", str) or "")
+        return Generation(name, sequence, ends_naturally=limit is None and wanted <= room)
+
+    def _room_for_reply(self, tokens: int, limit: int | None) -> int:
+        context = self.settings.context_tokens
         if not tokens:
             raise ApiError(400, "The prompt cannot be empty.", "prompt")
         if tokens + (1 if limit is None else limit) > context:
@@ -88,16 +63,14 @@ class Model:
                 f"the length of the input prompt. (parameter=input_tokens, value={tokens})",
                 "input_tokens",
             )
-        length = min(self.settings.reply_tokens, context - tokens) if limit is None else limit
-        adapter = name if name in self.adapters else None
-        sequence = Sequence(prompt, length, adapter, optional(body, "cache_salt", str) or "")
-        return Generation(name, sequence, limited=limit is not None)
+        return context - tokens
 
     def start(self, generation: Generation) -> None:
         self.engine.add(generation.sequence)
         if self.stopping:
-            self.engine.abort(generation.sequence)
-        self._resume()
+            self.stop()
+        else:
+            self._resume()
 
     @contextmanager
     def running(self, *generations: Generation) -> Iterator[None]:
@@ -113,7 +86,7 @@ class Model:
     def sleep(self, level: int) -> None:
         """Ends what is in progress and drops the cache. Requests that come later wait for `wake`."""
         self.sleep_level = level
-        self._halt()
+        self._halt(Ending.ABORTED)
         self.engine.cache.clear_idle()
 
     def wake(self) -> None:
@@ -122,14 +95,15 @@ class Model:
 
     def stop(self) -> None:
         self.stopping = True
-        self._halt()
+        self._halt(Ending.KILLED if self.settings.on_sigterm == "kill" else Ending.ABORTED)
 
-    def _halt(self) -> None:
+    def _halt(self, ending: Ending) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = self._step_ends = None
+        self._timer = None
+        self._step_ends = None
         for sequence in self.engine.queued + self.engine.running:
-            self.engine.abort(sequence)
+            self.engine.abort(sequence, ending)
 
     def _resume(self) -> None:
         if self._timer is None and not self.sleep_level:
@@ -143,9 +117,11 @@ class Model:
                 self.engine.end_step()
             seconds = self.engine.begin_step()
             if seconds is None:
-                self._timer = self._step_ends = None
+                self._timer = None
+                self._step_ends = None
                 return
-            self._step_ends = clock = clock + seconds
+            clock += seconds
+            self._step_ends = clock
             if clock > now:
                 break
         self._timer = asyncio.get_running_loop().call_later(max(0, clock - now), self._advance)

@@ -1,4 +1,4 @@
-"""Routes that generate nothing: embeddings, scores, classes and the tokenizer."""
+"""Routes that generate nothing: embeddings, scores and classes."""
 
 import base64
 import math
@@ -8,11 +8,13 @@ import zlib
 
 from aiohttp import web
 
-from llmproxy.sim.bodies import Body, chat_prompt, json_reply, plain_prompts, positive, read_body, required
+from llmproxy.sim.bodies import Body, json_reply, positive, read_body, required
 from llmproxy.sim.errors import ApiError
 from llmproxy.sim.model import Model
+from llmproxy.sim.prompts import plain_prompts
 from llmproxy.sim.streaming import new_id
-from llmproxy.sim.tokens import count_tokens, token_ids
+from llmproxy.sim.template import chat_prompt
+from llmproxy.sim.tokens import count_tokens, readable
 
 _DIMENSIONS = 64
 
@@ -28,8 +30,6 @@ class Pooling:
             web.post("/classify", self._classify),
             *(web.post(f"{version}/score", self._score) for version in ("", "/v1")),
             *(web.post(f"{version}/rerank", self._rerank) for version in ("", "/v1", "/v2")),
-            web.post("/tokenize", self._tokenize),
-            web.post("/detokenize", self._detokenize),
         ]
 
     async def _prefill(self, body: Body, prompts: list[bytes], id_prefix: str) -> Body:
@@ -38,7 +38,7 @@ class Pooling:
         with self._model.running(*generations):
             for generation in generations:
                 await generation.wait()
-        if any(generation.sequence.aborted for generation in generations):
+        if any(generation.aborted_before_first_token for generation in generations):
             raise ApiError(503, "The request was aborted.")
         tokens = sum(map(count_tokens, prompts))
         return {
@@ -89,33 +89,20 @@ class Pooling:
 
     async def _rerank(self, request: web.Request) -> web.Response:
         body = await read_body(request)
-        query, documents = required(body, "query", str).encode(), plain_prompts(body, "documents")
+        query = required(body, "query", str).encode()
+        documents = plain_prompts(body, "documents")
         head = await self._prefill(body, [query + document for document in documents], "rerank-")
         scores = [_similarity(query, document) for document in documents]
         best = sorted(range(len(scores)), key=lambda n: -scores[n])
         results = [
             {
                 "index": n,
-                "document": {"text": documents[n].decode(errors="replace")},
+                "document": {"text": readable(documents[n])},
                 "relevance_score": scores[n],
             }
             for n in best[: positive(body, "top_n") if body.get("top_n") else None]
         ]
         return json_reply({**head, "results": results})
-
-    async def _tokenize(self, request: web.Request) -> web.Response:
-        body = await read_body(request)
-        self._model.resolve(body)
-        tokens = token_ids(b"".join(_inputs(body, "prompt")))
-        context = self._model.settings.context_tokens
-        return json_reply(
-            {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": None}
-        )
-
-    async def _detokenize(self, request: web.Request) -> web.Response:
-        body = await read_body(request)
-        self._model.resolve(body)
-        return json_reply({"prompt": b"".join(plain_prompts(body, "tokens")).decode(errors="replace")})
 
 
 def _inputs(body: Body, key: str) -> list[bytes]:
@@ -123,7 +110,7 @@ def _inputs(body: Body, key: str) -> list[bytes]:
 
 
 def _vector(prompt: bytes) -> list[float]:
-    """A bag of hashed words, of length 1, so that texts which share words are near each other."""
+    """Gives a bag of hashed words as a unit vector, so that texts which share words are near each other."""
     counts = [0] * _DIMENSIONS
     for word in prompt.lower().split() or [b""]:
         counts[zlib.crc32(word) % _DIMENSIONS] += 1

@@ -7,33 +7,27 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from llmproxy.sim.bodies import (
-    REPLY_OPENING,
-    TURN_END,
-    Body,
-    json_reply,
-    optional,
-    positive,
-    preamble,
-    read_body,
-    required,
-    turns,
-)
+from llmproxy.sim.bodies import Body, json_reply, optional, positive, read_body, required
 from llmproxy.sim.errors import ApiError
-from llmproxy.sim.model import Generation, Model
+from llmproxy.sim.generation import Generation
+from llmproxy.sim.model import Model
+from llmproxy.sim.prompts import forwarded_prompt
 from llmproxy.sim.streaming import named_event, new_id, stream
+from llmproxy.sim.template import REPLY_OPENING, TURN_END, continued_turns, preamble, turns
+from llmproxy.sim.tokens import pad, readable, token_ids
 
 _MAX_STORED = 1024
-_STATUS = {"stop": "completed", "length": "incomplete", "abort": "cancelled"}
 
 
 @dataclass
 class _Response:
+    id: str
     generation: Generation
-    # The conversation up to this reply, without the instructions, which a follow-up does not inherit.
+    # This is the conversation up to the reply, without the instructions, which a follow-up does not inherit.
     history: bytes
     echoed: Body
-    id: str = field(default_factory=lambda: new_id("resp_"))
+    with_messages: bool
+    cancelled: bool = False
     item_id: str = field(default_factory=lambda: new_id("msg_"))
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -59,6 +53,8 @@ class _Response:
             "parallel_tool_calls": True,
             "tool_choice": "none",
             "tools": [],
+            "input_messages": None,
+            "output_messages": None,
             **self.echoed,
         }
 
@@ -66,20 +62,31 @@ class _Response:
         sequence = self.generation.sequence
         if not sequence.finished:
             return {**self.pending(), "status": "in_progress" if sequence.output_tokens else "queued"}
-        status = _STATUS[self.generation.finish_reason]
-        return {
+        status = self._final_status()
+        parts = [_text_part(self.generation.text)] if sequence.output_tokens else []
+        body = {
             **self.pending(),
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": [self.item("completed", [_text_part(self.generation.text)])],
+            "output": [self.item("completed", parts)],
             "usage": {
                 "input_tokens": sequence.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": sequence.cached_tokens},
                 "output_tokens": sequence.output_tokens,
                 "output_tokens_details": {"reasoning_tokens": 0},
-                "total_tokens": sequence.prompt_tokens + sequence.output_tokens,
+                "total_tokens": sequence.total_tokens,
             },
         }
+        if self.with_messages:
+            body["input_messages"] = [_raw_message(sequence.prompt)]
+            body["output_messages"] = [_raw_message(self.generation.text.encode())]
+        return body
+
+    def _final_status(self) -> str:
+        if self.cancelled:
+            return "cancelled"
+        # vLLM reports a reply that its engine aborted as completed.
+        return "incomplete" if self.generation.finish_reason == "length" else "completed"
 
 
 class Responses:
@@ -117,6 +124,7 @@ class Responses:
         response = self._find(request.match_info["id"])
         if response.generation.sequence.finished:
             raise ApiError(400, "Cannot cancel a response that has ended.", "response_id")
+        response.cancelled = True
         self._model.engine.abort(response.generation.sequence)
         return json_reply(response.current())
 
@@ -124,26 +132,40 @@ class Responses:
         history = b""
         if previous_id := optional(body, "previous_response_id", str):
             previous = self._find(previous_id)
-            history = previous.history + previous.generation.text.encode() + TURN_END
+            history = pad(previous.history + previous.generation.text.encode()) + TURN_END
         text = body.get("input")
         items = (
             [{"role": "user", "content": text}] if isinstance(text, str) else required(body, "input", list)
         )
-        history += turns(items) + REPLY_OPENING
+        history += continued_turns(items) if _ends_unfinished(items) else turns(items) + REPLY_OPENING
+        prompt = (
+            forwarded_prompt(body, items, self._model.settings) or preamble(body, "instructions") + history
+        )
         limit = positive(body, "max_output_tokens")
-        generation = self._model.prepare(body, preamble(body, "instructions") + history, limit)
+        generation = self._model.prepare(body, prompt, limit)
         echoed = {
             "background": bool(body.get("background")),
             "instructions": optional(body, "instructions", str),
             "max_output_tokens": limit,
+            "metadata": _metadata(body),
             "previous_response_id": previous_id,
         }
-        return _Response(generation, history, echoed)
+        response_id = optional(body, "request_id", str) or new_id("resp_")
+        with_messages = bool(optional(body, "enable_response_messages", bool))
+        return _Response(response_id, generation, history, echoed, with_messages)
 
     def _store(self, response: _Response) -> None:
+        if response.id in self._stored:
+            self._evict(response.id)
+        elif len(self._stored) == _MAX_STORED:
+            self._evict(next(iter(self._stored)))
         self._stored[response.id] = response
-        if len(self._stored) > _MAX_STORED:
-            del self._stored[next(iter(self._stored))]
+
+    def _evict(self, response_id: str) -> None:
+        response = self._stored.pop(response_id)
+        # Nobody can fetch it any more, and no connection bounds the number of background requests.
+        if response.echoed["background"]:
+            self._model.engine.abort(response.generation.sequence)
 
     def _find(self, response_id: str) -> _Response:
         if response_id not in self._stored:
@@ -157,20 +179,46 @@ class Responses:
             return named_event(f"response.{name}", sequence_number=next(numbers), **fields)
 
         # On this route alone, events go out before the first token.
-        yield event("created", response=response.pending()) + event(
-            "in_progress", response=response.pending()
-        )
+        pending = response.pending()
+        yield event("created", response=pending) + event("in_progress", response=pending)
+        generation = response.generation
         place = {"item_id": response.item_id, "output_index": 0, "content_index": 0}
-        opening = event("output_item.added", output_index=0, item=response.item("in_progress", []))
-        opening += event("content_part.added", **place, part=_text_part(""))
-        async for text, _ in response.generation.pieces(self._model.settings.tokens_per_event):
-            yield opening + event("output_text.delta", **place, delta=text, logprobs=[])
-            opening = b""
-        part = _text_part(response.generation.text)
+        opened = False
+        async for delta in generation.deltas(self._model.settings.tokens_per_event):
+            if not delta.text:
+                continue
+            events = b""
+            if not opened:
+                events += event("output_item.added", output_index=0, item=response.item("in_progress", []))
+                events += event("content_part.added", **place, part=_text_part(""))
+                opened = True
+            yield events + event("output_text.delta", **place, delta=delta.text, logprobs=[])
+        if not opened:
+            yield event("completed", response={**response.current(), "output": []})
+            return
+        part = _text_part(generation.text)
         yield event("output_text.done", **place, text=part["text"], logprobs=[])
         yield event("content_part.done", **place, part=part)
         yield event("output_item.done", output_index=0, item=response.item("completed", [part]))
         yield event("completed", response=response.current())
+
+
+def _ends_unfinished(items: list[object]) -> bool:
+    last = items[-1] if items else None
+    if not isinstance(last, dict):
+        return False
+    return last.get("type", "message") == "message" and last.get("status") in ("in_progress", "incomplete")
+
+
+def _metadata(body: Body) -> Body | None:
+    metadata = optional(body, "metadata", dict)
+    if metadata and not all(isinstance(value, str) for value in metadata.values()):
+        raise ApiError(400, "The values of `metadata` must be strings.", "metadata")
+    return metadata
+
+
+def _raw_message(text: bytes) -> Body:
+    return {"message": readable(text), "tokens": token_ids(text), "type": "raw_message_tokens"}
 
 
 def _text_part(text: str) -> Body:

@@ -45,9 +45,5 @@ class Sequence:
         return self.ending is not None
 
     @property
-    def aborted(self) -> bool:
-        return self.ending is Ending.ABORTED
-
-    @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.output_tokens

@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from llmproxy.config.values import Address
+from llmproxy.sim.audio import Audio
 from llmproxy.sim.completions import Completions
 from llmproxy.sim.control import Control
 from llmproxy.sim.errors import ApiError
@@ -16,6 +17,7 @@ from llmproxy.sim.model import Model
 from llmproxy.sim.pooling import Pooling
 from llmproxy.sim.responses import Responses
 from llmproxy.sim.settings import SimSettings
+from llmproxy.sim.tokenization import Tokenization
 
 __all__ = ["SimServer", "SimSettings", "serve_until_signal"]
 
@@ -27,7 +29,7 @@ class SimServer:
         self.settings = settings or SimSettings()
         self.model = Model(self.settings)
         app = web.Application(middlewares=[self._guard], client_max_size=_MAX_BODY)
-        for api in (Completions, Messages, Responses, Pooling, Control):
+        for api in (Completions, Messages, Responses, Audio, Pooling, Tokenization, Control):
             app.add_routes(api(self.model).routes())
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=2)
 
@@ -42,7 +44,7 @@ class SimServer:
         return f"http://{Address(host, self._runner.addresses[0][1])}"
 
     async def close(self) -> None:
-        """Ends the replies in progress with the finish reason `abort`, as vLLM does on SIGTERM."""
+        """Ends the replies in progress as vLLM does on SIGTERM, in the way that `on_sigterm` names."""
         self.model.stop()
         if self._runner.server:
             await self._runner.cleanup()

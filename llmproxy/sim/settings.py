@@ -1,11 +1,12 @@
 """What can be set on a simulated server."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
 class SimSettings:
-    """The defaults are roughly an 8B model on one 80 GB GPU."""
+    """The defaults are roughly an 8B model on one H100."""
 
     model: str = "demo"
     loras: tuple[str, ...] = ()
@@ -20,10 +21,16 @@ class SimSettings:
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 2048
     max_loras: int = 2
-    # The length of a reply to a request that sets no limit. A limit is always used up.
+    # A reply ends by itself after this many tokens, unless its request sets a limit, which is always used up.
     reply_tokens: int = 64
     # More than 1 saves CPU. The first token always has an event of its own.
     tokens_per_event: int = 1
+    # Llama's tokenizer puts a special token before a plain text, and Qwen's does not.
+    add_bos: bool = False
+    # Older servers ignore `kv_transfer_params.prompt_token_ids`, and start the reply over.
+    ignore_prompt_token_ids: bool = False
+    # When vLLM is told to stop, it is a race whether its engine aborts the requests or is killed first.
+    on_sigterm: Literal["abort", "kill"] = "abort"
 
     @property
     def kv_blocks(self) -> int:

@@ -8,6 +8,7 @@ import orjson
 from aiohttp import web
 
 from llmproxy.sim.bodies import Body
+from llmproxy.sim.errors import EngineDeadError
 
 DONE = b"data: [DONE]\n\n"
 
@@ -29,6 +30,11 @@ async def stream(request: web.Request, events: AsyncIterator[bytes]) -> web.Stre
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
     with suppress(ConnectionError):
         await response.prepare(request)
-        async for event in events:
-            await response.write(event)
+        try:
+            async for event in events:
+                await response.write(event)
+        except EngineDeadError:
+            # The route has no event for this error, so the connection breaks with the body unfinished.
+            if request.transport:
+                request.transport.close()
     return response

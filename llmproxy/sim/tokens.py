@@ -1,29 +1,34 @@
-"""The simulated tokenizer and model: a token is four bytes, and every reply is the same text."""
+"""The simulated tokenizer: a token is four bytes of UTF-8, and its id is those bytes as a number."""
+
+import struct
 
 TOKEN_BYTES = 4
-
-_FILLER = (
-    "This reply comes from a simulated server. No model wrote it, but it took about as long as a real one "
-    "would: the prompt waited its turn, skipped what was already in the prefix cache, and then shared each "
-    "step with the other requests in the batch. "
-)
+VOCABULARY_SIZE = 2 ** (8 * TOKEN_BYTES)
+BOS = b"<|s>"
+# This byte fills up a token that is short. It is no part of the text.
+_PADDING = b"\0"
 
 
 def count_tokens(prompt: bytes) -> int:
     return -(-len(prompt) // TOKEN_BYTES)
 
 
-def token_ids(prompt: bytes) -> list[int]:
-    return [
-        int.from_bytes(prompt[at : at + TOKEN_BYTES], "little") for at in range(0, len(prompt), TOKEN_BYTES)
-    ]
+def pad(text: bytes) -> bytes:
+    """Fills up the last token, so that whatever follows begins a new one."""
+    return text + _PADDING * (-len(text) % TOKEN_BYTES)
+
+
+def unpad(prompt: bytes) -> bytes:
+    return prompt.replace(_PADDING, b"")
+
+
+def token_ids(prompt: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{count_tokens(prompt)}I", pad(prompt))
 
 
 def from_token_ids(ids: list[int]) -> bytes:
-    return b"".join(token.to_bytes(TOKEN_BYTES, "little") for token in ids).rstrip(b"\0")
+    return struct.pack(f"<{len(ids)}I", *ids)
 
 
-def reply_text(start: int, end: int) -> str:
-    """Tokens `start` up to `end` of the reply. No character of it needs escaping in JSON."""
-    offset, length = start * TOKEN_BYTES % len(_FILLER), (end - start) * TOKEN_BYTES
-    return (_FILLER * (length // len(_FILLER) + 2))[offset : offset + length]
+def readable(prompt: bytes) -> str:
+    return unpad(prompt).decode(errors="replace")

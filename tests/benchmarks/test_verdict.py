@@ -2,12 +2,10 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from aiohttp import web
 
-from benchmarks.client import Ending, chat, new_session
+from benchmarks.chats import build_chat
+from benchmarks.client import Ending, Outcome
 from benchmarks.verdict import GAUGES, Observations, problems, read_gauges
-from llmproxy.sim.streaming import DONE, data_event
-from llmproxy.sim.tokens import reply_text
 
 GOOD = Observations(
     endings=Counter({Ending.WHOLE: 90, Ending.CUT: 5, Ending.DROPPED: 5}),
@@ -27,7 +25,9 @@ def test_visible_cuts_and_growth_while_warming_up_pass():
     ("change", "message"),
     [
         ({"endings": GOOD.endings + Counter([Ending.FAILED])}, "before the first body byte"),
-        ({"endings": GOOD.endings + Counter([Ending.TRUNCATED])}, "looking whole"),
+        ({"endings": GOOD.endings + Counter([Ending.WRONG_TEXT])}, "looking whole"),
+        ({"endings": GOOD.endings + Counter([Ending.MALFORMED])}, "wrong id"),
+        ({"gauges": {**GOOD.gauges, "llmproxy_held_requests": 1}}, "held_requests is 1"),
         ({"endings": GOOD.endings + Counter([Ending.HUNG])}, "never finished"),
         ({"faults": Counter()}, "proves nothing"),
         ({"gauges": {**GOOD.gauges, **read_gauges(UNBALANCED)}}, "in_flight_requests is 2"),
@@ -41,39 +41,20 @@ def test_each_fault_fails_the_run(change, message):
     assert message in problem
 
 
-def tokens(start, end):
-    return data_event({"choices": [{"delta": {"content": reply_text(start, end)}}]})
+@pytest.mark.parametrize(("cut", "require_resume", "count"), [(1, True, 0), (2, True, 1), (2, False, 0)])
+def test_resuming_can_be_required_of_999_streams_in_1000(cut, require_resume, count):
+    seen = replace(GOOD, resumable=Counter({Ending.WHOLE: 1000 - cut, Ending.CUT: cut}))
+    assert len(problems(seen, require_resume=require_resume)) == count
 
 
-ERROR = data_event({"error": {"message": "lost"}})
-
-
-@pytest.mark.parametrize(
-    ("status", "body", "clean_end", "ending"),
-    [
-        (200, tokens(0, 1) + tokens(1, 2) + DONE, True, Ending.WHOLE),
-        (200, tokens(0, 1), True, Ending.TRUNCATED),
-        (200, tokens(0, 1) + DONE, True, Ending.TRUNCATED),
-        (200, tokens(0, 1) + tokens(0, 2) + DONE, True, Ending.TRUNCATED),
-        (200, tokens(0, 1) + ERROR, True, Ending.CUT),
-        (200, tokens(0, 1), False, Ending.CUT),
-        (200, b"", False, Ending.FAILED),
-        (200, ERROR, True, Ending.FAILED),
-        (502, b"{}", True, Ending.FAILED),
-    ],
-)
-async def test_the_client_tells_how_a_reply_ended(aiohttp_server, status, body, clean_end, ending):
-    async def answer(request):
-        await request.read()
-        response = web.StreamResponse(status=status, headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        await response.write(body)
-        if not clean_end:
-            request.transport.close()
-        return response
-
-    app = web.Application()
-    app.router.add_post("/v1/chat/completions", answer)
-    server = await aiohttp_server(app)
-    async with new_session(30) as session:
-        assert (await chat(session, f"http://127.0.0.1:{server.port}", b"{}", 2)).ending is ending
+def test_only_streams_of_one_choice_that_the_client_kept_count_as_resumable():
+    seen = Observations()
+    for options, ending in [
+        ({}, Ending.WHOLE),
+        ({}, Ending.CUT),
+        ({}, Ending.DROPPED),
+        ({"choices": 2}, Ending.CUT),
+        ({"stream": False}, Ending.WHOLE),
+    ]:
+        seen.record(build_chat([("user", "Hello")], 2, **options), Outcome(ending))
+    assert seen.whole_share == 0.5

@@ -29,7 +29,7 @@ def test_a_trace_keeps_its_times_lengths_and_shared_blocks(tmp_path, name, pack)
     ]
     (tmp_path / name).write_bytes(pack("\n\n".join(map(json.dumps, records)).encode()))
     calls = read_trace(tmp_path / name, Scale(seconds=10, load=2)).calls
-    first, second = (json.loads(call.body())["messages"][0]["content"] for call in calls)
+    first, second = (json.loads(call.chat().body)["messages"][0]["content"] for call in calls)
     assert [(call.at, call.max_tokens) for call in calls] == [(0, 7), (1.5, 1)]
     assert (len(first), len(second)) == (2400, 4096)
     assert first[:2048] == second[:2048] and first[2048:2060] != second[2048:2060]

@@ -180,3 +180,29 @@ async def test_the_command_asks_for_its_key_and_aborts_streams_on_sigterm():
         if process.returncode is None:
             process.kill()
             await process.wait()
+
+
+async def test_metrics_show_offload_hits_and_preemptions_and_only_the_gpus_size(start_sim):
+    sim = await start_sim(kv_tokens=320, offload_tokens=10_000)
+    for letter in "aba":
+        reply = await sim.post("/v1/completions", prompt=letter * 4 * 305, max_tokens=1)
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 304
+    assert await metric(sim.http, "external_prefix_cache_queries_total") == 3 * 305
+    assert await metric(sim.http, "external_prefix_cache_hits_total") == 304
+    assert await metric(sim.http, "prefix_cache_hits_total") == 0
+    assert 'kv_cache_size_tokens="320"' in await (await sim.http.get("/metrics")).text()
+
+    await sim.http.post("/sleep")
+    body = {"max_tokens": 200, "stream": True}
+    replies = [await sim.http.post("/v1/completions", json={**body, "prompt": letter}) for letter in "cd"]
+    await sim.http.post("/wake_up")
+    await asyncio.gather(*(reply.read() for reply in replies))
+    assert await metric(sim.http, "num_preemptions_total") == 1
+
+
+async def test_a_background_response_that_is_replaced_stops_running(sim):
+    for _ in range(3):
+        await sim.post(
+            "/v1/responses", input="Hi", request_id="same", background=True, max_output_tokens=40_000
+        )
+    assert (await (await sim.http.get("/load")).json())["server_load"] == 1

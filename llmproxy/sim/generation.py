@@ -1,0 +1,79 @@
+"""One request's passage through the engine, as its handler awaits it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from llmproxy.sim.errors import EngineDeadError
+from llmproxy.sim.sequence import Ending, Sequence
+from llmproxy.sim.tokens import TOKEN_BYTES
+
+
+class Delta(NamedTuple):
+    """What one event carries."""
+
+    text: str
+    tokens_so_far: int
+    # Only the last delta has a finish reason.
+    finish_reason: str | None
+
+
+class Generation:
+    def __init__(self, model: str, sequence: Sequence, *, ends_naturally: bool) -> None:
+        self.model = model
+        self.sequence = sequence
+        self._ends_naturally = ends_naturally
+        self._progress = asyncio.Event()
+        sequence.notify = self._progress.set
+
+    @property
+    def text(self) -> str:
+        return self._text(0, self.sequence.output_tokens)
+
+    @property
+    def finish_reason(self) -> str:
+        if self.sequence.ending is not Ending.COMPLETED:
+            return "abort"
+        return "stop" if self._ends_naturally else "length"
+
+    @property
+    def aborted_before_first_token(self) -> bool:
+        return self.sequence.ending is Ending.ABORTED and not self.sequence.output_tokens
+
+    async def deltas(self, tokens_per_event: int) -> AsyncIterator[Delta]:
+        """Raises `EngineDeadError` if the engine dies.
+
+        As in vLLM, an abort ends the reply with an empty delta, or with none if no token came before it.
+        """
+        sequence = self.sequence
+        sent = 0
+        while sent < sequence.output_tokens or not sequence.finished:
+            if sent == sequence.output_tokens:
+                await self._until_progress()
+                continue
+            start = sent
+            sent = min(sent + tokens_per_event, sequence.output_tokens) if sent else 1
+            is_last = sent == sequence.max_tokens
+            yield Delta(self._text(start, sent), sent, self.finish_reason if is_last else None)
+            if is_last:
+                return
+        self._check_engine()
+        if not self.aborted_before_first_token:
+            yield Delta("", sent, self.finish_reason)
+
+    async def wait(self) -> None:
+        """Raises `EngineDeadError` if the engine dies."""
+        while not self.sequence.finished:
+            await self._until_progress()
+        self._check_engine()
+
+    async def _until_progress(self) -> None:
+        self._progress.clear()
+        await self._progress.wait()
+
+    def _check_engine(self) -> None:
+        if self.sequence.ending is Ending.KILLED:
+            raise EngineDeadError
+
+    def _text(self, start: int, end: int) -> str:
+        return self.sequence.reply[start * TOKEN_BYTES : end * TOKEN_BYTES].decode()

@@ -1,0 +1,36 @@
+"""The tokenizer's routes."""
+
+from aiohttp import web
+
+from llmproxy.sim.bodies import json_reply, read_body
+from llmproxy.sim.model import Model
+from llmproxy.sim.prompts import plain_prompts, special_tokens
+from llmproxy.sim.template import chat_prompt
+from llmproxy.sim.tokens import readable, token_ids
+
+
+class Tokenization:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post("/tokenize", self._tokenize), web.post("/detokenize", self._detokenize)]
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        body = await read_body(request)
+        self._model.resolve(body)
+        settings = self._model.settings
+        if "messages" in body:
+            # vLLM ignores these two fields here, although they change the prompt of a chat completion.
+            prompt = chat_prompt({**body, "reasoning_effort": None, "documents": None})
+        else:
+            prompt = b"".join(plain_prompts(body, "prompt", special_tokens(body, settings)))
+        ids = token_ids(prompt)
+        return json_reply(
+            {"count": len(ids), "max_model_len": settings.context_tokens, "tokens": ids, "token_strs": None}
+        )
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        body = await read_body(request)
+        self._model.resolve(body)
+        return json_reply({"prompt": readable(b"".join(plain_prompts(body, "tokens")))})
