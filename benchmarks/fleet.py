@@ -2,31 +2,42 @@
 
 import asyncio
 import gc
+import json
 import sys
+from dataclasses import asdict, dataclass
 
 import uvloop
 
 from benchmarks.processes import HOST, Testbed, url_of
 from llmproxy.sim.server import SimServer, SimSettings
 
+# Large blocks and events keep the CPU low enough for several fleets to run side by side.
+_BLOCK_SIZE = 64
+_TOKENS_PER_EVENT = 32
 
-async def start_fleet(testbed: Testbed, speeds: list[float]) -> list[str]:
-    ports = [testbed.port() for _ in speeds]
-    servers = (f"{port}:{speed}" for port, speed in zip(ports, speeds, strict=True))
-    await testbed.start("the fleet", sys.executable, "-m", "benchmarks.fleet", *servers).until_listening(
-        ports[-1]
-    )
+
+@dataclass(frozen=True)
+class ServerSpec:
+    speed: float = SimSettings.speed
+    kv_tokens: int = SimSettings.kv_tokens
+    offload_tokens: int = SimSettings.offload_tokens
+
+
+async def start_fleet(testbed: Testbed, servers: list[ServerSpec]) -> list[str]:
+    ports = [testbed.port() for _ in servers]
+    plan = json.dumps({port: asdict(server) for port, server in zip(ports, servers, strict=True)})
+    program = testbed.start("the fleet", sys.executable, "-m", "benchmarks.fleet", plan)
+    await program.until_listening(ports[-1])
     return [url_of(port) for port in ports]
 
 
-async def _serve(servers: list[str]) -> None:
-    for port, speed in (server.split(":") for server in servers):
-        await SimServer(SimSettings(speed=float(speed), block_size=64, tokens_per_event=32)).start(
-            HOST, int(port)
-        )
+async def _serve(plan: str) -> None:
+    for port, spec in json.loads(plan).items():
+        settings = SimSettings(**spec, block_size=_BLOCK_SIZE, tokens_per_event=_TOKENS_PER_EVENT)
+        await SimServer(settings).start(HOST, int(port))
     gc.freeze()
     await asyncio.Event().wait()
 
 
 if __name__ == "__main__":
-    uvloop.run(_serve(sys.argv[1:]))
+    uvloop.run(_serve(sys.argv[1]))

@@ -88,6 +88,7 @@ class Testbed(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._scratch = self.enter_context(tempfile.TemporaryDirectory(prefix="llmproxy-benchmark-"))
+        self.programs: list[Program] = []
 
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch))
@@ -113,6 +114,7 @@ class Testbed(ExitStack):
                 start_new_session=True,
             )
         program = Program(name, process, log)
+        self.programs.append(program)
         self.callback(program.kill)
         return program
 

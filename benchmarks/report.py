@@ -1,5 +1,6 @@
 """Turns outcomes into figures, tables and a plot."""
 
+import importlib.util
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.client import Ending, Outcome
+from benchmarks.processes import BenchmarkError
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,13 @@ class Score:
 
 
 def percentile(values: Sequence[float], share: float) -> float:
-    return sorted(values)[math.ceil(share * len(values)) - 1]
+    return sorted(values)[math.ceil(share * len(values)) - 1] if values else math.nan
+
+
+def jain_fairness(amounts: Sequence[float]) -> float:
+    """Gives 1 when all got the same, and 1/n when one of n got everything."""
+    squares = sum(amount**2 for amount in amounts)
+    return sum(amounts) ** 2 / (len(amounts) * squares) if squares else math.nan
 
 
 def score(router: str, warm_up: list[Outcome], measured: list[Outcome]) -> Score:
@@ -64,6 +72,11 @@ def score_table(scores: list[Score]) -> str:
         times = (f"{value:.3f}" for value in (each.mean_ttft, each.p50_ttft, each.p99_ttft, each.mean_total))
         rows.append([each.router, *times, f"{each.hit_rate:.0%}", each.failures])
     return table(head, rows)
+
+
+def require_matplotlib() -> None:
+    if not importlib.util.find_spec("matplotlib"):
+        raise BenchmarkError("the plot needs matplotlib: pip install -r benchmarks/requirements.txt")
 
 
 def plot(results: dict[str, list[Score]], path: Path) -> None:

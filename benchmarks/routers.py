@@ -2,24 +2,34 @@
 
 import argparse
 import re
+import shlex
 import shutil
 import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import yaml
 
 from benchmarks.chats import build_chat
+from benchmarks.client import bearer
 from benchmarks.processes import HOST, BenchmarkError, Program, Testbed, find_program, url_of
 
 PRESETS = ("balanced", "gateway", "least-requests", "round-robin")
 PEERS = ("smg", "vllm-router", "nginx")
 ROUTER_HELP = (
     f"an llmproxy preset ({', '.join(PRESETS)}), a YAML file with a pool's `scheduler`, or a peer "
-    f"({', '.join(PEERS)})"
+    f"({', '.join(PEERS)}). Flags may follow within the same quotes, as in 'balanced --no-hold'"
 )
+ROUTER_SYNTAX = "NAME[@N][+state]"
+REPLICATED_ROUTER_HELP = (
+    f"{ROUTER_HELP}. @N spreads requests at random over N replicas, and +state gives them one Valkey"
+)
+
+# This is the content of an llmproxy config file.
+Config = dict[str, Any]
 
 _NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
@@ -45,6 +55,7 @@ class Router:
     name: str
     replicas: int = 1
     shared_state: bool = False
+    flags: tuple[str, ...] = ()
 
     @property
     def is_peer(self) -> bool:
@@ -53,8 +64,9 @@ class Router:
     @property
     def label(self) -> str:
         title = self.name if self.is_peer else f"llmproxy {Path(self.name).stem}"
+        title = " ".join([title.replace("nginx", "nginx least_conn"), *self.flags])
         replicas = f", {self.replicas} replicas" if self.replicas > 1 else ""
-        return title.replace("nginx", "nginx least_conn") + replicas + ", shared state" * self.shared_state
+        return title + replicas + ", shared state" * self.shared_state
 
 
 @dataclass(frozen=True)
@@ -64,11 +76,11 @@ class Replica:
 
 
 def parse_router(text: str) -> Router:
-    """Reads NAME[@REPLICAS][+state]."""
-    match = re.fullmatch(r"(.+?)(?:@([1-9]\d?))?(\+state)?", text)
+    """Reads NAME[@REPLICAS][+state][ --FLAG ...]."""
+    match = re.fullmatch(r"(.+?)(?:@([1-9]\d?))?(\+state)?( +--.*)?", text)
     if not match or not (match[1] in PRESETS + PEERS or Path(match[1]).is_file()):
         raise argparse.ArgumentTypeError(f"{text!r} is not {ROUTER_HELP}")
-    router = Router(match[1], int(match[2] or 1), bool(match[3]))
+    router = Router(match[1], int(match[2] or 1), bool(match[3]), tuple(shlex.split(match[4] or "")))
     if router.is_peer and router.shared_state:
         raise argparse.ArgumentTypeError("+state is for llmproxy only")
     return router
@@ -84,24 +96,56 @@ def installed_peers() -> list[Router]:
     return [Router(name) for name in PEERS if shutil.which(name)]
 
 
+def read_config(path: Path) -> Config:
+    """The benchmark gives the pool `default` its scheduler and its endpoints, and there can be no other."""
+    config = _read_yaml(path)
+    pools = config.get("pools", {}) if isinstance(config, dict) else None
+    if (
+        not isinstance(pools, dict)
+        or set(pools) - {"default"}
+        or not isinstance(pools.get("default", {}), dict)
+    ):
+        raise BenchmarkError(f"{path} must be an llmproxy config with no pool but `default`")
+    return dict(config)
+
+
+def keys_of(config: Config) -> dict[str, str]:
+    """Gives the API keys that a config has in the clear, by name."""
+    try:
+        return {entry["name"]: entry["key"] for entry in config["auth"]["keys"] if "key" in entry}
+    except (KeyError, TypeError):
+        return {}
+
+
 async def start_router(
-    testbed: Testbed, router: Router, endpoints: list[str], cores: list[int] | None = None
+    testbed: Testbed,
+    router: Router,
+    endpoints: list[str],
+    cores: list[int] | None = None,
+    config: Config | None = None,
 ) -> list[Replica]:
-    """Returns once every replica has served a completion."""
+    """Returns once every replica has served a completion. Peers do without `config`."""
+    config = config or {}
     state = ["--state", await _start_store(testbed)] if router.shared_state else []
     replicas = []
     for _ in range(router.replicas):
         port = testbed.port()
-        command = _command(testbed, router, port, endpoints)
-        replicas.append(Replica(url_of(port), testbed.start(router.label, *command, *state, cores=cores)))
+        if router.is_peer:
+            command = _peer_command(testbed, router.name, port, endpoints)
+        else:
+            command = _llmproxy_command(testbed, router.name, port, endpoints, config)
+        program = testbed.start(router.label, *command, *state, *router.flags, cores=cores)
+        replicas.append(Replica(url_of(port), program))
+    key = next(iter(keys_of(config).values()), None)
     for replica in replicas:
-        await replica.program.until(partial(_completes, replica.url))
+        await replica.program.until(partial(_completes, replica.url, key))
     return replicas
 
 
-async def _completes(url: str) -> bool:
+async def _completes(url: str, key: str | None) -> bool:
     body = build_chat([("user", "Ready?")], max_tokens=1, stream=False).body
-    headers, timeout = {"Content-Type": "application/json"}, aiohttp.ClientTimeout(5)
+    headers = {"Content-Type": "application/json", **bearer(key)}
+    timeout = aiohttp.ClientTimeout(5)
     async with aiohttp.request(
         "POST", f"{url}/v1/chat/completions", data=body, headers=headers, timeout=timeout
     ) as reply:
@@ -109,45 +153,47 @@ async def _completes(url: str) -> bool:
 
 
 async def _start_store(testbed: Testbed) -> str:
-    port, server = testbed.port(), find_program("valkey-server", "redis-server")
+    port = testbed.port()
+    server = find_program("valkey-server", "redis-server")
     await testbed.start(server, server, "--bind", HOST, "--port", port, "--save", "").until_listening(port)
     return f"redis://{HOST}:{port}"
 
 
-def _command(testbed: Testbed, router: Router, port: int, endpoints: list[str]) -> list[object]:
-    listen = ["--host", HOST, "--port", port]
-    if not router.is_peer:
-        return [
-            sys.executable,
-            "-m",
-            "llmproxy",
-            "serve",
-            *listen,
-            *_pool_flags(testbed, router.name, endpoints),
-        ]
-    program = find_program(router.name)
-    if router.name == "nginx":
+def _peer_command(testbed: Testbed, name: str, port: int, endpoints: list[str]) -> list[object]:
+    program = find_program(name)
+    if name == "nginx":
         folder = testbed.folder()
         servers = " ".join(f"server {url.removeprefix('http://')};" for url in endpoints)
         (folder / "nginx.conf").write_text(_NGINX.format(host=HOST, port=port, servers=servers))
         return [program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
-    flags = [*listen, "--policy", "cache_aware", "--log-level", "error", "--worker-urls", *endpoints]
+    flags = ["--host", HOST, "--port", port, "--policy", "cache_aware", "--log-level", "error"]
+    flags += ["--worker-urls", *endpoints]
     flags += ["--prometheus-host", HOST, "--prometheus-port", testbed.port()]
-    if router.name == "smg":
+    if name == "smg":
         return [program, "launch", *flags, "--backend", "vllm", "--disable-tokenizer-autoload"]
     return [program, *flags, "--worker-startup-check-interval", 1]
 
 
-def _pool_flags(testbed: Testbed, scheduler: str, endpoints: list[str]) -> list[object]:
-    if scheduler in PRESETS:
-        return ["--scheduler", scheduler, *(f"--backend={url}" for url in endpoints)]
+def _llmproxy_command(
+    testbed: Testbed, scheduler: str, port: int, endpoints: list[str], config: Config
+) -> list[object]:
+    serve = [sys.executable, "-m", "llmproxy", "serve", "--host", HOST, "--port", port]
+    if scheduler in PRESETS and not config:
+        return [*serve, "--scheduler", scheduler, *(f"--backend={url}" for url in endpoints)]
+    spec = scheduler if scheduler in PRESETS else _read_yaml(Path(scheduler))
+    pool = {
+        **config.get("pools", {}).get("default", {}),
+        # A file holds the scheduler itself, or a pool's keys with `scheduler` among them.
+        **(spec if isinstance(spec, dict) and "scheduler" in spec else {"scheduler": spec}),
+        "discovery": [{"type": "static", "endpoints": endpoints}],
+    }
+    path = testbed.folder() / "llmproxy.yaml"
+    path.write_text(yaml.safe_dump({**config, "pools": {"default": pool}}))
+    return [*serve, "--config", path]
+
+
+def _read_yaml(path: Path) -> Any:
     try:
-        spec = yaml.safe_load(Path(scheduler).read_bytes())
+        return yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:
-        raise BenchmarkError(f"cannot read {scheduler}: {error}") from None
-    # The file holds the scheduler itself, or a pool's keys with `scheduler` among them.
-    pool = spec if isinstance(spec, dict) and "scheduler" in spec else {"scheduler": spec}
-    pool["discovery"] = [{"type": "static", "endpoints": endpoints}]
-    config = testbed.folder() / "llmproxy.yaml"
-    config.write_text(yaml.safe_dump({"pools": {"default": pool}}))
-    return ["--config", config]
+        raise BenchmarkError(f"cannot read {path}: {error}") from None

@@ -55,7 +55,7 @@ def _dialogue(
 def _chat(rng: TrafficRandom, scale: Scale, capacity: float) -> Iterator[Call]:
     """Conversations that each open with a document of their own."""
     system = ("system", rng.text(200))
-    for at in rng.arrivals(0.45 * capacity, scale.seconds):
+    for at in rng.arrivals(0.9 * capacity, scale.seconds):
         yield from _dialogue(rng, at, (system, rng.message("user", 5000)), question=300, answer=120, pause=2)
 
 
@@ -63,7 +63,7 @@ def _agents(rng: TrafficRandom, scale: Scale, capacity: float) -> Iterator[Call]
     """Tool loops under long system prompts, some popular, and more of them than one server can cache."""
     systems = [("system", rng.text(rng.randint(8000, 16_000))) for _ in range(5 * scale.servers)]
     popularity = [rank**-0.8 for rank in range(1, len(systems) + 1)]
-    for at in rng.arrivals(0.5 * capacity, scale.seconds):
+    for at in rng.arrivals(capacity, scale.seconds):
         opening = (rng.choices(systems, popularity)[0], rng.message("user", 400))
         yield from _dialogue(rng, at, opening, question=700, answer=60, pause=0.5)
 
@@ -71,7 +71,7 @@ def _agents(rng: TrafficRandom, scale: Scale, capacity: float) -> Iterator[Call]
 def _hot_prefix(rng: TrafficRandom, scale: Scale, capacity: float) -> Iterator[Call]:
     """Four requests in five share one prefix, and are far more than one server can take."""
     hot = ("system", rng.text(8000))
-    for at in rng.arrivals(4.2 * capacity, scale.seconds):
+    for at in rng.arrivals(8.4 * capacity, scale.seconds):
         system = hot if rng.random() < 0.8 else rng.message("system", 3000)
         yield Call(at, (system, rng.message("user", 1200)), rng.size(100))
 
@@ -82,7 +82,7 @@ def _bursty(rng: TrafficRandom, scale: Scale, capacity: float) -> Iterator[Call]
     for server in range(max(1, scale.servers // 4)):
         start = rng.uniform(0, 8)
         while start < scale.seconds:
-            for at in rng.arrivals(8 * scale.load, start + 2.5, start):
+            for at in rng.arrivals(16 * scale.load, start + 2.5, start):
                 yield Call(at, (rng.message("user", 3000),), rng.size(200), server)
             start += rng.uniform(8, 16)
 

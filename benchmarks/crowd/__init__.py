@@ -1,0 +1,1 @@
+"""Measures throughput and fairness under agents whose histories outgrow the fleet's caches."""

@@ -1,0 +1,75 @@
+"""Routers side by side, each in front of a simulated fleet of its own."""
+
+import asyncio
+import gc
+import random
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from benchmarks.chats import Chat
+from benchmarks.client import Ending, Outcome, bearer, send_chat
+from benchmarks.fleet import ServerSpec, start_fleet
+from benchmarks.processes import Testbed, progress
+from benchmarks.routers import Config, Replica, Router, start_router
+
+# Some peers serve their first completion before they have registered every server.
+_SETTLE_SECONDS = 2
+_MAX_DETAILS = 100
+_NEVER = 2**30
+
+
+@dataclass
+class Lane:
+    router: Router
+    replicas: list[Replica]
+    endpoints: list[str]
+    # Every lane has the same seed, so that routers with as many replicas get the same spread.
+    spread: random.Random
+    failures: Counter[str] = field(default_factory=Counter)
+
+    async def send(
+        self,
+        session: aiohttp.ClientSession,
+        chat: Chat,
+        key: str | None = None,
+        on_tokens: Callable[[int], None] | None = None,
+    ) -> Outcome:
+        url = self.spread.choice(self.replicas).url
+        outcome = await send_chat(session, url, chat, bearer(key), on_tokens)
+        if outcome.ending is not Ending.WHOLE:
+            has_room = outcome.detail in self.failures or len(self.failures) < _MAX_DETAILS
+            self.failures[outcome.detail if has_room else "other reasons"] += 1
+        return outcome
+
+    def show_failures(self) -> None:
+        for detail, count in self.failures.most_common(3):
+            progress(f"  {self.router.label}: {count} failed: {detail}")
+
+
+async def start_lanes(
+    testbed: Testbed,
+    routers: list[Router],
+    servers: list[ServerSpec],
+    seed: int,
+    config: Config | None = None,
+) -> list[Lane]:
+    progress(f"  starting {'; '.join(router.label for router in routers)}")
+    lanes = []
+    for router in routers:
+        endpoints = await start_fleet(testbed, servers)
+        replicas = await start_router(testbed, router, endpoints, config=config)
+        lanes.append(Lane(router, replicas, endpoints, random.Random(seed)))
+    await asyncio.sleep(_SETTLE_SECONDS)
+    _postpone_full_collections(testbed)
+    return lanes
+
+
+def _postpone_full_collections(testbed: Testbed) -> None:
+    """With thousands of requests open, one takes half a second, which would count as the routers' latency."""
+    gc.collect()
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    testbed.callback(gc.set_threshold, young, middle, old)
