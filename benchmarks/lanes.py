@@ -18,7 +18,6 @@ from benchmarks.routers import Config, Replica, Router, start_router
 # Some peers serve their first completion before they have registered every server.
 _SETTLE_SECONDS = 2
 _MAX_DETAILS = 100
-_NEVER = 2**30
 
 
 @dataclass
@@ -63,13 +62,8 @@ async def start_lanes(
         replicas = await start_router(testbed, router, endpoints, config=config)
         lanes.append(Lane(router, replicas, endpoints, random.Random(seed)))
     await asyncio.sleep(_SETTLE_SECONDS)
-    _postpone_full_collections(testbed)
-    return lanes
-
-
-def _postpone_full_collections(testbed: Testbed) -> None:
-    """With thousands of requests open, one takes half a second, which would count as the routers' latency."""
+    # With thousands of requests open, a collection takes long enough to count as the routers' latency.
     gc.collect()
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, _NEVER)
-    testbed.callback(gc.set_threshold, young, middle, old)
+    gc.disable()
+    testbed.callback(gc.enable)
+    return lanes
