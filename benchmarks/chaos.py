@@ -123,10 +123,10 @@ class _Run:
         while time.monotonic() < self._ends:
             chat = _random_chat(rng, system)
             # The square makes many drops come before the first token.
-            patience = 5 * rng.random() ** 2 if rng.random() < _DROPPED_SHARE else None
+            drop_after = 5 * rng.random() ** 2 if rng.random() < _DROPPED_SHARE else None
             try:
                 outcome = await asyncio.wait_for(
-                    send_chat(session, self._router.url, chat, headers), patience
+                    send_chat(session, self._router.url, chat, headers), drop_after
                 )
             except TimeoutError:
                 outcome = Outcome(Ending.DROPPED)

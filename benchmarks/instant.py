@@ -92,7 +92,8 @@ class _BackEnd:
 
 class _Connection(asyncio.Protocol):
     def __init__(self, back_end: _BackEnd) -> None:
-        self._back_end, self._served = back_end, back_end.served
+        self._back_end = back_end
+        self._served = back_end.served
         self._parser = httptools.HttpRequestParser(self)
         self._path = b""
         self._body: list[bytes] = []
@@ -111,8 +112,10 @@ class _Connection(asyncio.Protocol):
         self._body.append(body)
 
     def on_message_complete(self) -> None:
-        path, body = self._path, b"".join(self._body)
-        self._path, self._body = b"", []
+        path = self._path
+        body = b"".join(self._body)
+        self._path = b""
+        self._body = []
         if path == b"/served":
             self._transport.write(_reply(orjson.dumps(self._served)))
         elif path.startswith(b"/flood/"):

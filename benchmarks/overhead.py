@@ -75,9 +75,11 @@ async def _measure(router: Router, case: _Case, seconds: float) -> float:
         [replica] = await start_router(testbed, router, endpoints, cores=[own])
         load = _start_load(testbed, replica.url, case, _WARM_UP_SECONDS + seconds + 0.5, others)
         await asyncio.sleep(_WARM_UP_SECONDS)
-        count_before, cpu_before = await _served(endpoints[0], case), replica.program.cpu_seconds()
+        count_before = await _served(endpoints[0], case)
+        cpu_before = replica.program.cpu_seconds()
         await asyncio.sleep(seconds)
-        count, cpu = await _served(endpoints[0], case), replica.program.cpu_seconds()
+        count = await _served(endpoints[0], case)
+        cpu = replica.program.cpu_seconds()
         if await asyncio.to_thread(load.process.wait):
             raise load.failure("failed")
         summary = json.loads(load.log.read_text().splitlines()[-1])

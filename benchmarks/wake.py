@@ -37,7 +37,7 @@ from llmproxy.sim.settings import SimSettings
 _TARGET_MS = 250
 
 
-class Sign(Enum):
+class ReadySignal(Enum):
     """How the endpoint shows that it has turned ready."""
 
     PORT = "its port opens"
@@ -49,23 +49,24 @@ class Sign(Enum):
 class _Endpoint:
     """Goes down when told to, but comes up only when the benchmark says so."""
 
-    def __init__(self, sign: Sign, port: int, hook_port: int) -> None:
-        self.sign, self.port, self.hook_port = sign, port, hook_port
+    def __init__(self, sign: ReadySignal, port: int, hook_port: int) -> None:
+        self.sign = sign
+        self.port = port
+        self.hook_port = hook_port
         self.arrivals: list[float] = []
         self._ready = asyncio.Event()
-        self._server, self._hooks = (
-            web.ServerRunner(web.Server(self._handle, access_log=None), shutdown_timeout=0.1)
-            for _ in range(2)
-        )
+        self._server = self._new_runner()
+        self._hooks = self._new_runner()
 
     async def start(self) -> None:
         await self._listen(self._hooks, self.hook_port)
-        if self.sign is not Sign.PORT:
+        if self.sign is not ReadySignal.PORT:
             await self._listen(self._server, self.port)
 
     async def turn_ready(self) -> float:
-        self.arrivals, now = [], time.monotonic()
-        if self.sign is Sign.PORT:
+        self.arrivals = []
+        now = time.monotonic()
+        if self.sign is ReadySignal.PORT:
             await self._listen(self._server, self.port)
         self._ready.set()
         return now
@@ -73,6 +74,9 @@ class _Endpoint:
     async def close(self) -> None:
         await self._hooks.cleanup()
         await self._server.cleanup()
+
+    def _new_runner(self) -> web.ServerRunner:
+        return web.ServerRunner(web.Server(self._handle, access_log=None), shutdown_timeout=0.1)
 
     async def _listen(self, runner: web.ServerRunner, port: int) -> None:
         await runner.setup()
@@ -85,13 +89,13 @@ class _Endpoint:
                 self.arrivals.append(time.monotonic())
                 return web.json_response({}, status=200 if ready else 500)
             case "/health":
-                return web.Response(status=503 if self.sign is Sign.HEALTH and not ready else 200)
+                return web.Response(status=503 if self.sign is ReadySignal.HEALTH and not ready else 200)
             case "/v1/models":
                 return web.json_response({"data": [{"id": SimSettings.model}]})
             case "/is_sleeping":
                 return web.json_response({"is_sleeping": not ready})
             case "/metrics":
-                awake = int(ready or self.sign is not Sign.GAUGE)
+                awake = int(ready or self.sign is not ReadySignal.GAUGE)
                 names = ("num_requests_waiting", "num_requests_running", "kv_cache_usage_perc")
                 page = "".join(f"vllm:{name} 0\n" for name in names)
                 return web.Response(text=f'{page}vllm:engine_sleep_state{{sleep_state="awake"}} {awake}\n')
@@ -99,7 +103,7 @@ class _Endpoint:
                 await self._ready.wait()
             case "/down" | "/sleep":
                 self._ready.clear()
-                if self.sign is Sign.PORT:
+                if self.sign is ReadySignal.PORT:
                     await self._server.cleanup()
         return web.Response()
 
@@ -107,7 +111,7 @@ class _Endpoint:
 def _start_proxy(testbed: Testbed, endpoint: _Endpoint, port: int) -> Program:
     hooks = url_of(endpoint.hook_port)
     webhook = {"type": "webhook", "up": f"{hooks}/up", "down": f"{hooks}/down"}
-    activator = "vllm-sleep" if endpoint.sign is Sign.ROUTE else webhook
+    activator = "vllm-sleep" if endpoint.sign is ReadySignal.ROUTE else webhook
     pool = {
         "discovery": [{"type": "static", "endpoints": [url_of(endpoint.port)]}],
         "pre_schedule": {"type": "scale-from-zero", "idle": "100ms", "activator": activator},
@@ -137,17 +141,19 @@ async def _round(
     await proxy.until(lambda: shows('phase="asleep"'))
     asked = asyncio.gather(*(ask() for _ in range(waiters)))
     await proxy.until(lambda: shows(f'llmproxy_queued_requests{{pool="default"}} {waiters}.0'))
-    await asyncio.sleep(delay)  # so that the moment falls anywhere between two probes
+    # The delay makes the moment fall anywhere between two probes.
+    await asyncio.sleep(delay)
     ready_at = await endpoint.turn_ready()
     if set(statuses := await asked) != {200}:
         raise proxy.failure(f"answered with {sorted(set(statuses))}")
     return (min(endpoint.arrivals) - ready_at) * 1000, (max(endpoint.arrivals) - ready_at) * 1000
 
 
-async def _measure(sign: Sign, args: argparse.Namespace) -> list[tuple[float, float]]:
+async def _measure(sign: ReadySignal, args: argparse.Namespace) -> list[tuple[float, float]]:
     rng = random.Random(args.seed)
     with Testbed() as testbed:
-        endpoint, port = _Endpoint(sign, testbed.port(), testbed.port()), testbed.port()
+        endpoint = _Endpoint(sign, testbed.port(), testbed.port())
+        port = testbed.port()
         await endpoint.start()
         try:
             proxy = _start_proxy(testbed, endpoint, port)
@@ -163,8 +169,9 @@ async def _measure(sign: Sign, args: argparse.Namespace) -> list[tuple[float, fl
 
 
 async def main(args: argparse.Namespace) -> int:
-    rows, worst = [], 0.0
-    for sign in Sign:
+    rows = []
+    worst = 0.0
+    for sign in ReadySignal:
         progress(f"Waking an endpoint {args.rounds} times: {sign.value}")
         first, last = zip(*await _measure(sign, args), strict=True)
         rows.append(

@@ -32,19 +32,22 @@ from llmproxy.telemetry.records import RequestRecord
 _PROMPT_BYTES = 100_000
 _IN_FLIGHT = 2 * LARGE_FLEET
 _TARGET_MS = 1.5
-_CHAT, _JSON = Route("/v1/chat/completions", Api.CHAT), "application/json"
+_CHAT = Route("/v1/chat/completions", Api.CHAT)
+_JSON = "application/json"
 
 
 async def measure(rig: Rig, seconds: float) -> list[Figure]:
-    return await rig.run_apart(__name__, seconds / 2, *await rig.back_end(LARGE_FLEET))
+    return await rig.run_in_subprocess(__name__, seconds / 2, *await rig.back_end(LARGE_FLEET))
 
 
 def _fill(pool: Pool, bodies: Iterator[bytes]) -> None:
     """Every index gets the system prompt, so none of them can be passed over at its first block."""
     for endpoint in pool.endpoints:
-        capacity, before = pool.cache_size(endpoint), -1
+        capacity = pool.cache_size(endpoint)
+        before = -1
         while endpoint.prefixes.size > before:
-            before, prompt = endpoint.prefixes.size, read_body(next(bodies), _JSON, _CHAT).prompt
+            before = endpoint.prefixes.size
+            prompt = read_body(next(bodies), _JSON, _CHAT).prompt
             endpoint.prefixes.touch(blocks_for_model(prompt, SimSettings.model), capacity)
 
 
@@ -58,10 +61,13 @@ async def _decide(resolver: Resolver, body: bytes) -> tuple[RequestRecord, Lease
 
 
 async def _time_decisions(resolver: Resolver, bodies: Iterator[bytes], seconds: float) -> list[Figure]:
-    whole, without_parse, running = [], [], deque[Lease]()
+    whole = []
+    without_parse = []
+    running = deque[Lease]()
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        body, started = next(bodies), time.thread_time()
+        body = next(bodies)
+        started = time.thread_time()
         record, lease = await _decide(resolver, body)
         decided = time.thread_time()
         orjson.loads(body)
@@ -83,7 +89,8 @@ async def _time_decisions(resolver: Resolver, bodies: Iterator[bytes], seconds: 
 async def _main(seconds: float, endpoints: list[str]) -> list[Figure]:
     plan = load_plan(ConfigSource(overrides=Overrides(backend=endpoints, host=HOST, port="0")))
     tune_collector()
-    proxy, bodies = Proxy(plan, Logs(sys.stderr)), chat_bodies(_PROMPT_BYTES)
+    proxy = Proxy(plan, Logs(sys.stderr))
+    bodies = chat_bodies(_PROMPT_BYTES)
     await proxy.start()
     try:
         await proxy.gateway.ready.wait()

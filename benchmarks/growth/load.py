@@ -34,8 +34,10 @@ class Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
         self.begun = asyncio.Event()
-        self.lines = 0  # in the bodies of all its replies
-        self.ending = b""  # the last bytes of the latest body
+        # This counts the lines in the bodies of all its replies.
+        self.lines = 0
+        # These are the last bytes of the latest body.
+        self.ending = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)

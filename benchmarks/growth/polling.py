@@ -13,9 +13,11 @@ async def measure(rig: Rig, seconds: float) -> list[Figure]:
     endpoints = await rig.back_end(LARGE_FLEET, "--metrics", _RECORDING)
     proxy = await rig.proxy(endpoints)
     await asyncio.sleep(_SETTLE_SECONDS)
-    before, cpu = await get_json(f"{endpoints[0]}/served"), CpuMeter(proxy.program)
+    before = await get_json(f"{endpoints[0]}/served")
+    cpu = CpuMeter(proxy.program)
     await asyncio.sleep(seconds)
-    after, share = await get_json(f"{endpoints[0]}/served"), cpu.percent()
+    after = await get_json(f"{endpoints[0]}/served")
+    share = cpu.percent()
     scrapes = after["scrapes"] - before["scrapes"]
     if not scrapes or "cannot read /metrics" in proxy.program.log.read_text():
         raise proxy.program.failure("did not read the metrics pages; a longer --duration may help")

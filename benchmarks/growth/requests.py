@@ -14,8 +14,9 @@ from benchmarks.processes import BenchmarkError
 from benchmarks.report import percentile
 
 _WARM_UP_SECONDS = 0.5
-_PATIENCE_SECONDS = 30
-_CONNECTIONS, _CONNECTIONS_FOR_LARGE = 32, 4
+_TIMEOUT_SECONDS = 30
+_CONNECTIONS = 32
+_CONNECTIONS_FOR_LARGE = 4
 _TURNS = 3
 
 
@@ -41,11 +42,14 @@ async def measure_prompt_size(rig: Rig, seconds: float) -> list[Figure]:
 
 async def measure_latency(rig: Rig, seconds: float) -> list[Figure]:
     endpoints = await rig.back_end(SMALL_FLEET)
-    proxy, bodies = await rig.proxy(endpoints), chat_bodies(1000)
+    proxy = await rig.proxy(endpoints)
+    bodies = chat_bodies(1000)
     await _closed_loop(proxy.url, bodies, _CONNECTIONS, _WARM_UP_SECONDS)
-    cpu, started = CpuMeter(proxy.program), time.monotonic()
+    cpu = CpuMeter(proxy.program)
+    started = time.monotonic()
     served = await _closed_loop(proxy.url, bodies, _CONNECTIONS, seconds / 2)
-    greatest, full_share = served / (time.monotonic() - started), cpu.percent()
+    greatest = served / (time.monotonic() - started)
+    full_share = cpu.percent()
     direct = await _open_loop(endpoints[0], bodies, greatest / 2, seconds)
     cpu = CpuMeter(proxy.program)
     proxied = await _open_loop(proxy.url, bodies, greatest / 2, seconds)
@@ -61,7 +65,8 @@ async def measure_latency(rig: Rig, seconds: float) -> list[Figure]:
 
 async def _closed_loop(url: str, bodies: Iterator[bytes], connections: int, seconds: float) -> int:
     """Sends as fast as the replies come, and gives their number."""
-    deadline, served = time.monotonic() + seconds, 0
+    deadline = time.monotonic() + seconds
+    served = 0
 
     async def keep_sending(connection: Connection) -> None:
         nonlocal served
@@ -76,7 +81,7 @@ async def _closed_loop(url: str, bodies: Iterator[bytes], connections: int, seco
 
 
 async def _open_loop(url: str, bodies: Iterator[bytes], rate: float, seconds: float) -> list[float]:
-    """Poisson arrivals that wait for no reply. Gives milliseconds from each sending to its reply's end.
+    """Sends at Poisson times, waiting for no reply. Gives milliseconds from each sending to its reply's end.
 
     The loop's timers tick once a millisecond, so the arrivals of one tick leave together.
     """
@@ -90,14 +95,18 @@ async def _open_loop(url: str, bodies: Iterator[bytes], rate: float, seconds: fl
         idle.append(connection)
 
     with ExitStack() as owner:
-        gc.disable()  # a pause of the client would count as latency
+        # A pause of the client would count as latency.
+        gc.disable()
         owner.callback(gc.enable)
         idle = deque([await connect(owner, url) for _ in range(_CONNECTIONS)])
-        gaps, due, sends = random.Random(0), time.perf_counter(), []
+        gaps = random.Random(0)
+        due = time.perf_counter()
+        sends = []
         for _ in range(max(int(rate * seconds), 1)):
             due += gaps.expovariate(rate)
             if (wait := due - time.perf_counter()) > 0:
-                await asyncio.sleep(max(wait, 0.001))  # a shorter sleep would spin on the back end's core
+                # A sleep under a millisecond would spin on the back end's core.
+                await asyncio.sleep(max(wait, 0.001))
             sends.append(asyncio.create_task(send()))
         # Gathering all of them would hold the loop while the last are being timed.
         await _finish([each for each in sends[-1000:] if not each.done()], 0)
@@ -107,6 +116,6 @@ async def _open_loop(url: str, bodies: Iterator[bytes], rate: float, seconds: fl
 
 async def _finish(work: Iterable[Awaitable[None]], seconds: float) -> None:
     try:
-        await asyncio.wait_for(asyncio.gather(*work), seconds + _PATIENCE_SECONDS)
+        await asyncio.wait_for(asyncio.gather(*work), seconds + _TIMEOUT_SECONDS)
     except TimeoutError:
-        raise BenchmarkError(f"a request had no reply within {_PATIENCE_SECONDS} s") from None
+        raise BenchmarkError(f"a request had no reply within {_TIMEOUT_SECONDS} s") from None

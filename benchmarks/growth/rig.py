@@ -12,14 +12,16 @@ import aiohttp
 from benchmarks.processes import BenchmarkError, Program, Testbed, url_of
 from benchmarks.routers import Replica, Router, start_router
 
-LARGE_FLEET, SMALL_FLEET = 256, 4
+LARGE_FLEET = 256
+SMALL_FLEET = 4
 
 
 class Figure(NamedTuple):
     what: str
     value: float
     unit: str = ""
-    under: float | None = None  # None for a figure that only explains the others
+    # A figure with neither bound only explains the others.
+    under: float | None = None
     over: float | None = None
 
     @property
@@ -58,7 +60,7 @@ class Rig(Testbed):
         [replica] = await start_router(self, Router("balanced"), endpoints, cores=self.proxy_cores)
         return replica
 
-    async def run_apart(self, module: str, *words: object) -> list[Figure]:
+    async def run_in_subprocess(self, module: str, *words: object) -> list[Figure]:
         """Runs an in-process case with a heap of its own, on the proxy's core."""
         program = self.start(module, sys.executable, "-m", module, *words, cores=self.proxy_cores)
         while program.process.poll() is None:
@@ -69,10 +71,12 @@ class Rig(Testbed):
 
 
 class CpuMeter:
-    """A program's user and system time since this was made."""
+    """Measures a program's user and system time since this was made."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self._before, self._started = program, program.cpu_seconds(), time.monotonic()
+        self._program = program
+        self._before = program.cpu_seconds()
+        self._started = time.monotonic()
 
     def seconds(self) -> float:
         return self._program.cpu_seconds() - self._before

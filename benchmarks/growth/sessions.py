@@ -18,7 +18,7 @@ _TARGET_MS = 50
 
 
 async def measure(rig: Rig, seconds: float) -> list[Figure]:
-    return await rig.run_apart(__name__)
+    return await rig.run_in_subprocess(__name__)
 
 
 def _milliseconds(step: Callable[[], object]) -> float:
@@ -30,13 +30,17 @@ def _milliseconds(step: Callable[[], object]) -> float:
 def _main() -> list[Figure]:
     tune_collector()
     config = schema.Sessions(max_entries=_SESSIONS)
-    sessions, binding = Sessions(config), Binding("demo", "default", "demo", "10.0.0.1:8000")
+    sessions = Sessions(config)
+    binding = Binding("demo", "default", "demo", "10.0.0.1:8000")
     bind = max(
         _milliseconds(partial(sessions.bind, state_key("", str(number)), binding, [], False, 0))
         for number in range(_BINDS)
     )
-    held, collection, sweeps = len(sessions), _milliseconds(gc.collect), []
-    while len(sessions):  # the worst case: all of them end at once
+    held = len(sessions)
+    collection = _milliseconds(gc.collect)
+    sweeps = []
+    # All sessions expire at once, which is the worst case.
+    while len(sessions):
         sweeps.append(_milliseconds(partial(sessions.maps["session"].sweep, config.ttl + 1)))
     return [
         Figure("held", held),

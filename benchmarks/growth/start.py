@@ -14,11 +14,12 @@ from benchmarks.report import percentile
 
 _STARTS = 5
 _POLL_SECONDS = 0.005
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 async def measure(rig: Rig, seconds: float) -> list[Figure]:
-    endpoints, bytecode = await rig.back_end(SMALL_FLEET), rig.folder()
+    endpoints = await rig.back_end(SMALL_FLEET)
+    bytecode = rig.folder()
     # An installed package comes with its bytecode. Here a first start, which does not count, writes it.
     _, *starts = [await _start(rig, endpoints, bytecode) for _ in range(1 + _STARTS)]
     return [
@@ -37,8 +38,8 @@ async def _start(rig: Rig, endpoints: list[str], bytecode: Path) -> float:
     )
     while not await _is_healthy(url_of(port)):
         proxy.check_running()
-        if time.monotonic() - started > _PATIENCE_SECONDS:
-            raise proxy.failure(f"was not ready within {_PATIENCE_SECONDS} s")
+        if time.monotonic() - started > _TIMEOUT_SECONDS:
+            raise proxy.failure(f"was not ready within {_TIMEOUT_SECONDS} s")
         await asyncio.sleep(_POLL_SECONDS)
     seconds = time.monotonic() - started
     proxy.kill()

@@ -9,9 +9,10 @@ from benchmarks.growth.rig import SMALL_FLEET, Figure, Rig, get_json
 from benchmarks.processes import BenchmarkError, Program
 from llmproxy.sim.streaming import DONE
 
-_STREAMS, _OPENED_AT_ONCE = 5000, 250
+_STREAMS = 5000
+_OPENED_AT_ONCE = 250
 _TARGET_MB = 300
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _LINES_PER_EVENT = 2
 # With work for less of the time than this, the proxy was keeping up, and the flood has shown nothing.
 _BUSY_PERCENT = 90
@@ -22,7 +23,7 @@ async def measure(rig: Rig, seconds: float) -> list[Figure]:
     proxy = await rig.proxy(endpoints)
     idle = _resident_mb(proxy.program)
     try:
-        async with asyncio.timeout(seconds + _PATIENCE_SECONDS):
+        async with asyncio.timeout(seconds + _TIMEOUT_SECONDS):
             replies = await _open_streams(rig, proxy.url)
             paced = await _peak_mb(proxy.program, 1)
             flood = await _flood(proxy.program, endpoints[0], replies, seconds)
@@ -36,7 +37,8 @@ async def measure(rig: Rig, seconds: float) -> list[Figure]:
 
 
 async def _open_streams(rig: Rig, url: str) -> dict[Connection, asyncio.Future[None]]:
-    bodies, replies = chat_bodies(1000, stream=True), {}
+    bodies = chat_bodies(1000, stream=True)
+    replies = {}
     for _ in range(_STREAMS // _OPENED_AT_ONCE):
         batch = await asyncio.gather(*(connect(rig, url) for _ in range(_OPENED_AT_ONCE)))
         replies.update({connection: connection.post(next(bodies)) for connection in batch})
@@ -56,15 +58,18 @@ async def _flood(
         connection.transport.pause_reading()
     before = (await get_json(f"{back_end}/served"))["events"]
     await get_json(f"{back_end}/flood/{seconds}")
-    started, busy = time.monotonic(), _busy_seconds(proxy)
-    first_half, second_half = await _peak_mb(proxy, seconds / 2), await _peak_mb(proxy, seconds / 2)
+    started = time.monotonic()
+    busy = _busy_seconds(proxy)
+    first_half = await _peak_mb(proxy, seconds / 2)
+    second_half = await _peak_mb(proxy, seconds / 2)
     share = 100 * (_busy_seconds(proxy) - busy) / (time.monotonic() - started)
     for connection in replies:
         connection.transport.resume_reading()
     await asyncio.gather(*replies.values(), return_exceptions=True)
     sent = (await get_json(f"{back_end}/served"))["events"]
     whole = [each for each, reply in replies.items() if not reply.exception() and each.ending.endswith(DONE)]
-    arrived = sum(each.lines // _LINES_PER_EVENT for each in replies) - len(whole)  # [DONE] is no event
+    # The [DONE] of each whole stream is not an event.
+    arrived = sum(each.lines // _LINES_PER_EVENT for each in replies) - len(whole)
     return [
         Figure("flood, events sent", (sent - before) / seconds, "a second"),
         Figure("flood, the proxy had work", share, "% of the time", over=_BUSY_PERCENT),
@@ -76,7 +81,7 @@ async def _flood(
 
 
 def _busy_seconds(program: Program) -> float:
-    """Running or waiting for its core, so that a proxy which must share the core does not look idle."""
+    """Counts waiting for a core as well as running, so that a proxy on a shared core does not look idle."""
     running, waiting, _ = Path(f"/proc/{program.process.pid}/schedstat").read_text().split()
     return (int(running) + int(waiting)) / 1e9
 
@@ -87,7 +92,8 @@ def _resident_mb(program: Program) -> float:
 
 async def _peak_mb(program: Program, seconds: float) -> float:
     loop = asyncio.get_running_loop()
-    peak, deadline = _resident_mb(program), loop.time() + seconds
+    peak = _resident_mb(program)
+    deadline = loop.time() + seconds
     while loop.time() < deadline:
         await asyncio.sleep(min(0.2, deadline - loop.time()))
         peak = max(peak, _resident_mb(program))

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 from llmproxy.fleet.topology import TopologyExtractor
 from llmproxy.sim.server import SimServer, SimSettings
 
-MODEL, ADAPTER, EMBEDDER = "demo", "demo-lora", "demo-embed"
+MODEL = "demo"
+ADAPTER = "demo-lora"
+EMBEDDER = "demo-embed"
 
-# A small KV cache, so that a few dozen users put it to visible use.
+# The KV cache is small, so that a few dozen users put it to visible use.
 _CHAT = SimSettings(model=MODEL, loras=(ADAPTER,), kv_tokens=100_000, tokens_per_event=4)
 _SLOW_CHAT = replace(_CHAT, speed=0.5)
 _EMBEDDING = SimSettings(model=EMBEDDER)

@@ -48,8 +48,8 @@ Dashboard: {admin_url}/
 
 
 def run_demo(port: int | None, admin: str | None) -> None:
-    port = _free_or_any(8080) if port is None else port
-    admin = admin or f"127.0.0.1:{0 if port == 8081 else _free_or_any(8081)}"
+    port = _free_port_or_zero(8080) if port is None else port
+    admin = admin or f"127.0.0.1:{0 if port == 8081 else _free_port_or_zero(8081)}"
     flags = Overrides(port=str(port), admin=admin, log_level="warning", access_log=False)
     logs = Logs(sys.stderr)
     logs.start()
@@ -59,7 +59,7 @@ def run_demo(port: int | None, admin: str | None) -> None:
         logs.stop()
 
 
-def _free_or_any(port: int) -> int:
+def _free_port_or_zero(port: int) -> int:
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError:

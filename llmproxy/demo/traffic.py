@@ -11,7 +11,7 @@ import orjson
 from llmproxy.demo.fleet import ADAPTER, EMBEDDER, MODEL
 
 _WORDS = "route cache token prompt stream queue server answer reason context model batch latency".split()  # noqa: SIM905
-# The model of each, and the words in its system prompt.
+# Each assistant has a model, and a number of words in its system prompt.
 _ASSISTANTS = ((MODEL, 600), (MODEL, 1500), (MODEL, 3000), (MODEL, 4500), (ADAPTER, 2000))
 _USERS = 36
 
@@ -25,16 +25,18 @@ async def send_traffic(url: str) -> None:
     rng = random.Random()
     assistants = [(model, _text(rng, words)) for model, words in _ASSISTANTS]
     async with aiohttp.ClientSession(url) as http, asyncio.TaskGroup() as users:
-        users.create_task(_search(http, rng))
+        users.create_task(_embedding_user(http, rng))
         for _ in range(_USERS):
-            users.create_task(_use(http, rng, assistants))
+            users.create_task(_chat_user(http, rng, assistants))
 
 
-async def _use(http: aiohttp.ClientSession, rng: random.Random, assistants: list[tuple[str, str]]) -> None:
+async def _chat_user(
+    http: aiohttp.ClientSession, rng: random.Random, assistants: list[tuple[str, str]]
+) -> None:
     while True:
         model, system = rng.choice(assistants)
         messages = [{"role": "system", "content": system}]
-        # Half carry a session. The rest are kept on their cache by the prefix index alone.
+        # Half of the conversations carry a session. The prefix index alone keeps the rest on their cache.
         headers = {"Session-ID": str(uuid.uuid4())} if rng.random() < 0.5 else {}
         for _ in range(rng.randint(3, 10)):
             await asyncio.sleep(rng.expovariate(1 / 2))
@@ -46,12 +48,13 @@ async def _use(http: aiohttp.ClientSession, rng: random.Random, assistants: list
                 "stream": True,
                 "stream_options": {"include_usage": True},
             }
-            with suppress(aiohttp.ClientError):  # someone may be trying out a drain
+            # A request may fail while someone tries out a drain.
+            with suppress(aiohttp.ClientError):
                 async with http.post("/v1/chat/completions", json=body, headers=headers) as reply:
-                    messages.append({"role": "assistant", "content": await _answer(reply)})
+                    messages.append({"role": "assistant", "content": await _read_reply(reply)})
 
 
-async def _search(http: aiohttp.ClientSession, rng: random.Random) -> None:
+async def _embedding_user(http: aiohttp.ClientSession, rng: random.Random) -> None:
     instruction = _text(rng, 200)
     while True:
         await asyncio.sleep(rng.expovariate(1))
@@ -61,7 +64,7 @@ async def _search(http: aiohttp.ClientSession, rng: random.Random) -> None:
                 await reply.read()
 
 
-async def _answer(reply: aiohttp.ClientResponse) -> str:
+async def _read_reply(reply: aiohttp.ClientResponse) -> str:
     events = [orjson.loads(line[5:]) async for line in reply.content if line.startswith(b"data: {")]
     return "".join(
         choice["delta"].get("content") or "" for event in events for choice in event.get("choices", ())

@@ -23,7 +23,7 @@ class SimSettings:
     max_loras: int = 2
     # A reply ends by itself after this many tokens, unless its request sets a limit, which is always used up.
     reply_tokens: int = 64
-    # More than 1 saves CPU. The first token always has an event of its own.
+    # More than one token in an event saves CPU. The first token always has an event of its own.
     tokens_per_event: int = 1
     # Llama's tokenizer puts a special token before a plain text, and Qwen's does not.
     add_bos: bool = False

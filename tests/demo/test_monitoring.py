@@ -48,7 +48,8 @@ async def troubled(proxy, backend, tmp_path):
 @pytest.fixture
 async def prometheus(demo, troubled, tmp_path):
     """The shipped config, with those two proxies in place of Compose's DNS."""
-    config, address = yaml.safe_load((CONFIG / "prometheus/prometheus.yml").read_text()), free_port()
+    config = yaml.safe_load((CONFIG / "prometheus/prometheus.yml").read_text())
+    address = free_port()
     targets = [running.url.removeprefix("http://") for running in (demo, troubled)]
     job = {"job_name": config["scrape_configs"][0]["job_name"], "static_configs": [{"targets": targets}]}
     config |= {"scrape_configs": [job], "rule_files": [str(ALERTS)]}

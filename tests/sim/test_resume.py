@@ -92,7 +92,8 @@ async def test_a_completion_defaults_to_16_tokens_and_continues_from_text_or_ids
         events = await sim.events(
             "/v1/completions", prompt=prompt, max_tokens=16 - CUT, return_token_ids=True
         )
-        first, *later = choices = [event["choices"][0] for event in events]
+        choices = [event["choices"][0] for event in events]
+        first, *later = choices
         assert "".join(choice["text"] for choice in choices) == uncut["text"][4 * CUT :]
         assert len(first["prompt_token_ids"]) == len(ids)
         assert {choice["prompt_token_ids"] for choice in later} == {None}
