@@ -67,7 +67,7 @@ class HoldPolicy:
             if self._pool.cache.working_set(endpoint, now - LONGEST_PAUSE) > _CROWDED * endpoint.cache_tokens:
                 self._crowded_at = now
         self.is_watching = now - self._crowded_at < _CROWDED_FOR
-        self._detector.revise(self.is_watching)
+        self._detector.revise(self.is_watching, now)
         self._pool.is_short_of_cache = self._detector.is_thrashing
         self.is_engaged = self._detector.is_thrashing or now - self._limited_at < _CROWDED_FOR
         if self._detector.is_thrashing:

@@ -8,13 +8,15 @@ import math
 from llmproxy.fleet.cache_view import History
 
 _HALF_LIFE = 10.0
+_LASTING = 3.0  # A few long prompts can look like thrashing for a moment.
 # A conversation that comes back later than this was not worth keeping room for.
 LONGEST_PAUSE = 45.0
 _SHORTEST_WINDOW = 2.0
+_LONGEST_WINDOW = 15.0
 _PAUSES_IN_WINDOW = 3.0
 # These are shares of all prompt tokens.
 _LOST = 0.15  # This much should have hit and did not.
-_RETURNING = 0.25  # With less coming back, there is too little for holding to save.
+_RETURNING = 0.4  # With less coming back, there is too little for holding to save.
 
 
 class ThrashDetector:
@@ -25,12 +27,13 @@ class ThrashDetector:
         # These are the same for the engines' counters.
         self._queries = self._hits = 0.0
         self._aged_at = 0.0
+        self._losing_since = math.inf
 
     @property
     def window(self) -> float:
         """For how long after its reply a conversation can be expected back."""
         mean_pause = self._paused / self._returning if self._returning else 0
-        return min(max(_PAUSES_IN_WINDOW * mean_pause, _SHORTEST_WINDOW), LONGEST_PAUSE)
+        return min(max(_PAUSES_IN_WINDOW * mean_pause, _SHORTEST_WINDOW), _LONGEST_WINDOW)
 
     @property
     def typical_prompt(self) -> float:
@@ -51,13 +54,16 @@ class ThrashDetector:
         self._queries += queries
         self._hits += hits
 
-    def revise(self, is_crowded: bool) -> None:
+    def revise(self, is_crowded: bool, now: float) -> None:
         """Holding removes the misses that started it, so it goes on while the caches stay crowded."""
         if not (is_crowded and self._tokens and self._returning > _RETURNING * self._tokens):
             self.is_thrashing = False
+            self._losing_since = math.inf
         elif self._queries:
             expected = (self._shared + self._returning) / self._tokens
-            self.is_thrashing |= self._hits / self._queries < expected - _LOST
+            is_losing = self._hits / self._queries < expected - _LOST
+            self._losing_since = min(self._losing_since, now) if is_losing else math.inf
+            self.is_thrashing |= now - self._losing_since >= _LASTING
 
     def _age(self, now: float) -> None:
         kept = 0.5 ** ((now - self._aged_at) / _HALF_LIFE)
