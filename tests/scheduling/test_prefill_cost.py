@@ -205,7 +205,8 @@ async def test_token_length_is_learned_from_text_but_not_from_images(backend, pr
         [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 500_000}}]
     )
     assert length.bytes_per_token == 4
-    await gateway.chat("x" * 20_000)
+    for _ in range(40):
+        await gateway.chat("x" * 20_000)
     await eventually(lambda: length.bytes_per_token == pytest.approx(2, rel=0.05))
 
 
