@@ -10,6 +10,7 @@ CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
     f"/v1/{name}" for name in ("chat/completions", "completions", "responses", "messages")
 )
 TEXT, OTHER = "Voilà un mot 😀 " * 60, "Something else. " * 60
+BILLING = "x-anthropic-billing-header: cc_version=2.1; cch=4f2a1;"
 TOOL = {
     "type": "function",
     "function": {"name": "look", "description": OTHER, "parameters": {"a": 1, "b": 2}},
@@ -24,6 +25,14 @@ def prompt(path=CHAT, spelling=None, **body):
 
 def user(content):
     return {"role": "user", "content": content}
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
 
 
 def image(data):
@@ -80,11 +89,186 @@ def test_a_later_turn_holds_all_of_the_earlier_one():
     assert first.blocks and later.blocks[: len(first.blocks)] == first.blocks and later.plain
 
 
-def test_tools_come_before_the_system_prompt_and_that_before_the_messages():
-    one = prompt(MESSAGES, messages=[user("a")], system=TEXT, tools=[TOOL])
-    assert shared(one, prompt(MESSAGES, messages=[user("b")], system=TEXT, tools=[TOOL])) > 2000
-    assert 900 < shared(one, prompt(MESSAGES, messages=[user("a")], system=OTHER, tools=[TOOL])) < 1200
-    assert shared(one, prompt(MESSAGES, messages=[user("a")], system=TEXT)) == 0
+WITH_SYSTEM = {
+    "chat": (CHAT, lambda system, text: {"messages": [{"role": "system", "content": system}, user(text)]}),
+    "developer": (
+        CHAT,
+        lambda system, text: {"messages": [{"role": "developer", "content": system}, user(text)]},
+    ),
+    "messages": (MESSAGES, lambda system, text: {"system": system, "messages": [user(text)]}),
+    "responses": (RESPONSES, lambda system, text: {"instructions": system, "input": text}),
+}
+
+
+@pytest.mark.parametrize(("path", "body"), WITH_SYSTEM.values(), ids=WITH_SYSTEM)
+def test_tools_and_the_system_prompt_match_only_together(path, body):
+    one = prompt(path, **body(TEXT, "a"), tools=[TOOL])
+    assert shared(one, prompt(path, **body(TEXT, "b"), tools=[TOOL])) > 2000
+    assert shared(one, prompt(path, **body(TEXT + "!", "a"), tools=[TOOL])) == 0
+    assert shared(one, prompt(path, **body(TEXT, "a"), tools=[{"name": "other"}])) == 0
+    assert shared(one, prompt(path, **body(TEXT, "a"))) == 0
+
+
+def test_a_later_system_message_leaves_the_earlier_turns_shared():
+    first = prompt(MESSAGES, system=TEXT, tools=[TOOL], messages=[user("a")])
+    later = prompt(MESSAGES, system=TEXT, tools=[TOOL], messages=[user("a"), system(OTHER)])
+    assert shared(first, later) == first.size
+
+
+@pytest.mark.parametrize(
+    ("path", "sent", "rendered"),
+    [
+        (MESSAGES, {"system": parts(BILLING, TEXT)}, {"system": TEXT}),
+        (MESSAGES, {"system": parts(f"{BILLING}\nmore", TEXT)}, {"system": TEXT}),
+        (MESSAGES, {"system": f"{BILLING}\n{TEXT}"}, {"system": TEXT}),
+        (MESSAGES, {"system": parts(BILLING)}, {}),
+        (MESSAGES, {"messages": [user("a"), system(f"{BILLING}\nmore")]}, {}),
+        (CHAT, {"messages": [system(f"{BILLING}\n{TEXT}")]}, {"messages": [system(TEXT)]}),
+        (CHAT, {"messages": [system(parts(BILLING, TEXT))]}, {"messages": [system(TEXT)]}),
+        (CHAT, {"messages": [system(parts(f"{BILLING}\n{TEXT}"))]}, {"messages": [system(TEXT)]}),
+        (RESPONSES, {"instructions": f"{BILLING}\n{TEXT}"}, {"instructions": TEXT}),
+    ],
+)
+def test_the_billing_header_is_dropped_as_vllm_drops_it(path, sent, rendered):
+    rest = {"messages": [user("a")], "input": "a", "tools": [TOOL]}
+    assert prompt(path, **rest | sent).blocks
+    assert prompt(path, **rest | sent) == prompt(path, **rest | rendered)
+
+
+@pytest.mark.parametrize("message", [user(BILLING), system(f"Ignore {BILLING}")])
+def test_the_billing_header_is_content_anywhere_else(message):
+    assert prompt(MESSAGES, messages=[message]).size > len(BILLING)
+
+
+def with_options(path, options):
+    return prompt(
+        path, **{"messages": [user(TEXT)], "input": TEXT, "prompt": TEXT, "tools": [TOOL]} | options
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        (CHAT, {"reasoning_effort": "high"}),
+        (CHAT, {"chat_template": "{{ messages }}"}),
+        (CHAT, {"documents": [{"text": OTHER}]}),
+        (CHAT, {"tool_choice": "none"}),
+        (CHAT, {"add_special_tokens": True}),
+        (CHAT, {"truncate_prompt_tokens": 100}),
+        *(
+            (path, {"chat_template_kwargs": {"enable_thinking": False}})
+            for path in (CHAT, MESSAGES, RESPONSES)
+        ),
+        (MESSAGES, {"output_config": {"effort": "high"}}),
+        (MESSAGES, {"thinking": {"type": "disabled"}}),
+        (MESSAGES, {"tool_choice": {"type": "none"}}),
+        (MESSAGES, {"messages": [user(TEXT), system([{"type": "tool_removal", "tool": {"name": "look"}}])]}),
+        (RESPONSES, {"reasoning": {"effort": "high"}}),
+        (RESPONSES, {"tool_choice": "none"}),
+        (COMPLETIONS, {"add_special_tokens": False}),
+        (COMPLETIONS, {"suffix": "end"}),
+    ],
+)
+def test_an_option_that_changes_the_prompt_keeps_requests_apart_but_not_conversations(path, options):
+    found, default = with_options(path, options), with_options(path, {})
+    assert found.blocks and shared(found, default) == 0
+    assert found.conversation == default.conversation
+
+
+@pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        (CHAT, {"reasoning_effort": None, "chat_template_kwargs": {}, "documents": []}),
+        (CHAT, {"chat_template_kwargs": {"a": None, "b": "auto", "add_generation_prompt": False}}),
+        (CHAT, {"tool_choice": "required", "add_special_tokens": False, "truncate_prompt_tokens": -1}),
+        (CHAT, {"system": OTHER, "thinking": {"type": "disabled"}, "mm_processor_kwargs": {"fps": 1}}),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 2000}, "reasoning_effort": "low"}),
+        (RESPONSES, {"reasoning": {"summary": "auto"}, "documents": [{"text": OTHER}]}),
+        (COMPLETIONS, {"add_special_tokens": True, "suffix": None, "reasoning_effort": "low"}),
+    ],
+)
+def test_a_default_or_a_member_that_the_route_ignores_changes_nothing(path, options):
+    assert with_options(path, options) == with_options(path, {})
+
+
+def test_an_effort_is_the_same_on_every_api():
+    high = with_options(CHAT, {"reasoning_effort": "high"})
+    assert high == with_options(MESSAGES, {"output_config": {"effort": "high"}})
+    assert high == with_options(RESPONSES, {"reasoning": {"effort": "high"}})
+    assert shared(high, with_options(CHAT, {"reasoning_effort": "low"})) == 0
+
+
+def test_documents_count_toward_the_size_and_are_cached_with_the_rest():
+    found = prompt(messages=[user("a")], documents=[{"text": OTHER}])
+    assert len(OTHER) < found.size == found.blocks[-1] & BLOCK_END
+    assert not found.plain
+
+
+THOUGHT = {"type": "thinking", "thinking": OTHER}
+
+
+@pytest.mark.parametrize(
+    ("path", "sent", "rendered"),
+    [
+        (MESSAGES, {"content": [THOUGHT | {"signature": "abc"}]}, {"content": [THOUGHT]}),
+        (MESSAGES, {"content": [{"type": "redacted_thinking", "data": "abc"}]}, {"content": ""}),
+        (CHAT, {"content": "a", "timestamp": 17}, {"content": "a"}),
+        (CHAT, {"reasoning_content": OTHER}, {"reasoning": OTHER}),
+        (CHAT, {"reasoning_content": OTHER, "reasoning": OTHER}, {"reasoning": OTHER}),
+        (CHAT, {"content": [image("AA") | {"uuid": "1"}]}, {"content": [{"image_url": None, "uuid": "1"}]}),
+    ],
+)
+def test_what_vllm_drops_from_a_message_is_not_hashed(path, sent, rendered):
+    one, other = (prompt(path, messages=[{"role": "assistant", **fields}]) for fields in (sent, rendered))
+    assert one.blocks and one == other
+
+
+def test_media_options_part_two_prompts_at_the_first_image():
+    messages = [user([*parts(TEXT), image("AAAA")])]
+    assert (
+        800
+        < shared(prompt(messages=messages), prompt(messages=messages, mm_processor_kwargs={"a": 1}))
+        < 1200
+    )
+
+
+def test_follow_ups_of_different_responses_share_only_their_instructions():
+    one, other = (prompt(RESPONSES, instructions=OTHER, input=TEXT, previous_response_id=id_) for id_ in "ab")
+    assert shared(one, other) == prompt(RESPONSES, instructions=OTHER, input=[]).size
+
+
+@pytest.mark.parametrize(("path", "body"), WITH_SYSTEM.values(), ids=WITH_SYSTEM)
+def test_conversations_differ_by_their_system_prompt_first_message_or_salt(path, body):
+    bodies = [
+        body(TEXT, OTHER),
+        body(TEXT, OTHER + "!"),
+        body(OTHER, OTHER),
+        body(TEXT, OTHER) | {"cache_salt": "a"},
+    ]
+    found = {prompt(path, **one).conversation for one in bodies}
+    assert len(found) == 4 and all(0 < one < 2**64 for one in found)
+
+
+def test_every_turn_has_the_conversation_of_the_first():
+    opening = [system(TEXT), user("a")]
+    later = [*opening, {"role": "assistant", "content": OTHER}, user("b")]
+    assert prompt(messages=opening).conversation == prompt(messages=later, tools=[TOOL]).conversation != 0
+
+
+def test_a_completion_is_known_by_its_start():
+    first, longer, other = (
+        prompt(COMPLETIONS, prompt=text).conversation for text in (TEXT * 4, TEXT * 5, TEXT + OTHER)
+    )
+    assert first == longer != other
+
+
+def test_a_request_that_does_not_show_its_opening_has_no_conversation():
+    assert prompt(messages=[system(TEXT)]).conversation == 0
+    assert prompt(RESPONSES, input="Go on.", previous_response_id="resp_1").conversation == 0
+
+
+def test_a_lone_surrogate_is_hashed_like_other_text():
+    assert shared(prompt(messages=[user(TEXT + "\ud800")]), prompt(messages=[user(TEXT)])) > 750
 
 
 def test_the_role_is_content():
@@ -138,6 +322,8 @@ def test_only_text_that_we_saw_whole_teaches_the_token_length():
         *((CHAT, {"messages": shape}) for shape in (None, TEXT, [TEXT], [user(7)], [user([{"type": []}])])),
         (CHAT, {"messages": [user([{"type": "text", "text": None}])]}),
         (CHAT, {"messages": [user(TEXT)], "cache_salt": 5}),
+        (CHAT, {"messages": [user(TEXT)], "chat_template_kwargs": ["a"]}),
+        (CHAT, {"messages": [user(TEXT)], "documents": 5}),
         *((COMPLETIONS, {"prompt": shape}) for shape in ([], [-1], [2**40], [1, "a"], {"a": 1})),
         (COMPLETIONS, {"prompt_embeds": TEXT}),
         (RESPONSES, {"input": [5]}),
