@@ -5,15 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
+from pydantic import TypeAdapter, ValidationError
 
 from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.multipart import boundary_of, find_field
 from llmproxy.protocol.prompt import MEDIA_SIZE, Prompt, read_prompt
 from llmproxy.protocol.routes import Api, Route
 
-MAX_NESTING = 1024  # orjson's own limit
+MAX_NESTING = 1024  # This is orjson's own limit.
 MAX_NAME = 1024
+# An engine runs no more than about this many at once, so a larger count says nothing more about load.
+MAX_SEQUENCES = 1024
 _MAX_OUTPUT_TOKENS = 2**31
+_BATCH_PATH = "/v1/chat/completions/batch"
+_APIS_WITH_CHOICES = (Api.CHAT, Api.COMPLETIONS)
+_INTEGER = TypeAdapter(int)
 
 
 @dataclass(slots=True)
@@ -22,6 +28,8 @@ class BodyFacts:
     stream: bool = False
     prompt: Prompt = field(default_factory=Prompt)
     max_tokens: int = 0  # 0 when the request sets no limit.
+    sequences: int = 1  # How many the engine generates for this request, up to MAX_SEQUENCES.
+    priority: int | None = None  # The body's `priority` member. In vLLM a lower number goes first.
     # These three belong to the Responses API.
     previous_response: str = ""
     chosen_id: str = ""  # vLLM lets a client name its response.
@@ -40,6 +48,8 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
         stream=bool(fields.get("stream")),
         prompt=read_prompt(fields, route.api, len(body)) if route.computes else Prompt(),
         max_tokens=limit if type(limit) is int and 0 < limit < _MAX_OUTPUT_TOKENS else 0,
+        sequences=_count_sequences(fields, route),
+        priority=_integer(fields.get("priority")),
     )
     if route.api is Api.RESPONSES:
         facts.previous_response = _name(fields.get("previous_response_id"), "previous_response_id")
@@ -47,6 +57,33 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
         facts.stores = fields.get("store") is None or _is_true(fields["store"])
         facts.stores |= _is_true(fields.get("background"))
     return facts
+
+
+def _count_sequences(fields: dict[str, Any], route: Route) -> int:
+    if route.path == _BATCH_PATH:
+        prompts = fields.get("messages")
+    elif route.api in _APIS_WITH_CHOICES:
+        prompts = fields.get("prompt") if route.api is Api.COMPLETIONS else None
+    else:
+        return 1
+    count = 1
+    if "n" in fields or "best_of" in fields:
+        # A server that knows `best_of` generates that many, and returns the best `n`.
+        count = max(_integer(fields.get("n")) or 1, _integer(fields.get("best_of")) or 1, 1)
+    # A list of numbers is the token ids of one prompt.
+    if isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
+        count *= len(prompts)
+    return min(count, MAX_SEQUENCES)
+
+
+def _integer(value: object) -> int | None:
+    """vLLM reads its integers with pydantic, which also takes "-5", -5.0 and true."""
+    if value is None:
+        return None
+    try:
+        return _INTEGER.validate_python(value)
+    except ValidationError:
+        return None
 
 
 def _is_true(value: object) -> bool:
@@ -63,11 +100,12 @@ def _name(value: object, key: str) -> str:
 
 
 def _read_form(body: bytes, boundary: bytes) -> BodyFacts:
-    model, stream = find_field(body, boundary, b"model"), find_field(body, boundary, b"stream")
+    model = find_field(body, boundary, b"model")
+    stream = find_field(body, boundary, b"stream")
     return BodyFacts(
-        _name(body[model].decode("utf-8", "replace"), "model") if model else "",
-        stream is not None and body[stream].lower() in (b"true", b"1"),
-        Prompt(size=MEDIA_SIZE),
+        model=_name(body[model].decode("utf-8", "replace"), "model") if model else "",
+        stream=stream is not None and body[stream].lower() in (b"true", b"1"),
+        prompt=Prompt(size=MEDIA_SIZE),
     )
 
 

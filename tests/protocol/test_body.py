@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmproxy.protocol.body import read_body
+from llmproxy.protocol.body import MAX_SEQUENCES, read_body
 from llmproxy.protocol.errors import Refused, error_body
 from llmproxy.protocol.rewrite import edit_members, rewrite_model
 from llmproxy.protocol.routes import find_route
@@ -35,6 +35,15 @@ WORDS = st.sampled_from(
         "tools",
         "system",
         "cache_salt",
+        "n",
+        "priority",
+        "documents",
+        "chat_template_kwargs",
+        "reasoning",
+        "suffix",
+        "tool_choice",
+        "tool_addition",
+        "x-anthropic-billing-header",
         "max_tokens",
         "previous_response_id",
         '"model":"old"',
@@ -72,6 +81,42 @@ def test_the_facts_of_a_json_body(limit):
 @pytest.mark.parametrize("limit", ["-1", "1e400", '"9"', "true", "9" * 30])
 def test_an_odd_limit_is_left_for_the_back_end_to_judge(limit):
     assert read_body(b'{"max_tokens": %b}' % limit.encode(), JSON, CHAT).max_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "expected"),
+    [
+        ("chat/completions", {"messages": [{}, {}]}, 1),
+        ("chat/completions", {"n": 64}, 64),
+        ("chat/completions", {"n": "64"}, 64),
+        *(("chat/completions", {"n": odd}, 1) for odd in (None, 0, -3, 2.5, "many", [2])),
+        ("chat/completions", {"n": 10**18}, MAX_SEQUENCES),
+        ("chat/completions/batch", {"messages": [[{}], [{}]]}, 2),
+        ("completions", {"n": 2, "best_of": 5, "prompt": "abc"}, 5),
+        ("completions", {"n": 2, "prompt": ["a", "b", "c"]}, 6),
+        ("completions", {"prompt": [1, 2, 3]}, 1),
+        ("completions", {"prompt": [[1, 2, 3], [4]]}, 2),
+        ("completions", {"prompt": []}, 1),
+        ("messages", {"n": 64}, 1),
+        ("responses", {"n": 64}, 1),
+    ],
+)
+def test_sequences_are_choices_times_prompts(path, body, expected):
+    assert read_body(json.dumps(body).encode(), JSON, find_route(f"/v1/{path}")).sequences == expected
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        *((spelling, -50) for spelling in (-50, -50.0, "-50", " -5_0 ", "-50.0")),
+        (0, 0),
+        (True, 1),
+        *((odd, None) for odd in (None, -1.5, "high", [1], float("nan"), float("inf"), "\ud800")),
+    ],
+    ids=ascii,
+)
+def test_priority_is_read_in_every_spelling_that_vllm_takes(value, expected):
+    assert read_body(json.dumps({"priority": value}).encode(), JSON, CHAT).priority == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
