@@ -2,13 +2,15 @@
 
 from collections import deque
 
-# Until there are measurements: about an 8B model on a data-centre GPU.
+# Until there are measurements, the pace is about that of an 8B model on a data-centre GPU.
 _SECONDS_PER_TOKEN = 50e-6
 # The pool's pace weighs as much as this many of an endpoint's own tokens or seconds, whichever is more.
-_PEER_TOKENS, _PEER_SECONDS = 20_000, 1.0
-_HALF_LIFE, _UPDATE_INTERVAL = 60.0, 0.1
+_PRIOR_TOKENS = 20_000
+_PRIOR_SECONDS = 1.0
+_HALF_LIFE = 60.0
+_UPDATE_INTERVAL = 0.1
 # Smaller differences are noise, and must not decide between endpoints that are otherwise equal.
-_SAME_SPEED = 1.15
+_DEAD_BAND = 1.15
 # A decode step in a batch takes about as long as prefilling this many tokens.
 _TOKENS_PER_STEP = 400
 # A whole reply's time says less about speed than a stream's first token does.
@@ -21,13 +23,15 @@ class Pace:
     With few or old samples it leans on `peers`, so an endpoint once found slow is tried again.
     """
 
-    __slots__ = ("_at", "_peers", "_seconds", "_tokens", "seconds_per_token", "slowness")
+    __slots__ = ("_peers", "_seconds", "_tokens", "_updated_at", "seconds_per_token", "slowness")
 
     def __init__(self, peers: "Pace | None" = None) -> None:
         self._peers = peers
-        self._seconds = self._tokens = self._at = 0.0
+        self._seconds = 0.0
+        self._tokens = 0.0
+        self._updated_at = 0.0
         self.seconds_per_token: float = peers.seconds_per_token if peers else _SECONDS_PER_TOKEN
-        self.slowness = 1.0  # against its peers
+        self.slowness = 1.0  # Above 1, the endpoint is slower than its peers.
 
     def observe(self, seconds: float, tokens: float, now: float) -> None:
         self._seconds += seconds
@@ -35,7 +39,7 @@ class Pace:
         if peers := self._peers:
             peers._seconds += seconds
             peers._tokens += tokens
-        if now - self._at >= _UPDATE_INTERVAL:
+        if now - self._updated_at >= _UPDATE_INTERVAL:
             self.age(now)
 
     def observe_whole_reply(self, seconds: float, prompt_tokens: int, output_tokens: int, now: float) -> None:
@@ -43,21 +47,21 @@ class Pace:
         self.observe(seconds * _WHOLE_REPLY_WEIGHT, tokens * _WHOLE_REPLY_WEIGHT, now)
 
     def age(self, now: float) -> None:
-        """Also brings the estimate up to date."""
-        kept = 0.5 ** (max(now - self._at, 0) / _HALF_LIFE) if self._at else 1.0
-        seconds = self._seconds = self._seconds * kept
-        tokens = self._tokens = self._tokens * kept
-        self._at = now
+        """Decays the sums for the time that has passed, and recomputes the estimate from them."""
+        decay = 0.5 ** (max(now - self._updated_at, 0) / _HALF_LIFE) if self._updated_at else 1.0
+        self._seconds *= decay
+        self._tokens *= decay
+        self._updated_at = now
         if not self._peers:
-            if seconds > 0 and tokens > 0:
-                self.seconds_per_token = seconds / tokens
+            if self._seconds > 0 and self._tokens > 0:
+                self.seconds_per_token = self._seconds / self._tokens
             return
         self._peers.age(now)
-        usual = self._peers.seconds_per_token
-        borrowed = max(_PEER_TOKENS, _PEER_SECONDS / usual)
-        self.seconds_per_token = (seconds + usual * borrowed) / (tokens + borrowed)
-        ratio = self.seconds_per_token / usual
-        self.slowness = max(ratio / _SAME_SPEED, 1.0) if ratio > 1 else min(ratio * _SAME_SPEED, 1.0)
+        prior = self._peers.seconds_per_token
+        prior_tokens = max(_PRIOR_TOKENS, _PRIOR_SECONDS / prior)
+        self.seconds_per_token = (self._seconds + prior * prior_tokens) / (self._tokens + prior_tokens)
+        ratio = self.seconds_per_token / prior
+        self.slowness = max(ratio / _DEAD_BAND, 1.0) if ratio > 1 else min(ratio * _DEAD_BAND, 1.0)
 
 
 class Prefill:
@@ -66,32 +70,34 @@ class Prefill:
     __slots__ = ("due", "queued_at", "tokens")
 
     def __init__(self, tokens: int, queued_at: float) -> None:
-        self.tokens, self.queued_at, self.due = tokens, queued_at, 0.0
+        self.tokens = tokens
+        self.queued_at = queued_at
+        self.due = 0.0  # For a reply that is not streamed, this is when the prefill is expected to end.
 
 
 class PrefillQueue:
     """Tokens leave at a stream's first token. A whole reply hides that moment, so there it is estimated."""
 
-    __slots__ = ("_last_done", "_unseen", "pace", "tokens")
+    __slots__ = ("_last_done", "_unstreamed", "pace", "tokens")
 
     def __init__(self, peers: Pace) -> None:
         self.pace = Pace(peers)
         self.tokens = 0
-        self._unseen: deque[Prefill] = deque()
+        self._unstreamed: deque[Prefill] = deque()
         self._last_done = 0.0
 
     def add(self, tokens: int, streamed: bool, now: float) -> Prefill:
         prefill = Prefill(tokens, now)
         if not streamed:
             prefill.due = now + (self.backlog(now) + tokens) * self.pace.seconds_per_token
-            self._unseen.append(prefill)
+            self._unstreamed.append(prefill)
         self.tokens += tokens
         return prefill
 
     def backlog(self, now: float) -> int:
-        unseen = self._unseen
-        while unseen and (unseen[0].due <= now or not unseen[0].tokens):
-            self.drop(unseen.popleft())
+        unstreamed = self._unstreamed
+        while unstreamed and (unstreamed[0].due <= now or not unstreamed[0].tokens):
+            self.drop(unstreamed.popleft())
         return self.tokens
 
     def done(self, prefill: Prefill, now: float, timed: bool = True) -> None:

@@ -7,12 +7,13 @@ from functools import cached_property
 
 @dataclass(frozen=True)
 class EndpointSpec:
-    host: str  # a name or an IP address, without brackets
+    host: str  # A name or an IP address, without brackets.
     port: int
-    # Shown in headers, metrics and logs. Printable ASCII, and the same on every replica.
+    # The name is shown in headers, metrics and logs. It is printable ASCII, and the same on every replica.
     name: str
     tls: bool = False
-    path: str = ""  # put before every route: empty, or with a leading and no trailing slash
+    # The path goes before every route. It is empty, or has a leading and no trailing slash.
+    path: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     # The name for `Host` and the certificate check, when `host` is an address that it resolved to.
     server_name: str = ""
@@ -21,7 +22,8 @@ class EndpointSpec:
 
     @cached_property
     def url(self) -> str:
-        return f"{'https' if self.tls else 'http'}://{authority(self.host, self.port)}{self.path}"
+        scheme = "https" if self.tls else "http"
+        return f"{scheme}://{authority(self.host, self.port)}{self.path}"
 
     @cached_property
     def host_header(self) -> str:

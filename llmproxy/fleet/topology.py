@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from llmproxy.fleet.spec import EndpointSpec
 
 Level = Literal["hostname", "rack", "zone", "region"]
-LEVELS: tuple[Level, ...] = ("hostname", "rack", "zone", "region")  # from the tightest to the loosest
+# The levels run from the tightest to the loosest.
+LEVELS: tuple[Level, ...] = ("hostname", "rack", "zone", "region")
 NOT_NEAR = len(LEVELS)
 
 
@@ -28,11 +29,12 @@ class Place(NamedTuple):
 
 @lru_cache(maxsize=256)
 def parse_place(key: str) -> Place | None:
-    """Reads `X-Topology-Key`: a hostname, or `level=value` pairs. Unknown levels are passed over."""
-    pairs = (item.rpartition("=") for item in key.split(","))
-    values = {
-        level.strip().lower() or "hostname": value.strip() for level, _, value in pairs if value.strip()
-    }
+    """Reads `X-Topology-Key`: a hostname, or `level=value` pairs. Unknown levels are ignored."""
+    values = {}
+    for item in key.split(","):
+        level, _, value = item.rpartition("=")
+        if value.strip():
+            values[level.strip().lower() or "hostname"] = value.strip()
     place = Place(*(values.get(level, "") for level in LEVELS))
     return place if any(place) else None
 
@@ -47,9 +49,10 @@ class TopologyExtractor:
     region: str = "topology.kubernetes.io/region"
 
     def extract(self, spec: EndpointSpec) -> Mapping[str, str]:
-        found: dict[str, str] = {
-            level: spec.labels.get(getattr(self, level) or getattr(TopologyExtractor, level), "")
-            for level in LEVELS
-        }
+        found: dict[str, str] = {}
+        for level in LEVELS:
+            # An empty parameter stands for the default label.
+            label = getattr(self, level) or getattr(TopologyExtractor, level)
+            found[level] = spec.labels.get(label, "")
         found["hostname"] = found["hostname"] or spec.hostname
         return {level: value for level, value in found.items() if value}

@@ -3,27 +3,28 @@
 import zlib
 
 CODINGS = ("gzip", "x-gzip", "deflate")
-_ANY_HEADER = zlib.MAX_WBITS | 32
+_ANY_HEADER = zlib.MAX_WBITS | 32  # With this flag zlib accepts both a gzip and a zlib header.
 # zlib copies what follows a gzip member, so countless tiny members would take quadratic time.
 _MAX_MEMBERS = 64
 
 
 class TooLarge(ValueError):
-    pass
+    """The decoded data would pass the limit."""
 
 
 class Decoder:
     def __init__(self) -> None:
         self._member = zlib.decompressobj(_ANY_HEADER)
         self._members = 1
-        self.unfinished = False  # the data so far stops inside a member
+        self.unfinished = False  # Whether the data so far stops inside a member.
 
     def decode(self, data: bytes, limit: int) -> bytes:
         """Raises TooLarge past `limit` bytes, and ValueError for what is not gzip or deflate."""
         pieces = []
         while data:
             if self._member.eof:
-                self._member, self._members = zlib.decompressobj(_ANY_HEADER), self._members + 1
+                self._member = zlib.decompressobj(_ANY_HEADER)
+                self._members += 1
                 if self._members > _MAX_MEMBERS:
                     raise ValueError("too many gzip members")
             try:
@@ -33,5 +34,6 @@ class Decoder:
             limit -= len(pieces[-1])
             if limit < 0:
                 raise TooLarge
-            data, self.unfinished = self._member.unused_data, not self._member.eof
+            data = self._member.unused_data
+            self.unfinished = not self._member.eof
         return b"".join(pieces)

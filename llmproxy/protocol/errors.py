@@ -6,6 +6,7 @@ import orjson
 
 from llmproxy.protocol.routes import Api
 
+_MAX_QUOTED = 100
 _ANTHROPIC_TYPES = MappingProxyType(
     {
         401: "authentication_error",
@@ -27,7 +28,10 @@ class Refused(Exception):
 
     def __init__(self, status: int, code: str, message: str, retry_after: int | None = None) -> None:
         super().__init__(status, code, message, retry_after)
-        self.status, self.code, self.message, self.retry_after = status, code, message, retry_after
+        self.status = status
+        self.code = code
+        self.message = message
+        self.retry_after = retry_after
 
     def __str__(self) -> str:
         return self.message
@@ -35,23 +39,25 @@ class Refused(Exception):
 
 def quoted(client_text: str) -> str:
     """Client text as it may stand in a message: short, with control characters and surrogates escaped."""
-    return repr(client_text[:100] + "..." * (len(client_text) > 100))
+    if len(client_text) > _MAX_QUOTED:
+        client_text = client_text[:_MAX_QUOTED] + "..."
+    return repr(client_text)
 
 
-def _kind(status: int) -> str:
+def _error_type(status: int) -> str:
     return _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
 
 
-def _openai(error: Refused) -> dict[str, str | None]:
-    return {"message": error.message, "type": _kind(error.status), "param": None, "code": error.code}
+def _openai_fields(error: Refused) -> dict[str, str | None]:
+    return {"message": error.message, "type": _error_type(error.status), "param": None, "code": error.code}
 
 
 def error_body(error: Refused, anthropic: bool = False) -> bytes:
     if anthropic:
         return orjson.dumps(
-            {"type": "error", "error": {"type": _kind(error.status), "message": error.message}}
+            {"type": "error", "error": {"type": _error_type(error.status), "message": error.message}}
         )
-    return orjson.dumps({"error": _openai(error)})
+    return orjson.dumps({"error": _openai_fields(error)})
 
 
 def error_event(error: Refused, api: Api) -> bytes:
@@ -60,6 +66,6 @@ def error_event(error: Refused, api: Api) -> bytes:
         return b"event: error\ndata: %b\n\n" % error_body(error, anthropic=True)
     if api is Api.RESPONSES:
         # The Responses API has its fields at the top, but the SDK raises only on a nested `error`.
-        fields = _openai(error)
+        fields = _openai_fields(error)
         return b"event: error\ndata: %b\n\n" % orjson.dumps({**fields, "type": "error", "error": fields})
     return b"data: %b\n\n" % error_body(error)

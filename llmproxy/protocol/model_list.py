@@ -9,9 +9,9 @@ import orjson
 
 @dataclass(frozen=True, slots=True)
 class ListedModel:
-    parent: str | None  # an adapter's base model
-    max_tokens: int | None  # the longest context
-    # Not compared: vLLM makes up new times and permission ids for every listing.
+    parent: str | None  # For an adapter, this names its base model.
+    max_tokens: int | None  # This is the longest context that the model takes.
+    # The entry is not compared, because vLLM makes up new times and permission ids for every listing.
     entry: Mapping[str, Any] = field(compare=False)
 
 
@@ -20,7 +20,8 @@ def parse_model_list(page: bytes) -> dict[str, ListedModel] | None:
     try:
         data = orjson.loads(page)["data"]
         entries = {entry["id"]: entry for entry in data if isinstance(entry["id"], str)}
-        orjson.dumps({"data": data})  # orjson writes less depth than it reads, and the entries are passed on
+        # The entries are passed on to clients, and orjson cannot write as deep a nesting as it reads.
+        orjson.dumps({"data": data})
     except (orjson.JSONDecodeError, KeyError, TypeError):
         return None
     if not isinstance(data, list):
@@ -34,6 +35,6 @@ def parse_model_list(page: bytes) -> dict[str, ListedModel] | None:
 
 
 def _context_length(entry: Mapping[str, Any]) -> int | None:
-    meta = entry.get("meta")  # llama.cpp's
+    meta = entry.get("meta")  # llama.cpp reports the length here.
     length = entry.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
     return length if type(length) is int and length > 0 else None

@@ -1,4 +1,4 @@
-"""Scraped gauges for a set of candidates. Unknown is never idle: a gap is filled from the others."""
+"""Scraped gauges for a set of candidates. A missing gauge is filled from the others, not read as idle."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,7 @@ def kv_uses(candidates: Sequence[Endpoint]) -> list[float]:
 
 
 def stand_in(candidates: Sequence[Endpoint]) -> Endpoint | None:
-    """The endpoint whose gauges count for those that have none: the median by outside load."""
-    known = sorted((endpoint for endpoint in candidates if endpoint.metrics), key=lambda e: e.outside)
+    """Gives the median endpoint by outside load, whose gauges count for those that have none."""
+    known = [endpoint for endpoint in candidates if endpoint.metrics]
+    known.sort(key=lambda endpoint: endpoint.outside)
     return known[len(known) // 2] if known else None

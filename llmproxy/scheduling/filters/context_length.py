@@ -9,7 +9,7 @@ _MARGIN = 1.25
 
 
 class ContextLength:
-    """Never refuses: when the estimate fits nowhere, the longest context gets to judge."""
+    """Never refuses. If the estimate fits nowhere, the engine with the longest context decides."""
 
     def __str__(self) -> str:
         return "keeps endpoints whose max_model_len fits the request, or else the longest"
@@ -18,11 +18,11 @@ class ContextLength:
         needed = request.prompt_tokens * _MARGIN + request.max_tokens
         if needed <= request.pool.shortest_context:
             return candidates
-        lengths = [_length(endpoint, request.model) for endpoint in candidates]
-        enough = min(needed, max(lengths))
-        return [endpoint for endpoint, length in zip(candidates, lengths, strict=True) if length >= enough]
+        lengths = [_context_length(endpoint, request.model) for endpoint in candidates]
+        required = min(needed, max(lengths))
+        return [endpoint for endpoint, length in zip(candidates, lengths, strict=True) if length >= required]
 
 
-def _length(endpoint: Endpoint, model: str) -> float:
+def _context_length(endpoint: Endpoint, model: str) -> float:
     listed = endpoint.models.get(model) if endpoint.models else None
     return (listed and listed.max_tokens) or math.inf

@@ -1,4 +1,4 @@
-"""Filters on the scraped queue and KV gauges. The text of each says what it keeps."""
+"""Filters on the scraped queue and KV gauges. Each one's `__str__` says what it keeps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,7 +49,8 @@ class LeastQueue:
 
     def filter(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
         depths = queue_depths(candidates)
-        return _at_most(min(depths) + (max(depths) - min(depths)) // len(depths), depths, candidates)
+        limit = min(depths) + (max(depths) - min(depths)) // len(depths)
+        return _at_most(limit, depths, candidates)
 
 
 class LeastKvCache:
@@ -58,4 +59,5 @@ class LeastKvCache:
 
     def filter(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
         uses = kv_uses(candidates)
-        return _at_most(min(uses) + (max(uses) - min(uses)) / len(uses), uses, candidates)
+        limit = min(uses) + (max(uses) - min(uses)) / len(uses)
+        return _at_most(limit, uses, candidates)

@@ -1,4 +1,4 @@
-"""Filters that turn requests away under load."""
+"""Filters that shed load by refusing requests."""
 
 from collections.abc import Sequence
 

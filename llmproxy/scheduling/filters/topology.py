@@ -14,11 +14,12 @@ class TopologyAffinity:
         return f"keeps unsaturated endpoints in the request's {self.level}, if there are any"
 
     def filter(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
-        place, farthest = request.place, LEVELS.index(self.level)
+        place = request.place
         if place is None:
             return ()
+        max_distance = LEVELS.index(self.level)
         return [
             endpoint
             for endpoint in candidates
-            if place.distance(endpoint.attributes) <= farthest and not endpoint.saturated
+            if place.distance(endpoint.attributes) <= max_distance and not endpoint.saturated
         ]

@@ -17,11 +17,12 @@ from llmproxy.scheduling.request import Request
 _MAX_SAMPLES = 4096
 
 
-def _clamp(value: float, most: float = 1.0) -> float:
-    return min(max(value, 0.0), most)
+def _clamp(value: float, high: float = 1.0) -> float:
+    return min(max(value, 0.0), high)
 
 
 def mu_sigma(capacity: float, demand: float, mean: float, deviation: float) -> tuple[float, float]:
+    """Gives the expected use and its standard deviation, each as a share of the capacity."""
     if capacity <= 0:
         return 0.0, 0.0
     return _clamp((mean + demand) / capacity), _clamp(deviation / capacity)
@@ -30,7 +31,7 @@ def mu_sigma(capacity: float, demand: float, mean: float, deviation: float) -> t
 def resource_score(
     capacity: float, demand: float, mean: float, deviation: float, margin: float, sensitivity: float
 ) -> float:
-    """0 to 100. A full but steady resource scores 50."""
+    """Gives 0 to 100. A full but steady resource scores 50."""
     if capacity <= 0:
         return 0.0
     mu, sigma = mu_sigma(capacity, max(demand, 0), _clamp(mean, capacity), _clamp(deviation, capacity))
@@ -40,7 +41,7 @@ def resource_score(
 
 
 def combined_score(resource_scores: Sequence[float]) -> int:
-    """The lowest, rounded half up. With no resource known it is 0: last, but still eligible."""
+    """Gives the lowest score, rounded half up. With none it gives 0, which ranks last but stays eligible."""
     return math.floor(min(resource_scores, default=0) + 0.5)
 
 
@@ -49,7 +50,10 @@ class _Window:
 
     def __init__(self) -> None:
         self.samples: deque[tuple[float, float]] = deque()
-        self.mean = self.deviation = self._sum = self._squares = 0.0
+        self.mean = 0.0
+        self.deviation = 0.0
+        self._sum = 0.0
+        self._squares = 0.0
 
     def add(self, value: float, now: float, length: float) -> None:
         self.samples.append((now, value))
@@ -67,8 +71,9 @@ class _Window:
 class _History:
     kv_use: _Window = field(default_factory=_Window)
     requests: _Window = field(default_factory=_Window)
-    requests_since: int = 0  # sent since the last scrape
-    tokens_since: int = 0
+    # The gauges do not yet show what was sent since the last scrape.
+    unscraped_requests: int = 0
+    unscraped_tokens: int = 0
 
 
 @dataclass(eq=False)
@@ -76,23 +81,26 @@ class LoadVariationRisk:
     margin: Annotated[float, Field(ge=0)] = 1.0
     sensitivity: Annotated[float, Field(ge=0)] = 1.0
     window: Duration = 60
-    slots: Count | None = None  # requests that an engine runs at once; by default the pool's max_in_flight
+    # An engine runs this many requests at once. The default is the pool's max_in_flight.
+    slots: Count | None = None
 
     def __post_init__(self) -> None:
         self._histories: WeakKeyDictionary[Endpoint, _History] = WeakKeyDictionary()
 
     def scraped(self, endpoint: Endpoint) -> None:
         if metrics := endpoint.metrics:
-            history, now = self._histories.setdefault(endpoint, _History()), time.monotonic()
+            history = self._histories.setdefault(endpoint, _History())
+            now = time.monotonic()
             history.requests.add(metrics.running + metrics.waiting, now, self.window)
             if metrics.kv_use is not None:
                 history.kv_use.add(metrics.kv_use, now, self.window)
-            history.requests_since = history.tokens_since = 0
+            history.unscraped_requests = 0
+            history.unscraped_tokens = 0
 
     def picked(self, request: Request, endpoint: Endpoint) -> None:
         if history := self._histories.get(endpoint):
-            history.requests_since += 1
-            history.tokens_since += request.prompt_tokens + request.max_tokens
+            history.unscraped_requests += 1
+            history.unscraped_tokens += request.prompt_tokens + request.max_tokens
 
     def score(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[float]:
         return [combined_score(self._resource_scores(request, endpoint)) / 100 for endpoint in candidates]
@@ -103,10 +111,10 @@ class LoadVariationRisk:
             return []
         resources: list[tuple[float, float, _Window]] = []
         if history.kv_use.samples:
-            tokens = request.prompt_tokens + request.max_tokens + history.tokens_since
+            tokens = request.prompt_tokens + request.max_tokens + history.unscraped_tokens
             resources.append((1, tokens / endpoint.kv_tokens, history.kv_use))
         if slots := self.slots or endpoint.config.max_in_flight:
-            resources.append((slots, 1 + history.requests_since, history.requests))
+            resources.append((slots, 1 + history.unscraped_requests, history.requests))
         return [
             resource_score(capacity, demand, past.mean, past.deviation, self.margin, self.sensitivity)
             for capacity, demand, past in resources

@@ -10,9 +10,9 @@ _MAX_MODELS = 4096
 
 
 class RoundRobin:
-    """1 for the candidate that has gone longest without this model.
+    """Scores 1 for the candidate that has gone longest without this model.
 
-    Unlike a cursor, that stays even when the candidates differ from one request to the next.
+    Unlike a cursor, this spreads requests evenly when the candidates differ from one request to the next.
     """
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from llmproxy.scheduling.request import Request
 
 @dataclass(frozen=True)
 class TopologyLocality:
-    """1 on the request's own host. Each parameter is the score when that is the tightest level shared."""
+    """Scores 1 on the request's host. Each parameter is the score when that is the tightest level shared."""
 
     rack: Fraction = 0.75
     zone: Fraction = 0.5
