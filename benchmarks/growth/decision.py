@@ -43,12 +43,12 @@ async def measure(rig: Rig, seconds: float) -> list[Figure]:
 def _fill(pool: Pool, bodies: Iterator[bytes]) -> None:
     """Every index gets the system prompt, so none of them can be passed over at its first block."""
     for endpoint in pool.endpoints:
-        capacity = pool.cache_size(endpoint)
         before = -1
         while endpoint.prefixes.size > before:
             before = endpoint.prefixes.size
             prompt = read_body(next(bodies), _JSON, _CHAT).prompt
-            endpoint.prefixes.touch(blocks_for_model(prompt, SimSettings.model), capacity)
+            blocks = blocks_for_model(prompt, SimSettings.model)
+            pool.cache.record_peers_prompt(endpoint, blocks, time.monotonic())
 
 
 async def _decide(resolver: Resolver, body: bytes) -> tuple[RequestRecord, Lease]:

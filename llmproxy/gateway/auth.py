@@ -60,3 +60,8 @@ def check_model(key: ClientKey, model: str) -> None:
 
 def capped(criticality: Criticality, key: ClientKey) -> Criticality:
     return max(criticality, key.max_criticality, key=_RANK.index)
+
+
+def may_raise_priority(key: ClientKey | None) -> bool:
+    """In vLLM a priority below 0 jumps the engine's queue, which a key with a ceiling must not."""
+    return key is None or key.max_criticality is Criticality.CRITICAL

@@ -7,7 +7,7 @@ from llmproxy.clock import RunningClock
 from llmproxy.config.schema import ClientKey
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.attempt import Attempt, Outcome
-from llmproxy.gateway.auth import Keyring
+from llmproxy.gateway.auth import Keyring, may_raise_priority
 from llmproxy.gateway.deadlines import Deadlines
 from llmproxy.gateway.downstream import Downstream
 from llmproxy.gateway.forwarding import Forwarded
@@ -119,6 +119,8 @@ class Call:
         if facts.chosen_id and await self._resolver.owners.is_taken(facts.chosen_id, record.key_name):
             # The engine would overwrite the other key's response. This one gets a fresh id instead.
             body.replace(await workers.run(edit_members, body.data, {"request_id": None}))
+        if (facts.priority or 0) < 0 and not may_raise_priority(self._key):
+            body.replace(await workers.run(edit_members, body.data, {"priority": 0}))
         request.size = len(body.data)
         self._destination = routing.destinations[request.pool.name]
         self._destination.budget.deposit(routing.config.retries.budget)
@@ -140,7 +142,7 @@ class Call:
         deadlines = Deadlines(destination.timeouts, stream, self._has_somewhere_to_go)
         attempt = Attempt(lease, self._reader, reply, deadlines, self._shared.watchdog, self._first_token)
         forwarded = Forwarded(
-            self._client, self._record.id, bool(self._key), stream or route.creates_response
+            self._client, self._record.id, self._key, stream or route.creates_response
         )
         message = forwarded.message(
             destination.connector, lease.endpoint.spec, self._body.data, self._body.is_changed

@@ -1,19 +1,24 @@
 """The request as a back end gets it."""
 
+from llmproxy.config.schema import ClientKey
 from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.gateway.auth import may_raise_priority
 from llmproxy.gateway.downstream import Downstream
 from llmproxy.gateway.headers import CREDENTIALS, DIGESTS, NOT_FORWARDED, end_to_end
 from llmproxy.upstream.connector import Connector
 
+_PRIORITY = "x-vllm-priority"
 _NOT_FORWARDED_WITH_KEYS = NOT_FORWARDED | CREDENTIALS
 
 
 class Forwarded:
     """What all of a request's attempts send alike."""
 
-    def __init__(self, client: Downstream, request_id: str, has_key: bool, must_be_read: bool) -> None:
+    def __init__(self, client: Downstream, request_id: str, key: ClientKey | None, must_be_read: bool) -> None:
         self._client = client
-        self._has_key = has_key
+        self._dropped = _NOT_FORWARDED_WITH_KEYS if key else NOT_FORWARDED
+        if not may_raise_priority(key) and any("-" in each for each in client.headers.getall(_PRIORITY, ())):
+            self._dropped |= {_PRIORITY.encode()}
         accepted = "identity" if must_be_read else client.headers.get("Accept-Encoding", "identity")
         addresses = ", ".join(
             (*client.headers.getall("X-Forwarded-For", ()), client.connection.client_address)
@@ -28,7 +33,9 @@ class Forwarded:
 
     def message(self, connector: Connector, spec: EndpointSpec, body: bytes, is_changed: bool) -> list[bytes]:
         client = self._client
-        dropped = _NOT_FORWARDED_WITH_KEYS if self._has_key or connector.authorization else NOT_FORWARDED
+        dropped = self._dropped
+        if connector.authorization:
+            dropped |= CREDENTIALS
         if is_changed:
             dropped |= DIGESTS
         length = f"Content-Length: {len(body)}\r\n" if body or client.method == "POST" else ""

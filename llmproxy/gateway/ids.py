@@ -9,6 +9,7 @@ from llmproxy.protocol.errors import Refused
 MAX_SESSION_ID = 256
 # A request id must stand as one word in a log line and a URL.
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
+_AGENTS_SESSION_HEADERS = ("x-claude-code-session-id", "x-session-affinity", "x-session-id")
 _RANDOM = random.Random()  # It is our own, since a plugin may seed the shared one.
 
 
@@ -31,4 +32,10 @@ def session_id(headers: Mapping[str, str], name: str) -> str:
     given = headers.get(name, "").strip()
     if len(given) > MAX_SESSION_ID:
         raise Refused(400, "invalid_session_id", f"{name} may have at most {MAX_SESSION_ID} characters.")
-    return given
+    if given:
+        return given
+    # These were not meant for us, so one that we cannot use is no reason to refuse the request.
+    for other in _AGENTS_SESSION_HEADERS:
+        if other in headers and 0 < len(given := headers[other].strip()) <= MAX_SESSION_ID:
+            return given
+    return ""

@@ -61,6 +61,7 @@ class Resolver:
             blocks=blocks_for_model(facts.prompt, target),
             place=(place and parse_place(place[:_MAX_TOPOLOGY_KEY])) or self.routing.place,
             computes=route.computes,
+            sequences=facts.sequences,
         )
         if owner and owner.pool == pool.name:
             request.pinned = owner.endpoint

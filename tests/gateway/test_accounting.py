@@ -70,10 +70,10 @@ async def test_any_mix_of_faults_ends_with_every_count_at_zero(backend, proxy, c
         await asyncio.sleep(0.02)
     await clients
     await eventually(lambda: not running.gateway.busy)
-    assert {(e.in_flight, len(e.leases), e.prefill.tokens) for e in endpoints} == {(0, 0, 0)}
+    assert {(e.in_flight + e.sequences, len(e.leases), e.prefill.tokens) for e in endpoints} == {(0, 0, 0)}
     assert (running.pools[0].leaving, await gateway.metric("llmproxy_demand_requests")) == ([], 0)
     queue, shared = running.queue, running.gateway._shared
-    assert (queue.waiting, queue._bytes, queue._lanes) == ({}, 0, {})
+    assert (queue.waiting, queue._bytes, queue._lanes, queue._lines) == ({}, 0, {}, {})
     assert (shared.intake.held, any(shared.keyring._running.values())) == (0, False)
     assert not shared.watchdog.watched
     assert "ERROR" not in caplog.text

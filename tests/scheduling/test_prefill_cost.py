@@ -44,7 +44,8 @@ def best(pool, *messages, **options):
 
 def send(pool, name, *messages, first_token=True):
     sent = request(pool, *messages)
-    lease = Lease(pool, pool.by_name[name], sent.blocks, sent.prompt_tokens, True, now=1)
+    sent.stream = True
+    lease = Lease(pool, pool.by_name[name], sent, now=1)
     if first_token:
         lease.first_token(now=1 + (sent.prompt_tokens - lease.cached_tokens) * 50e-6)
     return lease
@@ -205,7 +206,8 @@ async def test_token_length_is_learned_from_text_but_not_from_images(backend, pr
         [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 500_000}}]
     )
     assert length.bytes_per_token == 4
-    await gateway.chat("x" * 20_000)
+    for _ in range(40):
+        await gateway.chat("x" * 20_000)
     await eventually(lambda: length.bytes_per_token == pytest.approx(2, rel=0.05))
 
 

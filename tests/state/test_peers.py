@@ -151,9 +151,9 @@ async def test_a_prefix_is_as_popular_on_a_peer_as_where_it_was_hit(fleet):
     first, second = await fleet.pair()
     for _ in range(4):
         await first.served_by(document(1), session="s")
-    hits = first.proxy.pools[0].popularity.hits
+    hits = first.proxy.pools[0].cache.popularity.hits
     assert list(hits.values()) == [3]
-    await eventually(lambda: second.proxy.pools[0].popularity.hits == hits)
+    await eventually(lambda: second.proxy.pools[0].cache.popularity.hits == hits)
 
 
 async def test_prefixes_wait_for_a_pool_that_a_reload_adds(fleet):

@@ -37,7 +37,7 @@ def make_pool(*metrics, name="default", models=("x",), places=None, **config):
         endpoint.health.probe_passed(0)
         pool.refresh(endpoint)
         if scrape:
-            endpoint.record_scrape(scrape, 0)
+            pool.record_scrape(endpoint, scrape, 0)
     pool.models_changed()
     return pool
 
