@@ -141,9 +141,7 @@ class Call:
             reply.start_heartbeats()
         deadlines = Deadlines(destination.timeouts, stream, self._has_somewhere_to_go)
         attempt = Attempt(lease, self._reader, reply, deadlines, self._shared.watchdog, self._first_token)
-        forwarded = Forwarded(
-            self._client, self._record.id, self._key, stream or route.creates_response
-        )
+        forwarded = Forwarded(self._client, self._record.id, self._key, stream or route.creates_response)
         message = forwarded.message(
             destination.connector, lease.endpoint.spec, self._body.data, self._body.is_changed
         )

@@ -14,7 +14,9 @@ _NOT_FORWARDED_WITH_KEYS = NOT_FORWARDED | CREDENTIALS
 class Forwarded:
     """What all of a request's attempts send alike."""
 
-    def __init__(self, client: Downstream, request_id: str, key: ClientKey | None, must_be_read: bool) -> None:
+    def __init__(
+        self, client: Downstream, request_id: str, key: ClientKey | None, must_be_read: bool
+    ) -> None:
         self._client = client
         self._dropped = _NOT_FORWARDED_WITH_KEYS if key else NOT_FORWARDED
         if not may_raise_priority(key) and any("-" in each for each in client.headers.getall(_PRIORITY, ())):

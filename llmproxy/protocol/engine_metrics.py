@@ -22,7 +22,9 @@ _CACHE_HITS = (b"prefix_cache_hits_total", b"gpu_prefix_cache_hits_total")
 _CACHE_QUERIES = (b"prefix_cache_queries_total", b"gpu_prefix_cache_queries_total")
 _OFFLOAD_HITS = b"external_prefix_cache_hits_total"
 _OTHER = (b"cache_config_info", b"max_total_num_tokens", b"lora_requests_info", b"engine_sleep_state")
-_NAMES = b"|".join((*_WAITING, *_RUNNING, *_KV_USE, *_WORK, *_CACHE_HITS, *_CACHE_QUERIES, _OFFLOAD_HITS, *_OTHER))
+_NAMES = b"|".join(
+    (*_WAITING, *_RUNNING, *_KV_USE, *_WORK, *_CACHE_HITS, *_CACHE_QUERIES, _OFFLOAD_HITS, *_OTHER)
+)
 _LINE = re.compile(
     rb"\n(?:(vllm|sglang|llamacpp)[:_](%b)|process_start_time_seconds)(\{[^\n]*\})?[ \t]+(\S+)" % _NAMES
 )

@@ -69,6 +69,8 @@ def test_time_spent_behind_another_replicas_prompts_is_not_taken_for_slowness(pe
     late.set_peer_load(1, peer_tokens)
     for now in range(10, 200, 10):
         for endpoint, seconds in ((quick, 0.5), (late, 3)):
-            Lease(pool, endpoint, make_request(pool, prompt_tokens=10_000, stream=True), now).first_token(now + seconds)
+            Lease(pool, endpoint, make_request(pool, prompt_tokens=10_000, stream=True), now).first_token(
+                now + seconds
+            )
     assert (late.prefill.pace.slowness > 1) == looks_slow
     assert late.prefill.tokens == 0
