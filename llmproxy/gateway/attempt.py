@@ -239,6 +239,7 @@ class Attempt(Exchange):
 
     def check_time(self, now: float) -> None:
         health = self._lease.endpoint.health
+        self._reader.transcript.forget()
         if self._stream and self._reader.has_output and self.heard_at > health.progress_at:
             health.progressed(self.heard_at)
         if expired := self._deadlines.expired(now, self.heard_at, health):

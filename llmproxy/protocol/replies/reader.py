@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from llmproxy.protocol.replies.facts import EngineError, Json, Kind, Usage, as_count, as_object, read_error
+from llmproxy.protocol.replies.transcript import Transcript
 
 
 class Reader:
@@ -22,6 +23,8 @@ class Reader:
         self.has_output = False  # The first token has come.
         self.finished = False  # The engine has said why generation ended.
         self.ended = False  # The stream's last event has come.
+        # `read_event` never sees the `text_events` of this.
+        self.transcript = Transcript()
 
     @property
     def failed(self) -> bool:

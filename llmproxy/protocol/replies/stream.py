@@ -41,6 +41,7 @@ class EventStream:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         self.is_readable = True
+        self._transcript = reader.transcript
         self._unfinished = bytearray()
         self._large: Document | None = None  # The data of an unfinished event that is too large to parse.
         self._fed = 0  # How much of `_unfinished` has gone to `_large`.
@@ -67,6 +68,9 @@ class EventStream:
         ):
             return False
         self._pattern_tries = _PATTERN_TRIES
+        transcript = self._transcript
+        transcript.text += event[text_start:text_end]
+        transcript.text_events += 1
         return True
 
     def feed(self, piece: bytes) -> list[Event]:
@@ -88,6 +92,7 @@ class EventStream:
     def give_up(self) -> bytes:
         """Gives the start of the event that made the stream unreadable."""
         self._pattern = self._large = None
+        self._transcript.forget()
         self.reader.read_unknown()
         rest = bytes(self._unfinished)
         self._unfinished.clear()
@@ -109,6 +114,12 @@ class EventStream:
         return events
 
     def _read(self, raw: bytes) -> Event:
+        event = self._parse(raw)
+        if event.kind is Kind.CONTENT or event.kind is Kind.PRELUDE:
+            self._transcript.add(event)
+        return event
+
+    def _parse(self, raw: bytes) -> Event:
         if len(raw) > PARSED_WHOLE:
             document = self._outline(raw)
             self._large, self._fed = None, 0
