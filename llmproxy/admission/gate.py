@@ -53,6 +53,12 @@ class Gate:
             self._policy.record_scrape(endpoint, monotonic())
             self._queue.advance(self.pool)
 
+    async def enter(self, ticket: Ticket) -> Lease:
+        """Only a request's first attempt in the pool is pre-scheduled."""
+        if not ticket.request.is_underway:
+            await self.pre_schedule(ticket)
+        return await self.admit(ticket)
+
     async def pre_schedule(self, ticket: Ticket) -> None:
         request, plugin = ticket.request, self.plugin
         if request.pinned and not request.computes:

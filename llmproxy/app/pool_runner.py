@@ -15,7 +15,7 @@ from llmproxy.admission.queue import WaitQueue
 from llmproxy.app.plan import Built, PoolPlan
 from llmproxy.app.plugin_host import PluginHost
 from llmproxy.clock import RunningClock
-from llmproxy.config.schema import Timeouts
+from llmproxy.config.schema import Config
 from llmproxy.discovery.membership import Membership
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
@@ -81,9 +81,10 @@ class PoolRunner:
         await self._membership.first_tried()
         await self.monitor.first_poll()
 
-    def switch(self, timeouts: Timeouts) -> Destination:
+    def switch(self, config: Config) -> Destination:
         """Puts the prepared plan to work, in one step."""
         plan = self._plan
+        timeouts = config.timeouts_of(plan.config)
         self._connector.configure(plan.api_key, plan.tls, timeouts.connect)
         self._gate.plugin = plan.pre_schedule.value
         self._gate.on_pick = self._plugin_host.hooks(plan.plugins, "picked")
@@ -92,7 +93,8 @@ class PoolRunner:
         self._scaling.switch(plan.pre_schedule.plugins)
         self.pool.configure(plan.config)
         self._membership.retire_replaced()
-        return Destination(self._gate, self._connector, self._budget, timeouts)
+        resume = config.resume_of(plan.config)
+        return Destination(self._gate, self._connector, self._budget, timeouts, resume, plan.config.external)
 
     def retire(self) -> None:
         """Takes the place of `switch` when the new config no longer has this pool. `close` follows."""

@@ -190,9 +190,7 @@ class Proxy:
         self._logs.configure(config.log)
         self.sessions.configure(config.sessions)
         self.queue.limits = config.queue
-        destinations = {
-            name: runner.switch(config.timeouts_of(config.pools[name])) for name, runner in runners.items()
-        }
+        destinations = {name: runner.switch(config) for name, runner in runners.items()}
         self.gateway.route_by(Routing(config, destinations))
         for service in self.services:
             service.configure(config, {name: runner.pool for name, runner in runners.items()})

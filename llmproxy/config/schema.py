@@ -125,6 +125,15 @@ class Retries(Section):
     budget: Annotated[float, Field(ge=0)] = 0.2
 
 
+class Resume(Section):
+    enabled: bool = True
+    attempts: Count = 2
+    # `ids` sends token ids, which vLLM takes. `text` sends a last message of the assistant, for llama.cpp.
+    method: Literal["ids", "text"] = "ids"
+    # With these, a resumed reply is valid but may differ from what the parameter promises.
+    allow: frozenset[Literal["stop", "seed", "penalties"]] = frozenset()
+
+
 class Sessions(Section):
     header: Annotated[str, AfterValidator(_header_name)] = "Session-ID"
     ttl: Duration = 3600
@@ -195,6 +204,12 @@ class PoolConfig(Section):
     monitor: Monitoring = Monitoring()
     ejection: Ejection = Ejection()
     hold: Hold = Hold()
+    resume: Resume = Resume()
+    external: bool = False  # It is someone else's service.
+
+    @property
+    def exposes_models(self) -> bool:
+        return self.expose_models and not self.external
 
     @property
     def holds(self) -> bool:
@@ -215,11 +230,18 @@ class Target(Section):
     pool: str | None = None
 
 
+class Fallback(Section):
+    name: Name
+    pool: str | None = None
+    after: Duration | None = None  # How long the one before it may keep a request waiting.
+
+
 class ModelConfig(Section):
     pool: str | None = None
     criticality: Criticality = Criticality.STANDARD
     aliases: tuple[Name, ...] = ()
     targets: tuple[Target, ...] = ()
+    fallbacks: tuple[Fallback, ...] = ()
 
     @model_validator(mode="after")
     def _drawable(self) -> Self:
@@ -241,6 +263,7 @@ class Config(Section):
     queue: Queue = Queue()
     timeouts: Timeouts = Timeouts()
     retries: Retries = Retries()
+    resume: Resume = Resume()
     sessions: Sessions = Sessions()
     state: State = State()
     topology: Topology = Topology()
@@ -254,11 +277,20 @@ class Config(Section):
     def timeouts_of(self, pool: PoolConfig) -> Timeouts:
         return self.timeouts.model_copy(update=pool.timeouts.model_dump(exclude_unset=True))
 
+    def resume_of(self, pool: PoolConfig) -> Resume:
+        """Someone else's service would charge for the probes of a resume, and would not take token ids."""
+        default = {"enabled": False} if pool.external else {}
+        return self.resume.model_copy(update=default | pool.resume.model_dump(exclude_unset=True))
+
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:
         taken = set(self.models)
         for name, model in self.models.items():
-            for pool in (model.pool, *(target.pool for target in model.targets)):
+            for pool in (
+                model.pool,
+                *(target.pool for target in model.targets),
+                *(fallback.pool for fallback in model.fallbacks),
+            ):
                 if pool is not None and pool not in self.pools:
                     known = ", ".join(self.pools) or "none"
                     raise ValueError(f"models.{name}: there is no pool {pool!r}; the pools are: {known}")

@@ -18,13 +18,23 @@ class Resolution(NamedTuple):
     pool: Pool
     target: str
     criticality: Criticality
-    label: str  # from a bounded set, unlike what clients send
+    label: str  # It is from a bounded set, unlike what clients send.
+
+
+class Fallback(NamedTuple):
+    resolution: Resolution
+    after: float | None
+    is_target: bool  # It is another of the model's weighted targets.
+
+
+def can_serve(resolution: Resolution) -> bool:
+    return resolution.pool.can_serve(resolution.target)
 
 
 class Catalog:
     def __init__(self, models: Mapping[str, ModelConfig], pools: Mapping[str, Pool]) -> None:
         self._pools = pools
-        self._exposed = [pool for pool in pools.values() if pool.config.expose_models]
+        self._exposed = [pool for pool in pools.values() if pool.config.exposes_models]
         # Making one takes longer than all the rest of a look-up.
         self._listed = lru_cache(_CACHED_NAMES)(
             lambda pool, name: Resolution(pool, name, Criticality.STANDARD, name)
@@ -37,6 +47,33 @@ class Catalog:
 
     def is_weighted(self, name: str) -> bool:
         return name in self._configured and len(self._configured[name].targets) > 1
+
+    def has_fallbacks(self, name: str) -> bool:
+        """Weighted targets count, since they stand in for each other."""
+        model = self._configured.get(name)
+        return model is not None and (bool(model.fallbacks) or len(model.targets) > 1)
+
+    def fallbacks(self, chosen: Resolution, allowed: Collection[str] | None) -> list[Fallback]:
+        """What may stand in for the chosen target, in order. `allowed` are the models of the client's key."""
+        model = self._configured[chosen.label]
+        found = []
+        for target in sorted(model.targets, key=lambda target: -target.weight):
+            other = chosen._replace(pool=self._pool_of(model, target), target=target.name)
+            if target.weight and other != chosen and can_serve(other):
+                found.append(Fallback(other, None, is_target=True))
+        for fallback in model.fallbacks:
+            if allowed is None or fallback.name in allowed:
+                pool, name = self._place_of(model, fallback.name, fallback.pool)
+                found.append(
+                    Fallback(chosen._replace(pool=pool, target=name), fallback.after, is_target=False)
+                )
+        return found
+
+    def _place_of(self, model: ModelConfig, name: str, pool_name: str | None) -> tuple[Pool, str]:
+        """A fallback with no pool goes where a client's request for it would, or to its model's pool."""
+        if pool_name is None and (found := self.resolve(name)) and found.label is not UNLISTED:
+            return found.pool, found.target
+        return self._pool_of(model, Target(name=name, pool=pool_name)), name
 
     def resolve(
         self, name: str, drawn: str = "", draw: float = 0.0, bound: bool = False
@@ -68,21 +105,19 @@ class Catalog:
     def _choose(self, model: ModelConfig, drawn: str = "", draw: float = 0.0, bound: bool = False) -> Target:
         if len(model.targets) == 1:
             return model.targets[0]
-        live = [target for target in model.targets if target.weight]
+        weighted = [target for target in model.targets if target.weight]
+        live = [each for each in weighted if self._pool_of(model, each).can_serve(each.name)] or weighted
         for target in model.targets if bound else live:
             if drawn == f"{self._pool_of(model, target).name}/{target.name}":
                 return target
-        left = draw * sum(target.weight for target in live)
-        for target in live:
-            left -= target.weight
-            if left < 0:
-                return target
-        return live[-1]
+        # Only those who drew a target that is down draw again, so that nobody else changes targets.
+        target, draw = _draw(weighted, draw)
+        return target if target in live else _draw(live, draw)[0]
 
     def _pool_of(self, model: ModelConfig, target: Target) -> Pool:
         if name := target.pool or model.pool:
             return self._pools[name]
-        pools = self._pools.values()
+        pools = [pool for pool in self._pools.values() if not pool.config.external] or self._pools.values()
         for pool in pools:
             if target.name in pool.models:
                 return pool
@@ -118,3 +153,13 @@ class Catalog:
 def _listing(names: Sequence[str]) -> str:
     more = len(names) - _NAMES_IN_ERROR
     return (", ".join(names[:_NAMES_IN_ERROR]) or "none") + (f" and {more} more" if more > 0 else "")
+
+
+def _draw(targets: Sequence[Target], draw: float) -> tuple[Target, float]:
+    """Also gives where in its target's share the draw fell, which is as good as a new draw."""
+    left = draw * sum(target.weight for target in targets)
+    for target in targets:
+        if left < target.weight:
+            return target, left / target.weight
+        left -= target.weight
+    return targets[-1], 0.0

@@ -38,6 +38,7 @@ class Health:
         self.busy_until = 0.0  # it turns requests away: others go first until then
         self.tried_since = 0.0  # when its latest trial began
         self.refusing_since = float("inf")  # when its probes began to find no listener
+        self._failing_since = math.inf  # When its probes began to fail.
         self.server_error_at = -math.inf  # When it last answered with a 500.
         self.rejections = 0  # replies in a row that say it does not know our key or the model
         self._failures = self._failed_probes = self._abandoned = 0
@@ -47,6 +48,7 @@ class Health:
 
     def probe_passed(self, now: float) -> None:
         self._failed_probes = 0
+        self._failing_since = math.inf
         if self.state is State.STARTING:
             self.state, self.reason = State.READY, ""
         elif self.state is State.EJECTED and now >= self._retry_at:
@@ -54,6 +56,7 @@ class Health:
 
     def probe_failed(self, reason: str, now: float) -> None:
         self._failed_probes += 1
+        self._failing_since = min(self._failing_since, now)
         if self.state is State.STARTING:
             self.reason = reason
         elif self._failed_probes >= _FAILED_PROBES:
@@ -68,6 +71,10 @@ class Health:
         A server that drains has no listener either, but it keeps producing.
         """
         return now - max(self.refusing_since, self.progress_at, heard_at) > min(self.rules.stall, _LAST_WORDS)
+
+    def is_frozen(self, now: float, heard_at: float) -> bool:
+        """A process that is paused, or a host that has vanished, keeps its connections open."""
+        return now - max(self._failing_since, self.progress_at, heard_at) > min(self.rules.stall, _LAST_WORDS)
 
     def progressed(self, now: float) -> None:
         self.progress_at, self.stalled_for = now, 0.0

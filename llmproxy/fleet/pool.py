@@ -78,6 +78,11 @@ class Pool:
             found = self._serving[model] = Serving(self.usable(self.by_name.values(), model))
         return found
 
+    def can_serve(self, model: str) -> bool:
+        """A pool that scales from zero can also serve after a wait."""
+        serving = self.serving(model)
+        return (bool(serving) and serving[0].state is State.READY) or self.phase not in ("", "awake")
+
     def usable(self, endpoints: Iterable[Endpoint], model: str) -> list[Endpoint]:
         able = [endpoint for endpoint in endpoints if endpoint.serves(model)]
         ready = [endpoint for endpoint in able if endpoint.state is State.READY]

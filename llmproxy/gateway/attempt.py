@@ -16,7 +16,6 @@ from llmproxy.protocol.replies.document import Document
 from llmproxy.protocol.replies.facts import EngineError, Event, Kind, Usage
 from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.replies.stream import EventStream
-from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.exchange import Exchange
 from llmproxy.upstream.failure import Failure
 
@@ -61,15 +60,6 @@ class Attempt(Exchange):
         self._body_size = 0
         self._text_events: list[bytes] = []
         self._write_chunk: Callable[[bytes], None] | None = None  # Set while the parser is between chunks.
-
-    async def run(self, connector: Connector, message: list[bytes]) -> Outcome:
-        await self.exchange(connector, self._lease.endpoint.spec, message)
-        return self.outcome()
-
-    def abandon(self) -> Outcome:
-        """Gives the outcome of a `run` that was cancelled."""
-        self.client_left()
-        return self.outcome()
 
     def outcome(self) -> Outcome:
         reader, failure, detail = self._reader, self.failure, self.detail
@@ -235,11 +225,15 @@ class Attempt(Exchange):
     def client_left(self) -> None:
         self.end(Failure.CLIENT_LEFT)
 
+    def reject(self) -> None:
+        self.end(Failure.REJECTED)
+
     # The watchdog's side.
 
     def check_time(self, now: float) -> None:
         health = self._lease.endpoint.health
-        self._reader.transcript.forget()
+        if self._reader.has_output and not self._reader.transcript.is_wanted:
+            self._reader.transcript.forget()
         if self._stream and self._reader.has_output and self.heard_at > health.progress_at:
             health.progressed(self.heard_at)
         if expired := self._deadlines.expired(now, self.heard_at, health):

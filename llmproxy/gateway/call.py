@@ -1,28 +1,36 @@
 """The life of one inference request, from its arrival to its record."""
 
 import asyncio
+import math
+from time import monotonic
+from urllib.parse import quote
 
 from llmproxy.admission.ticket import Ticket
 from llmproxy.clock import RunningClock
 from llmproxy.config.schema import ClientKey
 from llmproxy.fleet.lease import Lease
-from llmproxy.gateway.attempt import Attempt, Outcome
+from llmproxy.gateway.attempt import Outcome
 from llmproxy.gateway.auth import Keyring, may_raise_priority
-from llmproxy.gateway.deadlines import Deadlines
 from llmproxy.gateway.downstream import Downstream
+from llmproxy.gateway.fallbacks import Fallbacks, has_failed, is_unavailable
 from llmproxy.gateway.forwarding import Forwarded
 from llmproxy.gateway.ids import new_id, session_id
 from llmproxy.gateway.intake import Body, Intake
 from llmproxy.gateway.judge import Judge, explain
 from llmproxy.gateway.reply import ClientReply
 from llmproxy.gateway.resolve import Resolver
+from llmproxy.gateway.resume.resume import Resume, was_cut
+from llmproxy.gateway.resume.spare import Kept, Spare
 from llmproxy.gateway.retries import Retries
 from llmproxy.gateway.routing import Destination
+from llmproxy.gateway.sending import Sender
 from llmproxy.gateway.watchdog import Watchdog
 from llmproxy.gateway.workers import Workers
 from llmproxy.protocol.body import BodyFacts, read_body
+from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.replies import reader_for
 from llmproxy.protocol.replies.reader import Reader
+from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
 from llmproxy.protocol.rewrite import edit_members, rewrite_model
 from llmproxy.protocol.routes import Api, Route
 from llmproxy.state.sessions import Binding, Sessions
@@ -39,13 +47,16 @@ class Shared:
         self.workers = Workers()
         self.watchdog = Watchdog(clock)
         self.intake = Intake(self.watchdog)
+        self.spare = Spare(self.intake, self.workers)
 
 
 class Call:
     # Each of these is set by its step of `serve`.
     _facts: BodyFacts
     _ticket: Ticket
+    _fallbacks: Fallbacks | None
     _destination: Destination
+    _sender: Sender
     _lease: Lease
     _reader: Reader
 
@@ -68,23 +79,20 @@ class Call:
         self._body = Body(shared.intake, client)
         self._judge = Judge()
         self._key: ClientKey | None = None
+        self._retries: Retries | None = None
+        self._kept: Kept | None = None
+        self._resume: Resume | None = None
 
     async def serve(self) -> None:
         try:
             self._authenticate()
             await self._read_body()
             await self._resolve_model()
-            gate, ticket = self._destination.gate, self._ticket
-            await gate.pre_schedule(ticket)
-            retries = Retries(self._routing.config.retries.attempts, self._destination.budget, gate, ticket)
-            while True:
-                lease = await gate.admit(ticket)  # This also filters, scores and picks.
+            while lease := await self._admit():  # This also filters, scores and picks.
                 outcome = await self._attempt(lease)
-                if not (self._reply.can_start_over and retries.grant(lease, outcome)):
+                if not await self._may_go_on(lease, outcome):
                     break
-                self._reply.discard()
-            retries.settle(outcome)
-            self._conclude(outcome)
+            self._conclude(self._resume.ending if self._resume else outcome)
         finally:
             self._release()
 
@@ -110,60 +118,165 @@ class Call:
         self._ticket = self._resolver.resolve(
             record, self._route, headers, facts, self._key, session, not given
         )
+        self._fallbacks = self._resolver.fallbacks(self._ticket.request, facts, self._key)
         self._client.own_headers += f"{session_header}: {session}\r\n"
         request, body, workers = self._ticket.request, self._body, self._shared.workers
-        facts.prompt.blocks = ()  # The request has its own, and these would be held until the reply ends.
+        if not self._fallbacks:
+            facts.prompt.blocks = ()  # The request has its own, and these would be held until the reply ends.
         if request.model != facts.model:
-            content_type = headers.get("Content-Type", "")
-            body.replace(await workers.run(rewrite_model, body.data, content_type, request.model))
+            await self._rewrite_model()
         if facts.chosen_id and await self._resolver.owners.is_taken(facts.chosen_id, record.key_name):
             # The engine would overwrite the other key's response. This one gets a fresh id instead.
             body.replace(await workers.run(edit_members, body.data, {"request_id": None}))
         if (facts.priority or 0) < 0 and not may_raise_priority(self._key):
             body.replace(await workers.run(edit_members, body.data, {"priority": 0}))
-        request.size = len(body.data)
-        self._destination = routing.destinations[request.pool.name]
-        self._destination.budget.deposit(routing.config.retries.budget)
-        self._reply.heartbeat_interval = self._destination.timeouts.commit
-        if facts.stream:
-            self._ticket.on_hold = self._reply.start_heartbeats
+        self._enter_pool()
+
+    async def _rewrite_model(self) -> None:
+        body, content_type = self._body, self._client.headers.get("Content-Type", "")
+        body.replace(
+            await self._shared.workers.run(rewrite_model, body.data, content_type, self._ticket.request.model)
+        )
+
+    def _enter_pool(self) -> None:
+        ticket, stream = self._ticket, self._facts.stream
+        ticket.request.size = len(self._body.data)
+        destination = self._destination = self._routing.destinations[ticket.request.pool.name]
+        destination.budget.deposit(self._routing.config.retries.budget)
+        self._retries = None
+        self._reply.heartbeat_interval = destination.timeouts.commit
+        if stream:
+            ticket.on_hold = self._reply.start_heartbeats
+        must_be_read = stream or self._route.creates_response
+        forwarded = Forwarded(self._client, self._record.id, self._key, must_be_read, destination.is_external)
+        self._sender = Sender(
+            destination, forwarded, self._shared.watchdog, self._has_somewhere_to_go, self._first_token
+        )
+
+    async def _admit(self) -> Lease | None:
+        """None when a cut stream finds no endpoint."""
+        while True:
+            try:
+                if self._fallbacks and not self._resume:
+                    return await self._admit_before_fallback(self._fallbacks)
+                return await self._destination.gate.enter(self._ticket)
+            except Refused as refusal:
+                if self._resume:
+                    self._resume.give_up(NotResumable(Obstacle.NO_ENDPOINT, refusal.message))
+                    return None
+                if not (is_unavailable(refusal) and await self._fall_back()):
+                    raise
+
+    async def _admit_before_fallback(self, fallbacks: Fallbacks) -> Lease:
+        due_at = self._sender.first_token_due_at = fallbacks.due_at
+        if not fallbacks.is_better_elsewhere:
+            try:
+                async with asyncio.timeout(None if due_at == math.inf else due_at - monotonic()):
+                    return await self._destination.gate.enter(self._ticket)
+            except TimeoutError:
+                if self._ticket.lease:
+                    return self._ticket.lease  # Its turn came in the same instant.
+        raise Refused(503, "no_endpoint", "No endpoint can serve the model now.", retry_after=2)
 
     async def _attempt(self, lease: Lease) -> Outcome:
         """Makes one attempt and judges it, however it ends."""
-        destination, reply, route, stream = self._destination, self._reply, self._route, self._facts.stream
+        sender, reply, route, body = self._sender, self._reply, self._route, self._body
         self._lease = lease
-        # What a stored response says of its own past is no news of the endpoint that returns it.
-        self._reader = reader_for(route.api if route.computes else Api.OTHER)
-        reply.on_delivery = self._delivery_begins
-        if self._routing.config.expose.endpoint_header:
-            reply.attempt_headers = f"X-LLMProxy-Endpoint: {lease.endpoint.name}\r\n"
-        if stream:
-            reply.start_heartbeats()
-        deadlines = Deadlines(destination.timeouts, stream, self._has_somewhere_to_go)
-        attempt = Attempt(lease, self._reader, reply, deadlines, self._shared.watchdog, self._first_token)
-        forwarded = Forwarded(self._client, self._record.id, self._key, stream or route.creates_response)
-        message = forwarded.message(
-            destination.connector, lease.endpoint.spec, self._body.data, self._body.is_changed
-        )
         try:
-            outcome = await attempt.run(destination.connector, message)
+            if self._resume:
+                outcome = await self._resume.attempt(sender, lease)
+            else:
+                # What a stored response says of its own past is no news of the endpoint that returns it.
+                self._reader = reader_for(route.api if route.computes else Api.OTHER)
+                reply.on_delivery = self._delivery_begins
+                if self._routing.config.expose.endpoint_header:
+                    reply.attempt_headers = self._who_answers(lease)
+                if self._facts.stream:
+                    reply.start_heartbeats()
+                message = sender.message(lease, body.data, body.is_changed)
+                outcome = await sender.send(lease, message, self._reader, reply, self._facts.stream)
         except asyncio.CancelledError:
-            self._learn_from(lease, attempt.abandon())
+            if sender.abandoned:
+                self._learn_from(lease, sender.abandoned)
             raise
         self._learn_from(lease, outcome)
         return outcome
 
+    async def _may_go_on(self, lease: Lease, outcome: Outcome) -> bool:
+        """Until its first token a request is retried or falls back. After that it can only be resumed."""
+        if self._reply.can_start_over:
+            if outcome.failure and not self._retries:
+                self._retries = self._new_retries()
+            if (self._retries and self._retries.grant(lease, outcome)) or (
+                self._fallbacks and has_failed(outcome) and await self._fall_back()
+            ):
+                self._reply.discard()
+                return True
+        elif not self._resume and self._can_be_cut and was_cut(outcome, self._reader):
+            self._resume = self._new_resume()
+        if self._retries:
+            self._retries.settle(outcome)
+            self._retries = None
+        return bool(self._resume and await self._resume.grant(lease, outcome))
+
+    async def _fall_back(self) -> bool:
+        if not (self._fallbacks and (fallback := self._fallbacks.take())):
+            return False
+        self._ticket = self._resolver.redirect(self._ticket, fallback, self._facts)
+        await self._rewrite_model()
+        self._enter_pool()
+        return True
+
+    def _new_retries(self) -> Retries:
+        destination = self._destination
+        return Retries(
+            self._routing.config.retries.attempts, destination.budget, destination.gate, self._ticket
+        )
+
+    def _new_resume(self) -> Resume:
+        destination = self._destination
+        self._sender.first_token_due_at = math.inf  # Other weights never continue a stream.
+        return Resume(
+            destination.resume,
+            self._route.api,
+            self._kept,
+            self._reader,
+            self._reply,
+            destination.gate,
+            self._ticket,
+            self._new_retries,
+        )
+
+    @property
+    def _can_be_cut(self) -> bool:
+        return self._facts.stream and self._route.generates
+
+    def _who_answers(self, lease: Lease) -> str:
+        lines = f"X-LLMProxy-Endpoint: {lease.endpoint.name}\r\n"
+        if self._fallbacks:
+            model, pool = (quote(name, safe="/:@") for name in (self._ticket.request.model, lease.pool.name))
+            lines += f"X-LLMProxy-Model: {model}\r\nX-LLMProxy-Pool: {pool}\r\n"
+        return lines
+
     def _has_somewhere_to_go(self) -> bool:
-        return self._destination.gate.has_ready(self._ticket)
+        if not self._reply.can_start_over and not (self._kept and self._kept.body):
+            return False
+        may_fall_back = self._fallbacks and self._reply.can_start_over and self._fallbacks.is_better_elsewhere
+        return bool(may_fall_back) or self._destination.gate.has_ready(self._ticket)
 
     def _first_token(self, now: float) -> None:
         if self._route.computes:
             self._lease.first_token(now)
-            self._record.first_token = now - self._record.started
+            if not self._resume:
+                self._record.first_token = now - self._record.started
             self._judge.convict_suspect()
 
     def _delivery_begins(self) -> None:
+        body = self._body.data
         self._body.drop()
+        if self._can_be_cut and self._destination.resume.enabled:
+            self._reader.transcript.is_wanted = True
+            self._kept = self._shared.spare.keep(body, self._reader.transcript)
         self._record_owner()
 
     def _record_owner(self) -> None:
@@ -178,7 +291,7 @@ class Call:
         record, failure, prompt = self._record, outcome.failure, self._facts.prompt
         if failure:
             record.attempts[-1].failure = failure
-            if not self._reply.can_start_over:
+            if failure is Failure.CLIENT_LEFT and not self._reply.can_start_over:
                 record.error = failure
         if failure or self._route.computes:
             self._judge.judge(lease, outcome)
@@ -192,9 +305,11 @@ class Call:
         lease.release()  # This lets the next waiter pick, so the verdict on health comes first.
 
     def _conclude(self, outcome: Outcome) -> None:
+        if outcome.failure and (
+            not self._reply.can_start_over or (outcome.is_whole and outcome.status < 500)
+        ):
+            self._record.error = outcome.failure
         if outcome.is_whole:
-            if outcome.failure and outcome.status < 500:
-                self._record.error = outcome.failure
             if not self._reply.can_start_over and not self._facts.stream:
                 self._record_owner()  # A body too large to hold gives its id only at its end.
             self._reply.finish()
@@ -207,7 +322,12 @@ class Call:
 
     def _release(self) -> None:
         self._body.drop()
+        if self._kept:
+            self._kept.release()
         if hasattr(self, "_ticket") and self._ticket.lease:
             self._ticket.lease.release()
         if self._key:
             self._shared.keyring.leave(self._key)
+        # These refer back to the call, and a cycle would wait for the collector.
+        self._resume = None
+        vars(self).pop("_sender", None)

@@ -18,6 +18,7 @@ class Deadlines:
         self.streams = streams
         self.has_output = False
         self.sent_at = 0.0
+        self.first_token_due_at = math.inf
         self.paused_at = 0.0  # Since when the client has not been reading, or 0.
         self._timeouts = timeouts
         self._has_somewhere_to_go = has_somewhere_to_go
@@ -42,6 +43,10 @@ class Deadlines:
         # With nowhere to go a request waits on, since a draining server may be at work on its reply.
         if health.has_stopped(now, heard_at) and (self.has_output or self._has_somewhere_to_go()):
             return Failure.RESET, "it has stopped listening and sends nothing"
+        if self.streams and health.is_frozen(now, heard_at) and self._has_somewhere_to_go():
+            return Failure.RESET, "it fails its probes and sends nothing"
+        if self.streams and now >= self.first_token_due_at and not self.has_output:
+            return Failure.OVERDUE, "no token came before the fallback's `after`"
         limit, since = self._limit(heard_at)
         if limit == "idle" and self.streams and "idle" not in timeouts.model_fields_set:
             # An engine withholds a tool call until it is whole. So unless the operator has chosen a limit,
@@ -58,6 +63,8 @@ class Deadlines:
         due = since + float(getattr(self._timeouts, limit))
         # The first token may come meanwhile, and bring a shorter limit with it.
         latest = now + min(self._timeouts.idle, self._timeouts.commit, _LONGEST_CHECK_INTERVAL)
+        if self.first_token_due_at > now:
+            latest = min(latest, self.first_token_due_at)
         return min(due if due > now else latest, latest, self._end_by)
 
     def _limit(self, heard_at: float) -> tuple[str, float]:

@@ -9,37 +9,53 @@ from llmproxy.upstream.connector import Connector
 
 _PRIORITY = "x-vllm-priority"
 _NOT_FORWARDED_WITH_KEYS = NOT_FORWARDED | CREDENTIALS
+# Someone else's service gets only these of a client's headers. Any other may be private.
+_PUBLIC = frozenset(b"accept content-type user-agent anthropic-version anthropic-beta openai-beta".split())
 
 
 class Forwarded:
-    """What all of a request's attempts send alike."""
+    """What all of a request's attempts on one pool send alike."""
 
     def __init__(
-        self, client: Downstream, request_id: str, key: ClientKey | None, must_be_read: bool
+        self,
+        client: Downstream,
+        request_id: str,
+        key: ClientKey | None,
+        must_be_read: bool,
+        is_external: bool,
     ) -> None:
         self._client = client
+        self._is_external = is_external
         self._dropped = _NOT_FORWARDED_WITH_KEYS if key else NOT_FORWARDED
-        if not may_raise_priority(key) and any("-" in each for each in client.headers.getall(_PRIORITY, ())):
+        if is_external:
+            self._dropped |= {name.lower() for name, _ in client.request.raw_headers} - _PUBLIC
+        elif not may_raise_priority(key) and any(
+            "-" in each for each in client.headers.getall(_PRIORITY, ())
+        ):
             self._dropped |= {_PRIORITY.encode()}
         accepted = "identity" if must_be_read else client.headers.get("Accept-Encoding", "identity")
         addresses = ", ".join(
             (*client.headers.getall("X-Forwarded-For", ()), client.connection.client_address)
         )
+        private = "" if is_external else f"X-Request-Id: {request_id}\r\nX-Forwarded-For: {addresses}\r\n"
+        via = f"Via: {'1.1' if client.is_http11 else '1.0'} llmproxy\r\n"
         # These end the head, because each proxy names itself after those before it (RFC 9110, 7.6.3).
-        self._own_lines = (
-            f"Accept-Encoding: {accepted}\r\n"
-            f"X-Request-Id: {request_id}\r\n"
-            f"X-Forwarded-For: {addresses}\r\n"
-            f"Via: {'1.1' if client.is_http11 else '1.0'} llmproxy\r\n\r\n"
-        ).encode("utf-8", "surrogateescape")
+        self._own_lines = f"Accept-Encoding: {accepted}\r\n{private}{via}\r\n".encode(
+            "utf-8", "surrogateescape"
+        )
 
-    def message(self, connector: Connector, spec: EndpointSpec, body: bytes, is_changed: bool) -> list[bytes]:
+    def message(
+        self, connector: Connector, spec: EndpointSpec, body: bytes, is_changed: bool, path: str = ""
+    ) -> list[bytes]:
         client = self._client
         dropped = self._dropped
         if connector.authorization:
             dropped |= CREDENTIALS
         if is_changed:
             dropped |= DIGESTS
-        length = f"Content-Length: {len(body)}\r\n" if body or client.method == "POST" else ""
-        head = connector.head(spec, client.method, client.path + client.query, length)
+        lines = f"Content-Length: {len(body)}\r\n" if body or client.method == "POST" else ""
+        if self._is_external and client.speaks_anthropic:
+            # Anthropic's own service takes its key in no other header.
+            lines += connector.authorization.replace("Authorization: Bearer", "X-Api-Key:", 1)
+        head = connector.head(spec, client.method, path or client.path + client.query, lines)
         return [head + end_to_end(client.request.raw_headers, dropped) + self._own_lines, body]

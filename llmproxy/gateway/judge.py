@@ -14,7 +14,7 @@ from llmproxy.upstream.failure import Failure
 _BUSY_FOR = 1.0
 _OVERDUE_FOR = 5.0
 _LONG_SILENCE = 1.0
-_NOT_ITS_FAULT = (Failure.EXHAUSTED, Failure.STALE)
+_NOT_ITS_FAULT = (Failure.EXHAUSTED, Failure.STALE, Failure.OVERDUE, Failure.REJECTED)
 # From an endpoint with another key or model, these come so quickly that it would draw all the traffic.
 _REJECTIONS = (401, 403, 404)
 

@@ -1,12 +1,14 @@
 """From what a client asked for to the request that a pool schedules."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import ClientKey, Criticality
 from llmproxy.fleet.catalog import UNLISTED, Resolution
 from llmproxy.fleet.topology import parse_place
 from llmproxy.gateway.auth import capped, check_model
+from llmproxy.gateway.fallbacks import Fallbacks
 from llmproxy.gateway.owners import Owners
 from llmproxy.gateway.routing import Routing
 from llmproxy.protocol.body import BodyFacts
@@ -40,7 +42,10 @@ class Resolver:
         session_key = state_key(record.key_name, session)
         response = route.stored_response or facts.previous_response
         owner = self._owner(response, record, key) if response else None
-        pool, target, criticality, label = self._model(facts.model, route, owner, session_key, record, key)
+        # Without a session, a conversation keeps its weighted target by its opening.
+        identity = (minted and facts.prompt.conversation) or int.from_bytes(session_key[-8:])
+        found = self._model(facts.model, route, owner, session_key, identity, record, key)
+        pool, target, criticality, label = found
         record.model = label
         record.pool = pool.name
         record.stream = facts.stream
@@ -67,6 +72,24 @@ class Resolver:
             request.pinned = owner.endpoint
         return Ticket(request, record, session_key, minted)
 
+    def fallbacks(self, request: Request, facts: BodyFacts, key: ClientKey | None) -> Fallbacks | None:
+        # Only the endpoint that holds a stored response can continue it.
+        if not (request.computes and self._catalog.has_fallbacks(request.label)) or facts.previous_response:
+            return None
+        first = Resolution(request.pool, request.model, request.criticality, request.label)
+        return Fallbacks(first, self._catalog.fallbacks(first, key.models if key else None))
+
+    def redirect(self, ticket: Ticket, to: Resolution, facts: BodyFacts) -> Ticket:
+        """Gives the ticket of the same request for a fallback."""
+        record = ticket.record
+        record.pool, record.target = to.pool.name, to.target
+        record.fallbacks += (to.target,)
+        record.endpoint = None
+        blocks = blocks_for_model(facts.prompt, to.target)
+        request = replace(ticket.request, pool=to.pool, model=to.target, blocks=blocks, trail=[])
+        request.is_underway = request.is_parked = request.was_held = False
+        return Ticket(request, record, ticket.session_key, ticket.minted)
+
     def _owner(self, response: str, record: RequestRecord, key: ClientKey | None) -> Binding | None:
         """Without client keys an unknown id is sent on, for the back end to judge."""
         owner = self._sessions.response_owner(state_key(record.key_name, response), record.started)
@@ -84,6 +107,7 @@ class Resolver:
         route: Route,
         owner: Binding | None,
         session_key: bytes,
+        identity: int,
         record: RequestRecord,
         key: ClientKey | None,
     ) -> Resolution:
@@ -96,10 +120,8 @@ class Resolver:
         if self._catalog.is_weighted(name):
             bindings = [owner] if owner else self._sessions.bindings(session_key, record.started)
             drawn = next((f"{b.pool}/{b.target}" for b in bindings if b.model == name), "")
-            # The draw comes from the session's key, so its concurrent first requests agree, on every replica.
-            found = self._catalog.resolve(
-                name, drawn, int.from_bytes(session_key[-6:]) / 2**48, owner is not None
-            )
+            # The draw comes from a hash, so a session's concurrent first requests agree, on every replica.
+            found = self._catalog.resolve(name, drawn, identity % 2**48 / 2**48, owner is not None)
         else:
             found = self._catalog.resolve(name)
         if found is None:

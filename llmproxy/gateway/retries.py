@@ -13,7 +13,7 @@ from llmproxy.upstream.failure import Failure
 _FIRST_TOKENS = 20.0
 _MAX_TOKENS = 100.0
 _NEVER_SENT = (Failure.REFUSED, Failure.UNREACHABLE)
-_FINAL = (None, Failure.CLIENT_LEFT, Failure.EXHAUSTED)
+_FINAL = (None, Failure.CLIENT_LEFT, Failure.EXHAUSTED, Failure.OVERDUE)
 _RECENT = 1.0
 
 

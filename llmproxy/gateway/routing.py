@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from llmproxy.admission.gate import Gate
-from llmproxy.config.schema import Config, Timeouts
+from llmproxy.config.schema import Config, Resume, Timeouts
 from llmproxy.fleet.catalog import Catalog
 from llmproxy.fleet.topology import Place
 from llmproxy.gateway.headers import NOT_RETURNED
@@ -20,6 +20,8 @@ class Destination:
     connector: Connector
     budget: RetryBudget
     timeouts: Timeouts
+    resume: Resume
+    is_external: bool
 
 
 class Routing:

@@ -22,6 +22,9 @@ class Feed(Source, Protocol):
 
     heard_at: float
 
+    def reject(self) -> None:
+        """Ends the attempt, because the sink cannot use its reply."""
+
 
 class Sink(Protocol):
     def attach(self, feed: Feed | None) -> None:

@@ -42,6 +42,8 @@ class ModelCounts:
         self.errors: Counter[str] = Counter()  # by code
         self.retries: Counter[str] = Counter()  # by reason
         self.sessions: Counter[str] = Counter()  # by result
+        self.resumes: Counter[str] = Counter()  # by result
+        self.fallbacks: Counter[str] = Counter()  # by target
         self.prompt_tokens: Counter[str] = Counter()  # by key name
         self.output_tokens: Counter[str] = Counter()  # by key name
         # These two count only the replies that report their cached tokens, so that they can be compared.
@@ -62,7 +64,10 @@ class Counts:
         if record.error:
             counts.errors[record.error] += 1
         if len(record.attempts) > 1:
-            counts.retries.update(attempt.failure for attempt in record.attempts[:-1])
+            counts.retries.update(attempt.failure for attempt in record.attempts[:-1] if attempt.failure)
+        if record.resumes or record.fallbacks:
+            counts.resumes.update(record.resumes)
+            counts.fallbacks.update(record.fallbacks)
         counts.queued.observe(record.queued)
         if record.endpoint is None:
             counts.unrouted[record.status] += 1

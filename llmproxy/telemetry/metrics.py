@@ -1,6 +1,7 @@
 """The `/metrics` page. Every name and label here is public."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from itertools import accumulate
@@ -157,8 +158,25 @@ def request_metrics(pools: Sequence[Pool], counts: Counts) -> Iterator[Metric]:
         "pool model result",
         _rows(models, lambda model: model.sessions),
     )
+    yield from _recovery_metrics(models)
     yield from _token_metrics(models)
     yield from _latency_metrics(models)
+
+
+def _recovery_metrics(models: _Models) -> Iterator[Metric]:
+    yield family(
+        "counter",
+        "resumes",
+        "Streams that were cut. The result is `resumed`, or what stood in the way.",
+        "pool model result",
+        _rows(models, lambda model: model.resumes),
+    )
+    fallbacks = Counter[tuple[str, str]]()
+    for (_, name), model in models.items():
+        fallbacks.update({(name, target): count for target, count in model.fallbacks.items()})
+    yield family(
+        "counter", "fallbacks", "Requests passed on to another target.", "model target", fallbacks.items()
+    )
 
 
 def _ended_requests(pools: Sequence[Pool], models: _Models) -> Iterator[Metric]:

@@ -45,6 +45,9 @@ class RequestRecord:
     held: float = 0.0  # The part of `queued` in which it could have gone, but was held.
     hold_reason: str = ""
     is_held: bool = False
+    fallbacks: tuple[str, ...] = ()  # The targets that it was passed on to.
+    resumes: tuple[str, ...] = ()  # For each cut, `resumed` or what stood in the way.
+    resume_obstacle: str = ""  # The same in words.
     scheduling: float = 0.0
     first_token: float | None = None  # Since `started`. Only a stream has one.
     duration: float | None = None  # None while it runs.

@@ -15,6 +15,8 @@ class Failure(StrEnum):
     BAD_GATEWAY = "bad_gateway"  # 502
     SERVER_ERROR = "server_error"  # any other 5xx
     ABORTED = "aborted"  # the engine ended the request with finish_reason "abort"
+    OVERDUE = "overdue"  # No token came before a fallback was due.
+    REJECTED = "rejected"  # The reply could not be joined to the stream that it was to continue.
     CLIENT_LEFT = "client_left"
 
 

@@ -1,7 +1,9 @@
 """Reads OpenAI's chat completions and text completions."""
 
-from llmproxy.protocol.replies.facts import Json, Kind, as_object, read_error
+from llmproxy.protocol.replies.facts import Json, Kind, Output, as_object, read_error
 from llmproxy.protocol.replies.reader import Reader
+
+_PLAIN_MEMBERS = ("role", "content", "reasoning", "reasoning_content")
 
 
 class CompletionsReader(Reader):
@@ -13,10 +15,14 @@ class CompletionsReader(Reader):
             self._read_finish(choice)
 
     def text_of(self, data: Json) -> str | None:
+        output = None if data.get("usage") else self.output_of(data)
+        return output.text if output and not output.reasoning else None
+
+    def output_of(self, data: Json) -> Output | None:
         choices = _choices(data)
-        if len(choices) != 1 or choices[0].get("finish_reason") or data.get("usage"):
+        if len(choices) != 1 or choices[0].get("finish_reason"):
             return None
-        return self._plain_text(choices[0])
+        return self._plain_output(choices[0])
 
     def _read_event(self, data: Json) -> Kind:
         if "choices" not in data:
@@ -40,9 +46,9 @@ class CompletionsReader(Reader):
     def _has_content(self, choice: Json) -> bool:
         return bool(choice.get("text") or choice.get("token_ids") or choice.get("delta"))
 
-    def _plain_text(self, choice: Json) -> str | None:
+    def _plain_output(self, choice: Json) -> Output | None:
         text = choice.get("text")
-        return text if isinstance(text, str) else None
+        return Output(text) if isinstance(text, str) else None
 
 
 class ChatReader(CompletionsReader):
@@ -54,11 +60,18 @@ class ChatReader(CompletionsReader):
             choice.get("token_ids") or choice.get("text")
         )
 
-    def _plain_text(self, choice: Json) -> str | None:
+    def _plain_output(self, choice: Json) -> Output | None:
         delta = as_object(choice.get("delta"))
-        text = delta.get("content")
-        has_more = any(value for name, value in delta.items() if name not in ("role", "content"))
-        return text if isinstance(text, str) and not has_more else None
+        for name, value in delta.items():
+            if value and not (name in _PLAIN_MEMBERS and type(value) is str):
+                return None
+        return Output(delta.get("content") or "", reasoning_in(delta))
+
+
+def reasoning_in(delta: Json) -> str:
+    """Engines differ on this member's name, and some send both."""
+    reasoning = delta.get("reasoning") or delta.get("reasoning_content")
+    return reasoning if isinstance(reasoning, str) else ""
 
 
 def _choices(data: Json) -> list[Json]:

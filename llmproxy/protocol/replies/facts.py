@@ -43,6 +43,13 @@ class Event(NamedTuple):
     data: Any = None  # Its parsed JSON, if it has any.
 
 
+class Output(NamedTuple):
+    """What an event adds to a reply."""
+
+    text: str = ""
+    reasoning: str = ""
+
+
 class Usage(NamedTuple):
     prompt: int  # Cached tokens are included.
     output: int

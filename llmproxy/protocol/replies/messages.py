@@ -4,7 +4,7 @@ vLLM leaves out the stop reason of an aborted message. If the request was still 
 `end_turn` after no token at all, where a real ending counts at least the token that ends it.
 """
 
-from llmproxy.protocol.replies.facts import Json, Kind, Usage, as_count, as_object
+from llmproxy.protocol.replies.facts import Json, Kind, Output, Usage, as_count, as_object
 from llmproxy.protocol.replies.reader import Reader
 
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
@@ -18,6 +18,7 @@ class MessagesReader(Reader):
         super().__init__()
         self._counts: dict[str, int] = {}  # A stream gives some at its start, and others at its end.
         self._lacks_stop_reason = False
+        self._is_in_text = False
 
     def read_body(self, body: Json) -> None:
         super().read_body(body)
@@ -30,19 +31,27 @@ class MessagesReader(Reader):
         is_text = data.get("type") == "content_block_delta" and delta.get("type") == "text_delta"
         return text if is_text and isinstance(text, str) else None
 
+    def output_of(self, data: Json) -> Output | None:
+        delta = as_object(data.get("delta"))
+        if delta.get("type") == "thinking_delta" and isinstance(thinking := delta.get("thinking"), str):
+            return Output(reasoning=thinking)
+        return super().output_of(data)
+
     def _read_event(self, data: Json) -> Kind:
         match data.get("type"):
             case "message_start":
                 self._read_usage(as_object(data.get("message")).get("usage"))
             case "content_block_start":
                 block = as_object(data.get("content_block"))
+                self._is_in_text = block.get("type") in _TEXT_MEMBERS
                 if block.get("type") not in _TEXT_MEMBERS or any(map(block.get, _TEXT_MEMBERS)):
                     self.has_output = True
             case "content_block_delta":
                 if any(value for name, value in as_object(data.get("delta")).items() if name != "type"):
                     self.has_output = True
             case "content_block_stop":
-                pass
+                if self._is_in_text:
+                    return Kind.PRELUDE  # If an abort follows, the block must stay open to be continued.
             case "message_delta":
                 return self._read_stop(data)
             case "message_stop":

@@ -2,7 +2,16 @@
 
 from typing import ClassVar
 
-from llmproxy.protocol.replies.facts import EngineError, Json, Kind, Usage, as_count, as_object, read_error
+from llmproxy.protocol.replies.facts import (
+    EngineError,
+    Json,
+    Kind,
+    Output,
+    Usage,
+    as_count,
+    as_object,
+    read_error,
+)
 from llmproxy.protocol.replies.transcript import Transcript
 
 
@@ -71,6 +80,11 @@ class Reader:
     def text_of(self, data: Json) -> str | None:
         """The text of an event that says nothing else. None for any other event."""
         return None
+
+    def output_of(self, data: Json) -> Output | None:
+        """The output of an event that adds only text or reasoning. None for any other event."""
+        text = self.text_of(data)
+        return None if text is None else Output(text)
 
     def _read_event(self, data: Json) -> Kind:
         self._read_usage(data.get("usage"))

@@ -116,7 +116,7 @@ class EventStream:
     def _read(self, raw: bytes) -> Event:
         event = self._parse(raw)
         if event.kind is Kind.CONTENT or event.kind is Kind.PRELUDE:
-            self._transcript.add(event)
+            self._transcript.add(event, self.reader.output_of(event.data) if event.data else None)
         return event
 
     def _parse(self, raw: bytes) -> Event:
@@ -152,7 +152,7 @@ class EventStream:
             start = event.raw.find(spelling, key + len(reader.text_member) + 3)
             if key >= 0 and start >= 0:
                 before, after = event.raw[:start], event.raw[start + len(spelling) :]
-                probe = parse_object(_data_of(before + orjson.dumps(_MARKER) + after) or b"")
+                probe = parse_event(before + orjson.dumps(_MARKER) + after)
                 if probe and reader.text_of(probe) == _MARKER != text:
                     suffix = b'"' + after
                     self._pattern = EventPattern(before + b'"', suffix, suffix.translate(None, _DIGITS))
@@ -167,6 +167,11 @@ class EventStream:
         self._large.feed(bytes(event[self._fed :]))
         self._fed = len(event)
         return self._large
+
+
+def parse_event(event: bytes) -> Json | None:
+    """Parses a whole event of any size at once."""
+    return parse_object(_data_of(event) or b"")
 
 
 def _data_of(event: bytes) -> bytes | None:

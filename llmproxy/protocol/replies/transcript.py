@@ -1,47 +1,71 @@
 """What a stream has said so far, in the least memory from which it could be continued."""
 
-from typing import NamedTuple
+import orjson
 
-from llmproxy.protocol.replies.facts import Event, Kind
+from llmproxy.protocol.replies.facts import Event, Kind, Output
 
-_ENTRY_SIZE = 128  # What Python needs for an entry, beside its bytes.
-
-
-class Entry(NamedTuple):
-    kind: Kind
-    raw: bytes
-    text_before: int  # How much of `Transcript.text` came before it.
+# A stream of plain text has only a handful of other events.
+MAX_OTHER_EVENTS = 32
 
 
 class Transcript:
-    """Of an event that repeats an earlier one but for its text, only that text is kept."""
+    """Of an event with plain output, only the output is kept."""
 
     def __init__(self) -> None:
-        self.text = bytearray()  # It has JSON's escapes, and no quotes around it.
-        self.text_events = 0
-        self.entries: list[Entry] = []  # All other events.
+        # These two have JSON's escapes, and no quotes around them.
+        self.reasoning = bytearray()
+        self.text = bytearray()
+        self.text_events = 0  # The events that `EventStream.take_text_event` took, which no reader saw.
+        self.parsed_output_events = 0
+        self.event_count = 0  # Of all events that were parsed.
+        self.first = b""
+        self.others: list[tuple[Kind, bytes]] = []
+        self.is_wanted = False  # Whoever sets this bounds its size.
         self.is_whole = True
-        self._entries_size = 0
-        self._forgotten_text = 0
+        self.is_plain = True  # Its events are all here, and no reasoning came after text.
+        self._events_size = 0
+        self._text_size_offset = 0
 
     @property
     def size(self) -> int:
-        return len(self.text) + self._entries_size
+        return len(self.reasoning) + len(self.text) + self._events_size
 
     @property
     def text_size(self) -> int:
         """The bytes of text in the `text_events`, forgotten or not."""
-        return self._forgotten_text + len(self.text)
+        return self._text_size_offset + len(self.text)
 
-    def add(self, event: Event) -> None:
-        if self.is_whole:
-            self.entries.append(Entry(event.kind, event.raw, len(self.text)))
-            self._entries_size += len(event.raw) + _ENTRY_SIZE
+    def add(self, event: Event, output: Output | None) -> None:
+        if not self.is_whole:
+            return
+        self.event_count += 1
+        if not self.first:
+            self.first = event.raw
+            self._events_size += len(event.raw)
+        if output is not None:
+            self._add_output(output)
+        elif len(self.others) < MAX_OTHER_EVENTS:
+            self.others.append((event.kind, event.raw))
+            self._events_size += len(event.raw)
+        else:
+            self.is_plain = False
 
     def forget(self) -> None:
         """Frees the memory. The relay goes on adding to `text`, so its owner calls this now and then."""
-        self.is_whole = False
-        self._forgotten_text += len(self.text)
-        self._entries_size = 0
+        self.is_whole = self.is_wanted = False
+        self._text_size_offset += len(self.text)
+        self._events_size = 0
+        self.first = b""
+        self.reasoning.clear()
         self.text.clear()
-        self.entries.clear()
+        self.others.clear()
+
+    def _add_output(self, output: Output) -> None:
+        if output.reasoning:
+            self.is_plain &= not self.text
+            self.reasoning += orjson.dumps(output.reasoning)[1:-1]
+        if output.text:
+            escaped = orjson.dumps(output.text)[1:-1]
+            self.text += escaped
+            self._text_size_offset -= len(escaped)
+        self.parsed_output_events += any(output)

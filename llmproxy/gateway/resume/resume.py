@@ -1,0 +1,219 @@
+"""Decides whether a cut stream goes on, and makes the attempts that continue it."""
+
+from collections.abc import Callable
+
+from llmproxy.admission.gate import Gate
+from llmproxy.admission.ticket import Ticket
+from llmproxy.config.schema import Resume as ResumeConfig
+from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.fleet.lease import Lease
+from llmproxy.gateway.attempt import Outcome
+from llmproxy.gateway.reply import ClientReply
+from llmproxy.gateway.resume.sinks import Collector, Splicer
+from llmproxy.gateway.resume.spare import Kept
+from llmproxy.gateway.retries import Retries
+from llmproxy.gateway.sending import Sender
+from llmproxy.protocol.errors import Refused
+from llmproxy.protocol.replies import reader_for
+from llmproxy.protocol.replies.document import parse_object
+from llmproxy.protocol.replies.facts import Json
+from llmproxy.protocol.replies.reader import Reader
+from llmproxy.protocol.resume import CONTINUATIONS
+from llmproxy.protocol.resume.continuation import Continuation
+from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
+from llmproxy.protocol.resume.terms import read_terms
+from llmproxy.protocol.routes import Api
+from llmproxy.upstream.failure import Failure
+
+RESUMED = "resumed"
+_LOCAL_ENDING = Outcome(None, "", 200, True, True, 0.0, None, None)
+
+
+def was_cut(outcome: Outcome, reader: Reader) -> bool:
+    """For a stream that has delivered output. A proxy in front of an engine may end a cut one properly."""
+    if outcome.failure is None:
+        return not reader.may_end_here
+    return outcome.failure is not Failure.CLIENT_LEFT and reader.has_output
+
+
+class _AttemptFailed(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class _Questions:
+    """Puts a continuation's questions to one endpoint."""
+
+    def __init__(self, sender: Sender, lease: Lease) -> None:
+        self._sender = sender
+        self._lease = lease
+
+    async def ask(self, path: str, body: bytes) -> Json:
+        collector = Collector()
+        outcome = await self._sender.ask(self._lease, path, body, collector)
+        if collector.refusal:
+            raise collector.refusal
+        if outcome.failure:
+            raise _AttemptFailed(outcome)
+        if outcome.status >= 300 or (answer := parse_object(collector.body)) is None:
+            raise NotResumable(
+                Obstacle.UNSUPPORTED, f"the server answered {path} with status {outcome.status}"
+            )
+        return answer
+
+
+class Resume:
+    """One request's, from its first cut on."""
+
+    def __init__(
+        self,
+        config: ResumeConfig,
+        api: Api,
+        kept: Kept | None,
+        first: Reader,
+        reply: ClientReply,
+        gate: Gate,
+        ticket: Ticket,
+        new_retries: Callable[[], Retries],
+    ) -> None:
+        self._config = config
+        self._api = api
+        self._kept = kept
+        self._first = first
+        self._reply = reply
+        self._gate = gate
+        self._ticket = ticket
+        self._new_retries = new_retries
+        self._retries = new_retries()
+        self._continuation: Continuation | None = None
+        self._cuts = 0
+        self._weights: object = None
+        self._has_delivered = True  # In the last attempt.
+        self._has_given_up = False
+        self.ending = _LOCAL_ENDING  # What the client's reply ends with, once nothing more is granted.
+
+    async def grant(self, lease: Lease, outcome: Outcome) -> bool:
+        """Says whether another attempt follows. The outcome has been judged."""
+        if self._has_given_up:
+            return False
+        if self._cuts and outcome.failure in (None, Failure.CLIENT_LEFT):
+            self.ending = outcome
+            return False
+        try:
+            if self._has_delivered:
+                return await self._after_cut(lease, outcome)
+            if self._retries.grant(lease, outcome):
+                return True
+            raise NotResumable(Obstacle.NO_ENDPOINT, f"no endpoint took the stream over: {outcome.detail}")
+        except NotResumable as refusal:
+            self.give_up(refusal)
+        except Refused as error:
+            self.give_up(NotResumable(Obstacle.MEMORY, error.message))
+        return False
+
+    async def attempt(self, sender: Sender, lease: Lease) -> Outcome:
+        continuation = self._continuation
+        assert continuation is not None
+        splicer = Splicer(continuation, self._reply, self._splice_begins)
+        try:
+            outcome = await self._continue(continuation, splicer, sender, lease)
+        except _AttemptFailed as failed:
+            outcome = failed.outcome
+        except NotResumable as refusal:
+            self.give_up(refusal)
+            outcome = _LOCAL_ENDING._replace(
+                failure=Failure.REJECTED, detail=refusal.detail, has_output=False
+            )
+        self._has_delivered = splicer.has_delivered
+        return outcome
+
+    def give_up(self, refusal: NotResumable) -> None:
+        """The reply then ends as it would with no resuming, unless it lacked only its last events."""
+        self._has_given_up = True
+        if self._continuation and self._continuation.is_finished:
+            self._end_locally(self._continuation)
+        else:
+            self._ticket.record.resumes += (str(refusal.obstacle),)
+            self._ticket.record.resume_obstacle = refusal.detail
+
+    async def _after_cut(self, lease: Lease, outcome: Outcome) -> bool:
+        ticket = self._ticket
+        if self._cuts:
+            self.ending = outcome._replace(is_whole=False)  # The events of its failure were not kept.
+        else:
+            self.ending = outcome
+            self._weights = _weights_on(lease.endpoint, ticket.request.model)
+        self._cuts += 1
+        self._continuation = self._continuation or await self._begin()
+        if not self._continuation.needs_server:
+            self._end_locally(self._continuation)
+            return False
+        if self._cuts > self._config.attempts:
+            raise NotResumable(Obstacle.ATTEMPTS, "it was cut more often than resume.attempts allows")
+        self._choose_candidates(lease.endpoint)
+        ticket.request.is_underway = True
+        self._retries = self._new_retries()
+        return True
+
+    async def _begin(self) -> Continuation:
+        config, kept, transcript = self._config, self._kept, self._first.transcript
+        if kept is None:
+            raise NotResumable(Obstacle.DISABLED, "resuming is off for this pool")
+        terms = await kept.apply(read_terms, self._api, config.allow)
+        if not transcript.is_whole:
+            raise NotResumable(Obstacle.MEMORY, "the reply was too large to keep")
+        kept.output = continuation = CONTINUATIONS[self._api](
+            kept, terms, self._first, config.method == "text"
+        )
+        transcript.forget()
+        return continuation
+
+    def _choose_candidates(self, lost: Endpoint) -> None:
+        """An endpoint that failed earlier is tried again only if no other is left."""
+        ticket = self._ticket
+        earlier, ticket.avoid = ticket.avoid, (lost,)
+        others = self._gate.untried(ticket)
+        if not others:
+            raise NotResumable(Obstacle.NO_ENDPOINT, "no other endpoint serves the model")
+        alike = [each for each in others if _weights_on(each, ticket.request.model) == self._weights]
+        if not alike:
+            raise _other_weights()
+        preferred = [each for each in alike if each not in earlier] or alike
+        ticket.avoid += tuple(each for each in others if each not in preferred)
+
+    async def _continue(
+        self, continuation: Continuation, splicer: Splicer, sender: Sender, lease: Lease
+    ) -> Outcome:
+        if _weights_on(lease.endpoint, self._ticket.request.model) != self._weights:
+            raise _other_weights()
+        body = await continuation.prepare(_Questions(sender, lease))
+        if body is None:
+            splicer.deliver(continuation.closing())
+            return _LOCAL_ENDING._replace(usage=continuation.whole_usage(None))
+        outcome = await sender.stream(lease, body, reader_for(self._api), splicer)
+        if splicer.refusal:
+            raise splicer.refusal
+        if outcome.failure is None and not continuation.is_finished:
+            outcome = outcome._replace(failure=Failure.RESET, detail="the reply ended with no finish reason")
+        return outcome._replace(usage=outcome.usage and continuation.whole_usage(outcome.usage))
+
+    def _end_locally(self, continuation: Continuation) -> None:
+        Splicer(continuation, self._reply, self._splice_begins).deliver(continuation.closing())
+        self.ending = _LOCAL_ENDING
+
+    def _splice_begins(self) -> None:
+        """Until now the client could still be given the failure's own events."""
+        self._reply.discard()
+        self._ticket.record.resumes += (RESUMED,)
+        failure = self.ending.failure or Failure.RESET
+        self.ending = self.ending._replace(failure=failure, is_whole=False)
+
+
+def _weights_on(endpoint: Endpoint, model: str) -> object:
+    """vLLM lists where it loaded a model from, which shows two checkpoints under one name."""
+    listed = (endpoint.models or {}).get(model)
+    return listed and listed.entry.get("root")
+
+
+def _other_weights() -> NotResumable:
+    return NotResumable(Obstacle.OTHER_WEIGHTS, "the other endpoints list another `root` for the model")

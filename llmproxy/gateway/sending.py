@@ -1,0 +1,59 @@
+"""Makes one request's attempts on one pool's endpoints."""
+
+import asyncio
+import math
+from collections.abc import Callable
+
+from llmproxy.fleet.lease import Lease
+from llmproxy.gateway.attempt import Attempt, Outcome
+from llmproxy.gateway.deadlines import Deadlines
+from llmproxy.gateway.forwarding import Forwarded
+from llmproxy.gateway.routing import Destination
+from llmproxy.gateway.sink import Sink
+from llmproxy.gateway.watchdog import Watchdog
+from llmproxy.protocol.replies.reader import Reader
+
+
+class Sender:
+    def __init__(
+        self,
+        destination: Destination,
+        forwarded: Forwarded,
+        watchdog: Watchdog,
+        has_somewhere_to_go: Callable[[], bool],
+        on_first_token: Callable[[float], None],
+    ) -> None:
+        self.abandoned: Outcome | None = None  # Of an attempt that was cancelled.
+        self.first_token_due_at = math.inf  # A stream that has none by then gives way to a fallback.
+        self._destination = destination
+        self._forwarded = forwarded
+        self._watchdog = watchdog
+        self._has_somewhere_to_go = has_somewhere_to_go
+        self._on_first_token = on_first_token
+
+    async def send(
+        self, lease: Lease, message: list[bytes], reader: Reader, sink: Sink, streams: bool
+    ) -> Outcome:
+        deadlines = Deadlines(self._destination.timeouts, streams, self._has_somewhere_to_go)
+        deadlines.first_token_due_at = self.first_token_due_at
+        attempt = Attempt(lease, reader, sink, deadlines, self._watchdog, self._on_first_token)
+        try:
+            await attempt.exchange(self._destination.connector, lease.endpoint.spec, message)
+        except asyncio.CancelledError:
+            attempt.client_left()
+            self.abandoned = attempt.outcome()
+            raise
+        return attempt.outcome()
+
+    def message(self, lease: Lease, body: bytes, is_changed: bool, path: str = "") -> list[bytes]:
+        return self._forwarded.message(
+            self._destination.connector, lease.endpoint.spec, body, is_changed, path
+        )
+
+    async def stream(self, lease: Lease, body: bytes, reader: Reader, sink: Sink) -> Outcome:
+        """Sends a body of our own to the client's route."""
+        return await self.send(lease, self.message(lease, body, True), reader, sink, True)
+
+    async def ask(self, lease: Lease, path: str, body: bytes, sink: Sink) -> Outcome:
+        """The answer takes no longer than a first token, so it has a stream's time limits."""
+        return await self.send(lease, self.message(lease, body, True, path), Reader(), sink, True)
