@@ -51,7 +51,7 @@ class Api:
         ]
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        page = await self._recorder.page.render()
+        page = await self._recorder.render_metrics()
         return web.Response(body=page, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def _endpoints(self, _: web.Request) -> web.Response:
@@ -83,7 +83,7 @@ class Api:
             raise Refused(400, "unknown_route", f"{quoted(path)} is not an inference route.")
         async with self._dry_runs:
             content_type = request.headers.get("Content-Type", "")
-            facts = await self.workers.run(read_body, await self._body(request), content_type, route)
+            facts = await self.workers.run("", read_body, await self._body(request), content_type, route)
         key_name = request.query.get("key_name", "")
         return _json(await dry_run(self._gateway.resolver, route, request.headers, facts, key_name))
 

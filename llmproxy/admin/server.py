@@ -15,6 +15,7 @@ from llmproxy.config.schema import Admin, Config
 from llmproxy.config.values import Address
 from llmproxy.errors import cannot_listen
 from llmproxy.fleet.pool import Pool
+from llmproxy.gateway.app_listener import listener_for
 from llmproxy.gateway.auth import key_digest
 from llmproxy.gateway.server import Gateway
 from llmproxy.protocol.errors import Refused, error_body, quoted
@@ -41,9 +42,8 @@ class AdminServer:
         self._files = _read_static_files()
         app = web.Application(middlewares=[self._guard])
         app.add_routes([*self._api.routes(), *(web.get(path, self._serve_file) for path in self._files)])
-        self._runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, auto_decompress=False, shutdown_timeout=0.5
-        )
+        self._app = app
+        self._runner: web.ServerRunner | None = None
 
     def configure(self, config: Config, pools: Mapping[str, Pool]) -> None:
         self._api.pools = pools
@@ -58,6 +58,7 @@ class AdminServer:
             self._key_digest = None
 
     async def start(self) -> None:
+        self._runner = web.ServerRunner(await listener_for(self._app), shutdown_timeout=0.5)
         await self._runner.setup()
         try:
             await web.TCPSite(self._runner, *self._address).start()
@@ -71,7 +72,7 @@ class AdminServer:
 
     async def close(self) -> None:
         await self._tasks.close()
-        if self._runner.server:
+        if self._runner and self._runner.server:
             await self._runner.cleanup()
         self._api.workers.close()
 

@@ -236,7 +236,9 @@ class Gate:
         # Binding at the pick keeps a new session's concurrent requests together. A retry binds anew.
         if request.computes:
             binding = Binding(request.label, self.pool.name, record.target, endpoint.name)
-            self._sessions.bind(ticket.session_key, binding, ticket.bindings, ticket.minted, request.now)
+            self._sessions.bind(
+                ticket.session_key, binding, ticket.bindings, ticket.minted, request.now, request.key_name
+            )
         for hook in self.on_pick:
             hook(request, endpoint)
         record.scheduling += monotonic() - request.now

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from llmproxy.errors import CommandError
+from llmproxy.telemetry.printable import printable
 
 _DEFAULT_ADDRESS = "127.0.0.1:8081"
 _TIMEOUT = 10
@@ -51,7 +52,7 @@ def call_admin(args: argparse.Namespace, method: str, path: str, **query: str) -
     if error_code == "unknown_route" or "Content-Security-Policy" not in reply.headers:
         raise not_admin_listener
     if error_code:
-        raise CommandError(body["error"]["message"])
+        raise CommandError(printable(body["error"]["message"]))
     return body
 
 

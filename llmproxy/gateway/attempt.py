@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.deadlines import Deadlines
+from llmproxy.gateway.pacing import Pacer
 from llmproxy.gateway.sink import Head, Sink
 from llmproxy.gateway.watchdog import TICK, Watchdog
 from llmproxy.protocol.compression import CODINGS, Decoder
@@ -44,6 +45,7 @@ class Attempt(Exchange):
         sink: Sink,
         deadlines: Deadlines,
         watchdog: Watchdog,
+        pacer: Pacer,
         on_first_token: Callable[[float], None],
     ) -> None:
         super().__init__()
@@ -54,6 +56,7 @@ class Attempt(Exchange):
         self._sink = sink
         self._deadlines = deadlines
         self._watchdog = watchdog
+        self._pacer = pacer
         self._on_first_token: Callable[[float], None] | None = on_first_token
         self._decoder: Decoder | None = None
         self._stream: EventStream | None = None
@@ -140,6 +143,7 @@ class Attempt(Exchange):
             self.heard_at = monotonic()
             write(data)
             return
+        self._pacer.check_overdue()
         self.parser.feed_data(data)
         self._pass_text_events()
         # The body so far ends with an event, so this CRLF is no part of it. It closes a chunk.
@@ -184,6 +188,7 @@ class Attempt(Exchange):
             self._deadlines.has_output = True
             self._on_first_token(self.heard_at)
             self._on_first_token = None
+            self._pacer.add(self)
         if self._reader.failed:
             self._expect_end()
         if events:
@@ -217,6 +222,7 @@ class Attempt(Exchange):
         self._write_chunk = self._on_first_token = None
         self._sink.attach(None)
         self._watchdog.watched.discard(self)
+        self._pacer.discard(self)
         self.resume()
 
     # The sink's side.
@@ -235,6 +241,12 @@ class Attempt(Exchange):
     def client_left(self) -> None:
         self.end(Failure.CLIENT_LEFT)
 
+    # The pacer's side.
+
+    def pace(self, may_read: bool) -> None:
+        if not self._deadlines.paused_at:
+            self.connection.set_reading(may_read)
+
     # The watchdog's side.
 
     def check_time(self, now: float) -> None:
@@ -242,7 +254,7 @@ class Attempt(Exchange):
         self._reader.transcript.forget()
         if self._stream and self._reader.has_output and self.heard_at > health.progress_at:
             health.progressed(self.heard_at)
-        if expired := self._deadlines.expired(now, self.heard_at, health):
+        if expired := self._deadlines.expired(min(now, self._pacer.read_up_to), self.heard_at, health):
             self.end(*expired)
         else:
             self.check_at = self._deadlines.next_check(now, self.heard_at)

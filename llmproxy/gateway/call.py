@@ -14,6 +14,7 @@ from llmproxy.gateway.forwarding import Forwarded
 from llmproxy.gateway.ids import new_id, session_id
 from llmproxy.gateway.intake import Body, Intake
 from llmproxy.gateway.judge import Judge, explain
+from llmproxy.gateway.pacing import Pacer
 from llmproxy.gateway.reply import ClientReply
 from llmproxy.gateway.resolve import Resolver
 from llmproxy.gateway.retries import Retries
@@ -38,6 +39,7 @@ class Shared:
         self.keyring = Keyring()
         self.workers = Workers()
         self.watchdog = Watchdog(clock)
+        self.pacer = Pacer()
         self.intake = Intake(self.watchdog)
 
 
@@ -95,9 +97,11 @@ class Call:
             self._key = key
 
     async def _read_body(self) -> None:
-        await self._body.read()
+        await self._body.read(self._record.key_name)
         content_type = self._client.headers.get("Content-Type", "")
-        self._facts = await self._shared.workers.run(read_body, self._body.data, content_type, self._route)
+        self._facts = await self._shared.workers.run(
+            self._record.key_name, read_body, self._body.data, content_type, self._route
+        )
 
     async def _resolve_model(self) -> None:
         routing, headers, facts, record = self._routing, self._client.headers, self._facts, self._record
@@ -115,12 +119,14 @@ class Call:
         facts.prompt.blocks = ()  # The request has its own, and these would be held until the reply ends.
         if request.model != facts.model:
             content_type = headers.get("Content-Type", "")
-            body.replace(await workers.run(rewrite_model, body.data, content_type, request.model))
+            body.replace(
+                await workers.run(record.key_name, rewrite_model, body.data, content_type, request.model)
+            )
         if facts.chosen_id and await self._resolver.owners.is_taken(facts.chosen_id, record.key_name):
             # The engine would overwrite the other key's response. This one gets a fresh id instead.
-            body.replace(await workers.run(edit_members, body.data, {"request_id": None}))
+            body.replace(await workers.run(record.key_name, edit_members, body.data, {"request_id": None}))
         if (facts.priority or 0) < 0 and not may_raise_priority(self._key):
-            body.replace(await workers.run(edit_members, body.data, {"priority": 0}))
+            body.replace(await workers.run(record.key_name, edit_members, body.data, {"priority": 0}))
         request.size = len(body.data)
         self._destination = routing.destinations[request.pool.name]
         self._destination.budget.deposit(routing.config.retries.budget)
@@ -140,7 +146,15 @@ class Call:
         if stream:
             reply.start_heartbeats()
         deadlines = Deadlines(destination.timeouts, stream, self._has_somewhere_to_go)
-        attempt = Attempt(lease, self._reader, reply, deadlines, self._shared.watchdog, self._first_token)
+        attempt = Attempt(
+            lease,
+            self._reader,
+            reply,
+            deadlines,
+            self._shared.watchdog,
+            self._shared.pacer,
+            self._first_token,
+        )
         forwarded = Forwarded(self._client, self._record.id, self._key, stream or route.creates_response)
         message = forwarded.message(
             destination.connector, lease.endpoint.spec, self._body.data, self._body.is_changed

@@ -1,6 +1,8 @@
 """Takes in request bodies within the limits on their size, their total and the time they take."""
 
 import asyncio
+import io
+from collections import defaultdict
 from time import monotonic
 
 from aiohttp import web
@@ -8,9 +10,14 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from llmproxy.config.schema import Config
 from llmproxy.gateway.downstream import Downstream
+from llmproxy.gateway.turns import Turns, run_to_end
 from llmproxy.gateway.watchdog import Watchdog
-from llmproxy.protocol.compression import CODINGS, Decoder, TooLarge
+from llmproxy.protocol.compression import CODINGS, TooLarge, decode_whole
 from llmproxy.protocol.errors import Refused, quoted
+
+# A key's other bodies may take this many times the room that a new one leaves free. So one key can fill
+# about three quarters of `max_buffered`, a second key three quarters of the rest, and so on.
+_SHARE_OF_FREE = 3
 
 
 class Intake:
@@ -19,14 +26,16 @@ class Intake:
     def __init__(self, watchdog: Watchdog) -> None:
         self.watchdog = watchdog
         self.held = 0
-        # One at a time, since what a body inflates to is counted only afterwards.
-        self.decoding = asyncio.Lock()
+        self.held_by_key = defaultdict[str, int](int)
+        # Bodies are decoded one at a time, since what one inflates to is counted only afterwards.
+        self.decoding = Turns(1)
 
     def configure(self, config: Config) -> None:
         self.max_body = config.limits.max_body
         self.max_buffered = config.limits.max_buffered
         self.largest = min(self.max_body, self.max_buffered)
         self.timeout = config.timeouts.request
+        self.is_shared = len({key.name for key in config.auth.keys}) > 1
 
 
 class Body:
@@ -38,9 +47,11 @@ class Body:
         self.check_at = 0.0
         self._intake = intake
         self._client = client
+        self._key_name = ""
         self._counted = 0
 
-    async def read(self) -> None:
+    async def read(self, key_name: str) -> None:
+        self._key_name = key_name
         content = self._client.request.content
         if content.is_eof():
             self.data = content.read_nowait()
@@ -56,6 +67,7 @@ class Body:
 
     def drop(self) -> None:
         self._intake.held -= self._counted
+        self._intake.held_by_key[self._key_name] -= self._counted
         self._counted = 0
         self.data = b""
 
@@ -69,17 +81,18 @@ class Body:
         self.check_at = monotonic() + intake.timeout
         intake.watchdog.watched.add(self)
         client.connection.on_broken_body = lambda: self._interrupt(_badly_framed())
-        pieces = []
+        received = io.BytesIO()  # A list of pieces would take far more than it holds, if they are tiny.
         try:
             while piece := await client.request.content.readany():
                 self._count(len(piece))
-                pieces.append(piece)
+                received.write(piece)
+            return received.getvalue()
         except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
             raise _badly_framed() from None
         finally:
             client.connection.on_broken_body = None
             intake.watchdog.watched.discard(self)
-        return b"".join(pieces)
+            received.close()  # An error's traceback can keep this frame long after the body is uncounted.
 
     def check_time(self, now: float) -> None:
         message = f"The request was not sent within {self._intake.timeout:g} s."
@@ -100,33 +113,40 @@ class Body:
             raise Refused(
                 415, "unsupported_encoding", f"Use gzip, deflate or no encoding, not {quoted(coding)}."
             )
-        decoder = Decoder()
+        async with self._intake.decoding.take(self._key_name):
+            self.replace(await self._decode(coding))
+            self._count(len(self.data) - self._counted)
+
+    async def _decode(self, coding: str) -> bytes:
+        loop = asyncio.get_running_loop()
         try:
-            async with self._intake.decoding:
-                data = await asyncio.to_thread(decoder.decode, self.data, self._intake.largest)
+            return await run_to_end(loop.run_in_executor(None, decode_whole, self.data, self._intake.largest))
         except TooLarge:
             raise self._too_large() from None
         except ValueError:
-            data = None
-        if data is None or decoder.unfinished:
-            raise Refused(400, "invalid_encoding", f"The request's body is not valid {coding}.")
-        self.drop()
-        self._count(len(data))
-        self.replace(data)
+            raise Refused(400, "invalid_encoding", f"The request's body is not valid {coding}.") from None
 
     def _count(self, size: int) -> None:
+        intake = self._intake
         self._counted += size
-        self._intake.held += size
-        if self._counted > self._intake.largest:
+        intake.held += size
+        intake.held_by_key[self._key_name] += size
+        if self._counted > intake.largest:
             raise self._too_large()
-        if self._intake.held > self._intake.max_buffered:
-            message = "The proxy holds too many request bodies now (limits.max_buffered)."
-            raise Refused(503, "buffers_full", message, retry_after=1)
+        free = intake.max_buffered - intake.held
+        if free < 0:
+            raise _buffers_full("The proxy holds too many request bodies now")
+        if intake.is_shared and intake.held_by_key[self._key_name] - self._counted > free * _SHARE_OF_FREE:
+            raise _buffers_full("This key has its share of the request bodies that the proxy holds")
 
     def _too_large(self) -> Refused:
         limit = "max_body" if self._intake.largest == self._intake.max_body else "max_buffered"
         message = f"The request's body is larger than {self._intake.largest} bytes (limits.{limit})."
         return Refused(413, "body_too_large", message)
+
+
+def _buffers_full(cause: str) -> Refused:
+    return Refused(503, "buffers_full", f"{cause} (limits.max_buffered).", retry_after=1)
 
 
 def _badly_framed() -> Refused:

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Protocol
+from typing import Protocol, cast
 
 from aiohttp import web
 from aiohttp.http_exceptions import LineTooLong
 
-from llmproxy.gateway.framing import Framing
+from llmproxy.gateway.framing import MAX_HEAD, Framing
+from llmproxy.gateway.stalls import Stalls
 from llmproxy.protocol.errors import Refused, error_body
 
 log = logging.getLogger(__name__)
@@ -18,6 +18,13 @@ MAX_HEADER_LINE = 16 * 1024
 MAX_HEADERS = 128
 # This is longer than load balancers keep an idle connection, so that it is they who close it.
 KEEP_ALIVE = 650
+HEAD_TIMEOUT = 10.0
+# The next two are sums over all connections. Anyone can cause them, since neither takes a key.
+MAX_UNFINISHED_HEADS = 32 * 2**20
+MAX_UNREAD_PAGES = 64 * 2**20
+_MAX_READ_AHEAD = 64 * 1024
+# aiohttp takes this for a malformed request, and has `handle_error` answer it after the earlier ones.
+_NOT_HTTP = b"\0"
 
 
 class Source(Protocol):
@@ -29,7 +36,12 @@ class Source(Protocol):
 
 
 class ClientConnection(web.RequestHandler):
-    """Adds what aiohttp does not tell a handler: backpressure, a disconnect, and a broken body."""
+    """Adds what aiohttp does not tell a handler: backpressure, a disconnect, and a broken body.
+
+    It also bounds the memory and the time that a client can take outside of a request's handler.
+    """
+
+    _socket: asyncio.Transport  # Unlike `transport`, it stays while the connection is closing.
 
     def __init__(self, listener: "Listener", loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(
@@ -42,29 +54,46 @@ class ClientConnection(web.RequestHandler):
             max_field_size=MAX_HEADER_LINE,
             max_headers=MAX_HEADERS,
         )
-        self.opened_in_time = listener.accepting  # False for one that was opened late in a drain.
+        self.opened_in_time = listener.accepting  # It is False for one that was opened late in a drain.
         self.client_address = "unknown"
         self.source: Source | None = None
+        self.is_relaying = False  # The current reply is a back end's, and not a page of our own.
         self.on_broken_body: Callable[[], None] | None = None
-        self.framing = Framing()
         self.writable = asyncio.Event()
         self.writable.set()
-        self.requests_served = 0
-        self.first_request_timer = loop.call_later(listener.request_timeout, self.force_close)
+        self._listener = listener
+        self._framing = Framing()
+        self._requests_served = 0
+        self._read_ahead = 0  # The bytes that came while an earlier request was waiting for its reply.
+        self._has_paused_reading = False
+        self._has_unfinished_head = False
+        self._is_timing_head = False
+        self._timer: asyncio.TimerHandle | None = None  # It closes the connection.
 
     @property
     def has_broken_body(self) -> bool:
         """Whether the bytes stopped being HTTP within the request that is being served."""
-        return self.framing.is_broken and self.framing.requests <= self.requests_served
+        return self._framing.is_broken and self._framing.requests <= self._requests_served
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._socket = cast(asyncio.Transport, transport)
         if peer := transport.get_extra_info("peername"):
             self.client_address = peer[0]
         super().connection_made(transport)
+        self._abort_after(self._listener.request_timeout)
 
     def data_received(self, data: bytes) -> None:
-        self.framing.feed(data)
-        super().data_received(data)
+        framing = self._framing
+        if framing.is_too_large:
+            return
+        is_pipelined = framing.requests > self._requests_served
+        super().data_received(framing.feed(data))
+        if framing.is_too_large:
+            super().data_received(_NOT_HTTP)
+        if is_pipelined:
+            self._limit_read_ahead(len(data))
+        if framing.is_in_head or self._has_unfinished_head:
+            self._watch_head()
         if self.on_broken_body and self.has_broken_body:
             self.on_broken_body()
 
@@ -73,38 +102,89 @@ class ClientConnection(web.RequestHandler):
         self.writable.clear()
         if self.source:
             self.source.pause()
+        elif not self.is_relaying:
+            self._listener.unread_pages.set(self._socket, self._socket.get_write_buffer_size())
+            self._abort_after(KEEP_ALIVE)
 
     def resume_writing(self) -> None:
         super().resume_writing()
         self.writable.set()
+        self._listener.unread_pages.discard(self._socket)
         if self.source:
             self.source.resume()
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        self.first_request_timer.cancel()
-        self.framing.close()
+        self._framing.close()
+        self._listener.unfinished_heads.discard(self._socket)
+        self._listener.unread_pages.discard(self._socket)
         if self.source:
             self.source.client_left()
         super().connection_lost(exc)
+        self._cancel_timer()
 
-    async def prepare_for_next_request(self) -> None:
-        self.requests_served += 1
+    def force_close(self) -> None:
+        """An orderly close waits until the client has read what is left, which it may never do."""
+        if self.transport and self.transport.get_write_buffer_size():
+            self._abort_after(KEEP_ALIVE)
+        super().force_close()
+
+    def begin_request(self) -> None:
+        self.is_relaying = False
+        self._cancel_timer()
+
+    async def end_request(self, keep_alive: bool) -> None:
+        """Returns when the next request may be served."""
         if not self.writable.is_set():
-            await self._wait_until_read()
-        if self.framing.requests > self.requests_served:
+            # A client that pipelines requests and reads no reply must not fill our memory.
+            self._abort_after(KEEP_ALIVE)
+            await self.writable.wait()
+        self._cancel_timer()
+        self._requests_served += 1
+        if not (keep_alive and self.transport):
+            self._abort_after(KEEP_ALIVE)
+        elif self._framing.requests > self._requests_served:
             # After a body that came apart from its head, aiohttp's parser can hold pipelined requests
             # back until it is fed again.
             super().data_received(b"")
-        self.framing.resynchronize(self.requests_served)
+        elif self._read_ahead or self._has_unfinished_head:
+            self._catch_up()
 
-    async def _wait_until_read(self) -> None:
-        """A client that pipelines requests and reads no reply must not fill our memory."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(KEEP_ALIVE):
-                await self.writable.wait()
-                return
-        if self.transport:
-            self.transport.abort()
+    def _limit_read_ahead(self, size: int) -> None:
+        """aiohttp alone would take in 32 pipelined requests, each with half a megabyte of its body."""
+        self._read_ahead += size
+        if self._read_ahead > _MAX_READ_AHEAD and not self._socket.is_closing() and self._socket.is_reading():
+            self._has_paused_reading = True
+            self._socket.pause_reading()
+
+    def _catch_up(self) -> None:
+        """All whole requests are answered, so it is the client's turn again."""
+        self._read_ahead = 0
+        if self._has_paused_reading and not self._socket.is_closing():
+            self._has_paused_reading = False
+            self._socket.resume_reading()
+        self._watch_head()
+
+    def _watch_head(self) -> None:
+        framing = self._framing
+        self._has_unfinished_head = framing.is_in_head
+        if not framing.is_in_head:
+            self._listener.unfinished_heads.discard(self._socket)
+            return
+        self._listener.unfinished_heads.set(self._socket, framing.head_size)
+        # A pipelined head may be waiting for us, so its time starts after the reply before it.
+        if framing.requests <= self._requests_served and not self._is_timing_head:
+            self._abort_after(min(HEAD_TIMEOUT, self._listener.request_timeout))
+            self._is_timing_head = True
+
+    def _abort_after(self, seconds: float) -> None:
+        self._cancel_timer()
+        self._timer = self._listener.loop.call_later(seconds, self._socket.abort)
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+            self._is_timing_head = False
 
     def handle_error(
         self,
@@ -117,9 +197,13 @@ class ClientConnection(web.RequestHandler):
         if status >= 500:
             log.error("A request failed", exc_info=exc)
             raise ConnectionError("a part of the reply may have been sent")  # aiohttp then hangs up.
-        if isinstance(exc, LineTooLong) or "Too many headers" in (message or ""):
-            limits = f"at most {MAX_HEADERS} headers, and {MAX_HEADER_LINE} bytes for each and for the URL"
-            error = Refused(431, "headers_too_large", f"A request may have {limits}.")
+        if (
+            self._framing.is_too_large
+            or isinstance(exc, LineTooLong)
+            or "Too many headers" in (message or "")
+        ):
+            limits = f"{MAX_HEADER_LINE} bytes for each and for the URL, and {MAX_HEAD} bytes in all"
+            error = Refused(431, "headers_too_large", f"A request may have {MAX_HEADERS} headers, {limits}.")
         else:
             error = Refused(400, "invalid_http", "The request is not valid HTTP/1.1.")
         response = web.Response(status=error.status, body=error_body(error), content_type="application/json")
@@ -128,15 +212,18 @@ class ClientConnection(web.RequestHandler):
 
 
 class Listener(web.Server):
-    """The protocol factory of the listening socket."""
+    """The protocol factory of a listening socket. Its handler calls `begin_request` and `end_request`."""
 
     def __init__(self, handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
         super().__init__(handler, handler_cancellation=True)
         self.request_timeout = float(KEEP_ALIVE)
         self.accepting = True
+        self.loop = asyncio.get_running_loop()
+        self.unfinished_heads = Stalls(MAX_UNFINISHED_HEADS)
+        self.unread_pages = Stalls(MAX_UNREAD_PAGES)
 
     def __call__(self) -> ClientConnection:
-        return ClientConnection(self, asyncio.get_running_loop())
+        return ClientConnection(self, self.loop)
 
     def has_unsent_bytes(self) -> bool:
         transports = (connection.transport for connection in self.connections)

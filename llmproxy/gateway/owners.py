@@ -21,7 +21,7 @@ class Owners:
 
     def record(self, response_id: str, key_name: str, owner: Binding, client_chose_id: bool) -> None:
         if not (client_chose_id and self._is_known_as_taken(response_id, key_name)):
-            self._sessions.set_response_owner(state_key(key_name, response_id), owner, monotonic())
+            self._sessions.set_response_owner(state_key(key_name, response_id), owner, monotonic(), key_name)
 
     def _is_known_as_taken(self, response_id: str, key_name: str) -> bool:
         now = monotonic()

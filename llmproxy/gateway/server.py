@@ -47,6 +47,7 @@ class Gateway:
         self._closing = AlreadySent(keep_alive=False)
         self._tasks = Tasks()
         self._tasks.keep_running(self._shared.watchdog.run)
+        self._tasks.keep_running(self._shared.pacer.run)
 
     def stop_accepting(self) -> None:
         """New connections then get only the probes, so that a long drain is not taken for a hang.
@@ -77,14 +78,14 @@ class Gateway:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         client = Downstream(request)
-        client.connection.first_request_timer.cancel()
+        client.connection.begin_request()
         if self.draining:
             client.keep_alive = False
         if not (client.path in _PROBES and await self._probe(client)):
             await self._serve(client)
         if client.hang_up_after_reply:
             client.connection.force_close()
-        await client.connection.prepare_for_next_request()
+        await client.connection.end_request(client.keep_alive)
         return self._kept if client.keep_alive else self._closing
 
     async def _serve(self, client: Downstream) -> None:
@@ -99,6 +100,7 @@ class Gateway:
                 raise _shutting_down()
             if route and client.method in route.methods and not _is_websocket_handshake(client):
                 self._recorder.recent.add(record)
+                client.connection.is_relaying = True
                 reply = ClientReply(client, route, self.resolver.routing.not_returned, self._shared.watchdog)
                 await Call(self._shared, self.resolver, client, reply, route, record).serve()
             else:
@@ -159,12 +161,12 @@ class Gateway:
         return orjson.dumps(entries[name] if name else {"object": "list", "data": list(entries.values())})
 
     async def _probe(self, client: Downstream) -> bool:
-        """False when this is no probe after all."""
+        """Answers a probe, or gives False if this is no probe after all."""
         path, hidden = client.path, not self.resolver.routing.config.expose.metrics
         if client.method not in ("GET", "HEAD") or (path == "/metrics" and hidden):
             return False
         if path == "/metrics":
-            client.send(200, metrics.CONTENT_TYPE, await self._recorder.page.render())
+            client.send(200, metrics.CONTENT_TYPE, await self._recorder.render_metrics())
         elif path == "/livez" or (self.ready.is_set() and not self.draining):
             client.send(200, _JSON, b'{"status":"ok"}')
         else:

@@ -8,6 +8,7 @@ import orjson
 from pydantic import TypeAdapter, ValidationError
 
 from llmproxy.protocol.errors import Refused
+from llmproxy.protocol.json_size import MAX_VALUES, has_too_many_values
 from llmproxy.protocol.multipart import boundary_of, find_field
 from llmproxy.protocol.prompt import MEDIA_SIZE, Prompt, read_prompt
 from llmproxy.protocol.routes import Api, Route
@@ -110,6 +111,8 @@ def _read_form(body: bytes, boundary: bytes) -> BodyFacts:
 
 
 def _load_object(body: bytes) -> dict[str, Any]:
+    if has_too_many_values(body):
+        raise Refused(413, "body_too_large", f"The request's body has more than {MAX_VALUES} JSON values.")
     try:
         value = orjson.loads(body)
     except orjson.JSONDecodeError as error:

@@ -37,3 +37,12 @@ class Decoder:
             data = self._member.unused_data
             self.unfinished = not self._member.eof
         return b"".join(pieces)
+
+
+def decode_whole(data: bytes, limit: int) -> bytes:
+    """As `Decoder.decode`, for data that must be complete."""
+    decoder = Decoder()
+    decoded = decoder.decode(data, limit)
+    if decoder.unfinished:
+        raise ValueError("the data ends too early")
+    return decoded

@@ -16,7 +16,7 @@ _SWEEP_INTERVAL = 0.5
 
 
 class Binding(NamedTuple):
-    model: str  # as the client names it
+    model: str  # This is the name that the client uses.
     pool: str
     target: str
     endpoint: str
@@ -30,8 +30,8 @@ EntryId = tuple[Kind, bytes]
 class Entry(NamedTuple):
     kind: Kind
     key: bytes
-    value: bytes  # JSON: a response's binding, or a list of a session's
-    written: float  # on this process's monotonic clock
+    value: bytes  # It is JSON: a response's binding, or a list of a session's.
+    written: float  # The moment is on this process's monotonic clock.
 
     @property
     def id(self) -> EntryId:
@@ -113,16 +113,24 @@ class Sessions:
         stored = self._in_use.get(key, now) or self._minted.get(key, now)
         return [Binding(*fields) for fields in orjson.loads(stored)] if stored else []
 
-    def bind(self, key: bytes, binding: Binding, earlier: list[Binding], minted: bool, now: float) -> None:
+    def bind(
+        self,
+        key: bytes,
+        binding: Binding,
+        earlier: list[Binding],
+        minted: bool,
+        now: float,
+        key_name: str = "",
+    ) -> None:
         """Puts `binding` ahead of the `earlier` ones for other models."""
         others = [other for other in earlier if other.model != binding.model]
         bindings = [binding, *others][:_MAX_BINDINGS]
         value = orjson.dumps([tuple(each) for each in bindings])  # orjson refuses named tuples.
         if minted:
-            self._minted.put(key, value, now)
+            self._minted.put(key, value, now, key_name)
         else:
             self._minted.discard(key)
-            self._in_use.put(key, value, now)
+            self._in_use.put(key, value, now, key_name)
         if self._replication:
             self._replication.publish(Entry("minted" if minted else "session", key, value, now))
 
@@ -130,9 +138,9 @@ class Sessions:
         stored = self._responses.get(key, now)
         return Binding(*orjson.loads(stored)) if stored else None
 
-    def set_response_owner(self, key: bytes, owner: Binding, now: float) -> None:
+    def set_response_owner(self, key: bytes, owner: Binding, now: float, key_name: str = "") -> None:
         value = orjson.dumps(tuple(owner))
-        self._responses.put(key, value, now)
+        self._responses.put(key, value, now, key_name)
         if self._replication:
             self._replication.publish(Entry("response", key, value, now))
 

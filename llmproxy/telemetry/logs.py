@@ -7,10 +7,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TextIO
 
-import orjson
-
 from llmproxy.config.schema import Log
-from llmproxy.telemetry.printable import printable
+from llmproxy.telemetry.printable import printable, printable_json
 from llmproxy.telemetry.records import RequestRecord
 
 _MAX_PENDING_LINES = 50_000
@@ -24,7 +22,7 @@ def _timestamp() -> str:
 class Logs(logging.Handler):
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
-        self.dropped = 0  # lines that did not fit while the reader was behind
+        self.dropped = 0  # It counts the lines that did not fit while the reader was behind.
         self._stream = stream
         self._as_json = False
         self._logs_access = True
@@ -56,7 +54,7 @@ class Logs(logging.Handler):
             if trace:
                 # A trace can quote lone surrogates, which orjson refuses.
                 fields["exception"] = trace.encode("utf-8", "backslashreplace").decode()
-            self._add(orjson.dumps(fields).decode())
+            self._add(printable_json(fields))
         else:
             indented = "".join(f"\n    {printable(line)}" for line in trace.splitlines())
             self._add(f"{_timestamp()} {level:<7} {message}{indented}")
@@ -123,4 +121,4 @@ def _access_json(record: RequestRecord) -> str:
         "prompt_tokens": usage.prompt if usage else None,
         "output_tokens": usage.output if usage else None,
     }
-    return orjson.dumps(fields).decode()
+    return printable_json(fields)

@@ -22,13 +22,29 @@ class Recorder:
         self.recent = RecentRequests()
         self.page = MetricsPage()
         # Each is called with the record of every request that has ended.
-        self.on_end: list[Callable[[RequestRecord], None]] = [self.counts.add, logs.access]
+        self.on_end: list[Callable[[RequestRecord], None]] = [
+            self.counts.add,
+            logs.access,
+            self.recent.keep_for_key,
+        ]
         self._plugin_logged_at: dict[str, float] = {}
+        self._rendering = asyncio.Lock()
+        self._renders = 0  # How many have begun.
+        self._latest_page = (0, b"")  # The last render that was completed, with its number.
 
     def ended(self, record: RequestRecord) -> None:
         record.duration = monotonic() - record.started
         for observer in self.on_end:
             observer(record)
+
+    async def render_metrics(self) -> bytes:
+        """Gives a page that was begun after this call. All who wait during one render share the next."""
+        begun_before = self._renders
+        async with self._rendering:
+            if self._latest_page[0] <= begun_before:
+                self._renders += 1
+                self._latest_page = self._renders, await self.page.render()
+            return self._latest_page[1]
 
     def plugin_failed(self, name: str, error: Exception) -> None:
         """Counts every failure, but logs sparingly, because a broken plugin fails on each request."""

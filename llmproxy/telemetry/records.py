@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.protocol.replies.facts import Usage
@@ -11,7 +12,7 @@ from llmproxy.scheduling.scheduler import Decision
 from llmproxy.upstream.failure import Failure
 
 RECENT_REQUESTS = 1000
-CLIENT_LEFT = 499  # the status of a request whose client left before it got one
+CLIENT_LEFT = 499  # This is the status of a request whose client left before it got one.
 
 
 class Attempt:
@@ -65,17 +66,32 @@ class RequestRecord:
 
 
 class RecentRequests:
-    """Every request adds and only an operator reads, so it is the reader who searches."""
+    """Every request adds and only an operator reads, so it is the reader who searches.
+
+    Beside the latest requests it keeps as many again that have ended, shared equally among the keys. So a
+    busy key cannot push out all of a quiet one's.
+    """
 
     def __init__(self) -> None:
         self._records: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
+        self._by_key: dict[str, deque[RequestRecord]] = {}
         self.add = self._records.appendleft
 
+    def keep_for_key(self, record: RequestRecord) -> None:
+        if not record.key_name:
+            return
+        if record.key_name not in self._by_key:
+            self._by_key[record.key_name] = deque()
+            share = max(RECENT_REQUESTS // len(self._by_key), 1)
+            self._by_key = {name: deque(kept, share) for name, kept in self._by_key.items()}
+        self._by_key[record.key_name].append(record)
+
     def get(self, request_id: str) -> RequestRecord | None:
-        return next((record for record in self._records if record.id == request_id), None)
+        records = chain(self._records, *map(reversed, self._by_key.values()))
+        return next((record for record in records if record.id == request_id), None)
 
     def newest_first(self) -> Iterator[RequestRecord]:
-        """Of two with one id, only the later."""
+        """Yields the latest requests. Of two with one id, it yields only the later."""
         seen = set()
         for record in self._records:
             if record.id not in seen:

@@ -17,9 +17,9 @@ class Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()  # kept, since asking for it makes a system call
+        self.loop = asyncio.get_running_loop()  # It is kept, since asking for it makes a system call.
         self.closed = False
-        self.idle_since = 0.0  # 0 until it has carried an exchange
+        self.idle_since = 0.0  # It is 0 until the connection has carried an exchange.
         self.on_data: Callable[[bytes], None] | None = None
         self.on_close: Callable[[BaseException | None], None] | None = None
 
@@ -33,7 +33,7 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self.on_data is None:
-            self.close()  # nothing was asked, and these bytes must not become the next client's reply
+            self.close()  # Nothing was asked, and these bytes must not become the next client's reply.
             return
         try:
             self.on_data(data)
@@ -45,6 +45,14 @@ class Connection(asyncio.Protocol):
         on_close, self.on_data, self.on_close, self.closed = self.on_close, None, None, True
         if on_close:
             on_close(exc)
+
+    def set_reading(self, enabled: bool) -> None:
+        if self.transport.is_closing():
+            return
+        if enabled:
+            self.transport.resume_reading()
+        else:
+            self.transport.pause_reading()
 
     def close(self) -> None:
         """Closing is what makes an engine drop a request, so unsent bytes are not waited for."""

@@ -130,7 +130,7 @@ async def test_costly_bodies_are_parsed_in_a_worker_and_ordinary_ones_are_not():
             (b"{}," * 100_000, False),
             (b"\r\n--x" * 100_000, False),
         ]:
-            assert (await workers.run(process_id, body) == os.getpid()) == inline
+            assert (await workers.run("", process_id, body) == os.getpid()) == inline
     finally:
         workers.close()
 
@@ -139,7 +139,7 @@ async def test_a_worker_that_dies_is_replaced():
     workers, body = Workers(), sized(3 * 2**20)
     try:
         with pytest.raises(Exception, match="could not parse"):
-            await workers.run(crash, body)
-        assert (await workers.run(read_body, body, "", find_route(CHAT))).model == "m"
+            await workers.run("", crash, body)
+        assert (await workers.run("", read_body, body, "", find_route(CHAT))).model == "m"
     finally:
         workers.close()
