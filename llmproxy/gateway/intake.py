@@ -3,6 +3,7 @@
 import asyncio
 import io
 from collections import defaultdict
+from collections.abc import Callable
 from time import monotonic
 
 from aiohttp import web
@@ -29,6 +30,8 @@ class Intake:
         self.held_by_key = defaultdict[str, int](int)
         # Bodies are decoded one at a time, since what one inflates to is counted only afterwards.
         self.decoding = Turns(1)
+        # It is called when `held` has grown, so that whoever borrows the unused room can give it back.
+        self.on_growth: Callable[[], None] = lambda: None
 
     def configure(self, config: Config) -> None:
         self.max_body = config.limits.max_body
@@ -138,6 +141,7 @@ class Body:
             raise _buffers_full("The proxy holds too many request bodies now")
         if intake.is_shared and intake.held_by_key[self._key_name] - self._counted > free * _SHARE_OF_FREE:
             raise _buffers_full("This key has its share of the request bodies that the proxy holds")
+        intake.on_growth()
 
     def _too_large(self) -> Refused:
         limit = "max_body" if self._intake.largest == self._intake.max_body else "max_buffered"
