@@ -42,7 +42,8 @@ async def test_round_robin_through_the_proxy(backend, proxy):
 
 def test_least_requests_counts_ours_and_what_others_sent():
     pool = make_pool(g(), g(running=3), g())
-    pool.by_name["A"].in_flight, pool.by_name["C"].in_flight = 2, 1
+    pool.by_name["A"].sequences = 2
+    pool.by_name["C"].sequences = 1
     assert winners(make_scheduler("least-requests"), pool) == "C"
     pool.by_name["C"].set_peer_load(5, 0)
     assert winners(make_scheduler("least-requests"), pool) == "A"
