@@ -47,6 +47,7 @@ class Gate:
         """A policy that stays on keeps what it has learned."""
         self._policy = (self._policy or HoldPolicy(self.pool)) if enabled else None
         self.pool.is_short_of_cache &= enabled
+        self.pool.cache.is_crowded &= enabled
 
     def scraped(self, endpoint: Endpoint) -> None:
         if self._policy:
@@ -74,7 +75,7 @@ class Gate:
         ticket.lease = None
         while ticket.lease is None:
             try:
-                if self._policy and (self._policy.is_watching or self._policy.is_engaged):
+                if self._policy and self._policy.is_watching:
                     await self._hold(ticket, self._policy)
                 if ticket.lease is None and not self._try_lease(ticket):
                     await self._wait_for_room(ticket)
@@ -98,7 +99,8 @@ class Gate:
         decision, kept = self._filter(ticket, with_room(request, candidates) or candidates)
         if self._policy and self._policy.is_engaged and _may_be_held(request):
             verdict = self._policy.decide(request, kept, request.now)
-            ticket.record.hold_reason = "" if verdict.allowed else str(verdict.reason)
+            if not verdict.allowed or self._queue.has_waiters(self.pool, _held_for(ticket, verdict)):
+                ticket.record.hold_reason = str(verdict.reason)
             kept = self._keep_allowed(decision, kept, verdict)
         self._pick(ticket, decision, kept)
 
@@ -113,7 +115,7 @@ class Gate:
     async def _hold(self, ticket: Ticket, policy: HoldPolicy) -> None:
         """Returns with a lease, or without one when the request is to go as if there were no holding."""
         request, record, started = ticket.request, ticket.record, monotonic()
-        if policy.is_watching and not ticket.has_arrived:
+        if not ticket.has_arrived:
             ticket.has_arrived = True
             policy.record_arrival(request, usable(ticket), started)
         patience = self.pool.config.hold.max_wait - ticket.held_for
@@ -127,6 +129,7 @@ class Gate:
         try:
             await self._queue.hold(request, partial(self._try_past_hold, ticket, True), wants, patience)
         finally:
+            policy.record_end_of_hold(request)
             self._set_held(ticket, None)
             held_for = monotonic() - started
             ticket.held_for += held_for
@@ -143,12 +146,13 @@ class Gate:
             return None
         decision, kept = self._filter(ticket, candidates)
         verdict = policy.decide(request, kept, request.now)
-        wants = _waits_for(ticket), verdict.reason, verdict.home
+        wants = _held_for(ticket, verdict)
         if verdict.allowed and (is_in_line or not self._queue.has_waiters(self.pool, wants)):
+            policy.record_end_of_hold(request)
             self._lease(ticket, decision, self._keep_allowed(decision, kept, verdict))
             return None
         assert verdict.reason is not None
-        policy.record_hold(request, kept, verdict.reason, request.now)
+        policy.record_hold(request, kept, verdict, request.now)
         self._set_held(ticket, verdict.reason)
         self._recheck_soon()
         return wants
@@ -161,13 +165,13 @@ class Gate:
         return verdict.allowed or kept
 
     def _set_held(self, ticket: Ticket, reason: Reason | None) -> None:
-        record, held = ticket.record, self.pool.held
-        if record.is_held:
-            held[record.hold_reason] -= 1
-        record.is_held = reason is not None
+        if ticket.hold_reason:
+            self.pool.held[ticket.hold_reason] -= 1
+        ticket.hold_reason = str(reason or "")
+        ticket.record.is_held = reason is not None
         if reason:
-            record.hold_reason = str(reason)
-            held[record.hold_reason] += 1
+            self.pool.held[ticket.hold_reason] += 1
+            ticket.record.hold_reason = ticket.hold_reason
 
     # Waiting for room: every candidate is at `max_in_flight`.
 
@@ -258,6 +262,11 @@ def _waits_for(ticket: Ticket) -> Hashable:
     """Requests that are equal in this have the same candidates."""
     offered = None if isinstance(ticket.offered, Serving) else tuple(ticket.offered)
     return ticket.request.model, ticket.request.pinned, offered, ticket.avoid
+
+
+def _held_for(ticket: Ticket, verdict: Verdict) -> Hashable:
+    """Held requests that are equal in this stand in one line."""
+    return _waits_for(ticket), verdict.reason, verdict.home, verdict.is_short
 
 
 def _home(bindings: list[Binding], request: Request) -> str:

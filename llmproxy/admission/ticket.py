@@ -21,5 +21,6 @@ class Ticket:
         # The lease is put here as it is taken, so its owner can release it even if cancelled while queued.
         self.lease: Lease | None = None
         self.on_hold: Callable[[], None] | None = None
-        self.held_for = 0.0
-        self.has_arrived = False
+        self.hold_reason = ""  # Empty unless it is held now.
+        self.held_for = 0.0  # In seconds, over all its attempts.
+        self.has_arrived = False  # The hold policy has counted it.

@@ -32,6 +32,7 @@ class History(NamedTuple):
 class CacheView:
     def __init__(self, token_length: TokenLength) -> None:
         self.popularity = Popularity()
+        self.is_crowded = False  # The conversations of late nearly fill a cache. The hold policy sets it.
         # These tell other replicas what has been sent to an endpoint, and what it never computed.
         self.on_prompt: list[Callable[[Endpoint, Blocks], None]] = []
         self.on_withdrawal: list[Callable[[Endpoint, Blocks], None]] = []
@@ -83,8 +84,9 @@ class CacheView:
         return before
 
     def record_peers_prompt(self, endpoint: Endpoint, blocks: Blocks, now: float) -> None:
-        if endpoint.prefixes.match(blocks).block == blocks[0]:
-            endpoint.prefixes.touch(blocks, self._capacity(endpoint), now)  # The peer has renewed it.
+        # While the caches are crowded, a peer repeats its running prompts. Those are not new requests.
+        if self.is_crowded and endpoint.prefixes.match(blocks).block == blocks[0]:
+            endpoint.prefixes.touch(blocks, self._capacity(endpoint), now)
         else:
             tokens = (blocks[0] & BLOCK_END) / self._token_length.bytes_per_token
             self._touch(endpoint, blocks, tokens, now)

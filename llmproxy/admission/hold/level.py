@@ -17,12 +17,16 @@ _SLOW_START = 8
 _OUTSIDE_SHARE = 0.25
 # A replica may always have this share of the limit, since its peers refill their own places first.
 _OWN_SHARE = 0.125
+# Short requests may have this share on top of the limit. With no bound, a flood of them would starve the rest.
+_SHORT_SHARE = 0.125
+_QUIET = 5.0
 
 
 class Level:
     def __init__(self) -> None:
         self.limit: float | None = None
         self._queued_since = math.inf
+        self._queued_at = -math.inf
         self._reached_at = 0.0
         self._step = 0.0
         self._rate = 0.0  # Of requests that end, each second.
@@ -39,11 +43,23 @@ class Level:
             self._reached_at = now
         return endpoint.load < self.limit or endpoint.sequences < self.limit * _OWN_SHARE
 
+    def has_room_for_short(self, endpoint: Endpoint, longest_short: float) -> bool:
+        """Asked after `has_room` has said no. `longest_short` is in prompt tokens."""
+        assert self.limit is not None
+        running = sum(lease.prompt_tokens <= longest_short for lease in endpoint.leases)
+        return running < max(self.limit * _SHORT_SHARE, 2)
+
+    def is_quiet(self, now: float) -> bool:
+        """Whether the engine has had no queue of late."""
+        return now - self._queued_at > _QUIET
+
     def record_scrape(self, endpoint: Endpoint, waiting: int, now: float) -> None:
         was_reached = self._reached_at >= self._scraped_at
         self._measure_rate(endpoint, now)
         excess = waiting - max(self._rate * _TARGET_WAIT, 1)
         self._queued_since = min(self._queued_since, now) if excess > 0 else math.inf
+        if excess > 0:
+            self._queued_at = now
         if endpoint.outside > endpoint.load * _OUTSIDE_SHARE:
             self.limit = None
         elif excess > 0 and (self.limit is not None or now - self._queued_since >= _STANDING):

@@ -11,6 +11,7 @@ from enum import StrEnum
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from llmproxy.admission.hold.home_lines import HomeLines
 from llmproxy.admission.hold.level import Level
 from llmproxy.admission.hold.thrashing import LONGEST_PAUSE, ThrashDetector
 from llmproxy.fleet.endpoint import Endpoint
@@ -25,6 +26,8 @@ _SHORT = 1 / 8  # Of the typical prompt.
 _CROWDED = 0.75
 _CROWDED_FOR = 10.0
 _LINE_LASTS = 1.0
+# After this long in line for its home, a conversation does better on an endpoint that has no queue.
+_WAIT_FOR_HOME = 2.0
 _MAX_MODELS = 1024
 
 
@@ -38,7 +41,8 @@ class Reason(StrEnum):
 class Verdict(NamedTuple):
     allowed: Sequence[Endpoint]  # Empty when the request must wait.
     reason: Reason | None = None  # What it waits for, or what it takes a turn at.
-    home: str = ""  # The one endpoint that it waits for, if no other would do.
+    home: Endpoint | None = None  # The one endpoint that it waits for, if no other would do.
+    is_short: bool = False  # Short requests have a line of their own.
 
 
 class HoldPolicy:
@@ -46,15 +50,20 @@ class HoldPolicy:
 
     def __init__(self, pool: Pool) -> None:
         self.is_engaged = False  # Until it is, there is no need to ask.
-        self.is_watching = False  # The caches are crowded, so arrivals are worth a look.
         self._pool = pool
         self._detector = ThrashDetector()
         self._levels: WeakKeyDictionary[Endpoint, Level] = WeakKeyDictionary()
         self._crowded_at = self._limited_at = -math.inf
         self._line_at: dict[str, float] = {}  # When a request for each model last waited for fairness.
+        self._home_lines = HomeLines()
 
     def __str__(self) -> str:
         return "keeps endpoints with room in their cache and their queue"
+
+    @property
+    def is_watching(self) -> bool:
+        """Whether the fleet is so full that arrivals are worth a look."""
+        return self.is_engaged or self._pool.cache.is_crowded
 
     def record_scrape(self, endpoint: Endpoint, now: float) -> None:
         assert endpoint.metrics is not None
@@ -62,12 +71,13 @@ class HoldPolicy:
         level.record_scrape(endpoint, endpoint.metrics.waiting, now)
         if level.limit is not None:
             self._limited_at = now
+        self._detector.age(now)
         if endpoint.counts_hits and endpoint.cache_tokens:
-            self._detector.record_counters(endpoint.new_queries, endpoint.new_hits, now)
+            self._detector.record_counters(endpoint.new_queries, endpoint.new_hits)
             if self._pool.cache.working_set(endpoint, now - LONGEST_PAUSE) > _CROWDED * endpoint.cache_tokens:
                 self._crowded_at = now
-        self.is_watching = now - self._crowded_at < _CROWDED_FOR
-        self._detector.revise(self.is_watching, now)
+        self._pool.cache.is_crowded = now - self._crowded_at < _CROWDED_FOR
+        self._detector.revise(self._pool.cache.is_crowded, now)
         self._pool.is_short_of_cache = self._detector.is_thrashing
         self.is_engaged = self._detector.is_thrashing or now - self._limited_at < _CROWDED_FOR
         if self._detector.is_thrashing:
@@ -82,49 +92,64 @@ class HoldPolicy:
     def decide(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Verdict:
         if not all(endpoint.metrics for endpoint in candidates):
             return Verdict(candidates)  # Without fresh gauges, waiting would be a guess.
-        verdict = Verdict(candidates)
-        if self._detector.is_thrashing and request.blocks and not request.is_underway:
-            verdict = self._for_the_cache(request, candidates, now)
-        if verdict.allowed and self._is_backlogged(request, candidates, now):
-            fair = self._for_fairness(request, verdict.allowed, now)
-            verdict = verdict._replace(allowed=fair.allowed) if fair.allowed else fair
-        return verdict
+        is_short_of_cache = self._detector.is_thrashing and bool(request.blocks) and not request.is_underway
+        verdict = self._for_the_cache(request, candidates, now) if is_short_of_cache else Verdict(candidates)
+        if not (verdict.allowed and self._is_backlogged(request, candidates, now)):
+            return verdict
+        fair = self._for_fairness(request, verdict.allowed, now)
+        if fair.home and not fair.allowed:
+            spare = self._spare(candidates, fair.home, now)
+            if is_short_of_cache:
+                spare = [endpoint for endpoint in spare if self._fits(request, endpoint, _ENTER_UP_TO, now)]
+            fair = fair._replace(allowed=spare)
+        return verdict._replace(allowed=fair.allowed) if fair.allowed else fair
 
     def record_hold(
-        self, request: Request, candidates: Sequence[Endpoint], reason: Reason, now: float
+        self, request: Request, candidates: Sequence[Endpoint], verdict: Verdict, now: float
     ) -> None:
-        if reason is Reason.CACHE:
-            # One conversation that steps aside makes room for the others, which need not wait too.
-            if not request.is_parked:
-                request.is_parked = True
-                for endpoint in candidates:
-                    self._pool.cache.park(endpoint, request.blocks)
-        else:
+        self._home_lines.place(request, verdict.home, now)
+        if verdict.reason is Reason.FAIRNESS:
             if len(self._line_at) >= _MAX_MODELS:
                 self._line_at.clear()
             self._line_at[request.model] = now
+        elif not request.is_parked:
+            # One conversation that steps aside makes room for the others, which need not wait too.
+            request.is_parked = True
+            for endpoint in candidates:
+                self._pool.cache.park(endpoint, request.blocks)
+
+    def record_end_of_hold(self, request: Request) -> None:
+        self._home_lines.remove(request)
+
+    # Holding for the cache.
 
     def _for_the_cache(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Verdict:
-        cache, tokens = self._pool.cache, request.prompt_tokens
+        cache = self._pool.cache
+        tokens = request.prompt_tokens
         own_tokens = tokens - cache.history(candidates, request.blocks).shared
         if own_tokens <= _SHORT * self._detector.typical_prompt:
             return Verdict(candidates)
-        since = now - self._detector.window
-
-        def fits(endpoint: Endpoint, share: float) -> bool:
-            if not (endpoint.load and endpoint.cache_tokens):
-                return True
-            added = tokens - cache.in_working_set(endpoint, request.blocks, since)
-            return cache.working_set(endpoint, since) + added <= share * endpoint.cache_tokens
-
         if not request.is_parked:
             expected = cache.warmth(candidates, request.blocks).expected
             # A turn that adds a long tool result is still at home where most of the turn before is cached.
             enough = _WARM * min(tokens, max(*expected, tokens / 2))
             warm = [endpoint for endpoint, has in zip(candidates, expected, strict=True) if has >= enough]
-            if homes := [endpoint for endpoint in warm if fits(endpoint, _STAY_UP_TO)]:
+            if homes := [endpoint for endpoint in warm if self._fits(request, endpoint, _STAY_UP_TO, now)]:
                 return Verdict(homes)
-        return Verdict([endpoint for endpoint in candidates if fits(endpoint, _ENTER_UP_TO)], Reason.CACHE)
+        with_room = [endpoint for endpoint in candidates if self._fits(request, endpoint, _ENTER_UP_TO, now)]
+        return Verdict(with_room, Reason.CACHE)
+
+    def _fits(self, request: Request, endpoint: Endpoint, share: float, now: float) -> bool:
+        """Whether the endpoint's working set, with this request, stays within that share of its cache."""
+        if not (endpoint.load and endpoint.cache_tokens):
+            return True
+        cache = self._pool.cache
+        # A conversation that only waits for its turn still needs its cache, so its pause has ended.
+        since = now - self._home_lines.longest_wait(endpoint, now) - self._detector.window
+        added = request.prompt_tokens - cache.in_working_set(endpoint, request.blocks, since)
+        return cache.working_set(endpoint, since) + added <= share * endpoint.cache_tokens
+
+    # Holding for fairness.
 
     def _is_backlogged(self, request: Request, candidates: Sequence[Endpoint], now: float) -> bool:
         if any(endpoint.outside > endpoint.load / 2 for endpoint in candidates):
@@ -136,7 +161,19 @@ class HoldPolicy:
     def _for_fairness(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Verdict:
         homes = self._homes(request, candidates)
         with_room = [endpoint for endpoint in homes if self._level(endpoint).has_room(endpoint, now)]
-        return Verdict(with_room, Reason.FAIRNESS, homes[0].name if len(homes) == 1 else "")
+        longest_short = _SHORT * self._detector.typical_prompt
+        is_short = request.prompt_tokens * request.sequences <= longest_short
+        if is_short and not with_room:
+            with_room = [each for each in homes if self._level(each).has_room_for_short(each, longest_short)]
+        return Verdict(with_room, Reason.FAIRNESS, homes[0] if len(homes) == 1 else None, is_short)
+
+    def _spare(self, candidates: Sequence[Endpoint], home: Endpoint, now: float) -> Sequence[Endpoint]:
+        """Where a conversation may move while its home is full. Otherwise a new endpoint would stay empty."""
+        if self._home_lines.longest_wait(home, now) < _WAIT_FOR_HOME:
+            return [endpoint for endpoint in candidates if not endpoint.load]
+        quiet = [endpoint for endpoint in candidates if self._level(endpoint).is_quiet(now)]
+        idle = [endpoint for endpoint in candidates if not endpoint.load]
+        return [endpoint for endpoint in quiet if self._level(endpoint).has_room(endpoint, now)] or idle
 
     def _homes(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
         """A place that frees up elsewhere is not worth the loss of a conversation's cache."""

@@ -38,7 +38,7 @@ class ThrashDetector:
     @property
     def typical_prompt(self) -> float:
         """The size of the prompt that a typical token belongs to, which short requests hardly change."""
-        return self._squares / self._tokens if self._tokens else math.inf
+        return self._squares / self._tokens if self._tokens else 0.0
 
     def record_arrival(self, tokens: int, history: History, now: float) -> None:
         self._tokens += tokens
@@ -49,8 +49,7 @@ class ThrashDetector:
             self._returning += history.own
             self._paused += history.own * pause
 
-    def record_counters(self, queries: float, hits: float, now: float) -> None:
-        self._age(now)
+    def record_counters(self, queries: float, hits: float) -> None:
         self._queries += queries
         self._hits += hits
 
@@ -65,7 +64,7 @@ class ThrashDetector:
             self._losing_since = min(self._losing_since, now) if is_losing else math.inf
             self.is_thrashing |= now - self._losing_since >= _LASTING
 
-    def _age(self, now: float) -> None:
+    def age(self, now: float) -> None:
         kept = 0.5 ** ((now - self._aged_at) / _HALF_LIFE)
         self._aged_at = now
         self._tokens *= kept
