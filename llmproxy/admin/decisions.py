@@ -12,9 +12,12 @@ from llmproxy.telemetry.records import RequestRecord
 
 def summarize(record: RequestRecord) -> dict[str, Any]:
     usage = record.usage
+    age = time.monotonic() - record.started
+    # The record's times lag behind while a request is held. Until its first attempt, its age is its wait.
+    is_waiting = record.is_held and not record.attempts
     return {
         "id": record.id,
-        "time": round(time.time() - (time.monotonic() - record.started), 3),
+        "time": round(time.time() - age, 3),
         "path": record.path,
         "key": record.key_name or None,
         "model": record.model or None,
@@ -27,8 +30,8 @@ def summarize(record: RequestRecord) -> dict[str, Any]:
         "estimated_prompt_tokens": record.prompt_tokens,
         "predicted_cached_tokens": record.predicted_cached,
         "usage": usage._asdict() if usage else None,
-        "queued_s": record.queued,
-        "held_s": record.held,
+        "queued_s": age if is_waiting else record.queued,
+        "held_s": age - (record.queued - record.held) if is_waiting else record.held,
         "held_for": record.hold_reason or None,
         "is_held": record.is_held,
         "scheduling_s": record.scheduling,

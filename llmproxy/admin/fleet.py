@@ -27,6 +27,7 @@ def describe_pool(pool: Pool, queued: int) -> dict[str, Any]:
         "ready": sum(endpoint.state is State.READY for endpoint in pool.endpoints),
         "in_flight": pool.in_flight,
         "queued": queued,
+        "held": dict(pool.held),
     }
 
 
@@ -41,6 +42,7 @@ def describe_endpoint(pool: Pool, endpoint: Endpoint, history: History) -> dict[
         "drained": _OPERATOR in endpoint.holds,
         "saturated": endpoint.saturated,
         "in_flight": endpoint.in_flight,
+        "peer_in_flight": endpoint.peer_in_flight,
         "load": endpoint.load,
         "running": metrics and metrics.running,
         "waiting": metrics and metrics.waiting,

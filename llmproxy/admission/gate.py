@@ -114,11 +114,11 @@ class Gate:
 
     async def _hold(self, ticket: Ticket, policy: HoldPolicy) -> None:
         """Returns with a lease, or without one when the request is to go as if there were no holding."""
-        request, record, started = ticket.request, ticket.record, monotonic()
+        request = ticket.request
         if not ticket.has_arrived:
             ticket.has_arrived = True
-            policy.record_arrival(request, usable(ticket), started)
-        patience = self.pool.config.hold.max_wait - ticket.held_for
+            policy.record_arrival(request, usable(ticket), monotonic())
+        patience = self.pool.config.hold.max_wait - sum(ticket.held_for.values())
         if patience <= 0 or not _may_be_held(request):
             return
         if (wants := self._try_past_hold(ticket, is_in_line=False)) is None:
@@ -131,10 +131,6 @@ class Gate:
         finally:
             policy.record_end_of_hold(request)
             self._set_held(ticket, None)
-            held_for = monotonic() - started
-            ticket.held_for += held_for
-            record.held += held_for
-            record.queued += held_for
 
     def _try_past_hold(self, ticket: Ticket, is_in_line: bool) -> Hashable | None:
         """Gives what the request must wait for, or None when it need not wait here."""
@@ -165,13 +161,21 @@ class Gate:
         return verdict.allowed or kept
 
     def _set_held(self, ticket: Ticket, reason: Reason | None) -> None:
+        record = ticket.record
+        now = monotonic()
         if ticket.hold_reason:
             self.pool.held[ticket.hold_reason] -= 1
+            seconds = now - ticket.held_since
+            ticket.held_for[ticket.hold_reason] = ticket.held_for.get(ticket.hold_reason, 0) + seconds
+            record.held += seconds
+            record.queued += seconds
         ticket.hold_reason = str(reason or "")
-        ticket.record.is_held = reason is not None
+        ticket.held_since = now
         if reason:
             self.pool.held[ticket.hold_reason] += 1
-            ticket.record.hold_reason = ticket.hold_reason
+        record.is_held = reason is not None
+        # A long wait for the cache often ends with a moment in the other line, which explains little.
+        record.hold_reason = ticket.hold_reason or max(ticket.held_for, key=ticket.held_for.__getitem__)
 
     # Waiting for room: every candidate is at `max_in_flight`.
 

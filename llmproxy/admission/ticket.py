@@ -22,5 +22,6 @@ class Ticket:
         self.lease: Lease | None = None
         self.on_hold: Callable[[], None] | None = None
         self.hold_reason = ""  # Empty unless it is held now.
-        self.held_for = 0.0  # In seconds, over all its attempts.
+        self.held_since = 0.0
+        self.held_for: dict[str, float] = {}  # Seconds by reason, over all its attempts.
         self.has_arrived = False  # The hold policy has counted it.

@@ -7,6 +7,8 @@ from typing import Any
 from llmproxy.cli.admin_client import add_admin_arguments, call_admin
 from llmproxy.cli.tables import duration, table
 
+_WAITS_FOR = {"cache": "room in a cache", "fairness": "its turn at a full endpoint"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("request_id", metavar="REQUEST_ID", help="the X-Request-Id of its reply")
@@ -37,7 +39,8 @@ def _summary_rows(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
         yield "Pinned", "only this endpoint holds the stored response"
     moved = decision["session"] == "moved"
     yield "Session", f"moved from {decision['session_endpoint']}" if moved else decision["session"]
-    yield "Outcome", f"{decision['status'] or 'running'} {decision['error'] or ''}"
+    progress = "held" if decision.get("is_held") else "running"
+    yield "Outcome", f"{decision['status'] or progress} {decision['error'] or ''}"
     prompt = decision["estimated_prompt_tokens"]
     cached = decision["predicted_cached_tokens"]
     yield "Predicted", f"{cached:,} of about {prompt:,} prompt tokens cached"
@@ -45,6 +48,9 @@ def _summary_rows(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
     if usage and usage["cached"] is not None:
         yield "Reported", f"{usage['cached']:,} of {usage['prompt']:,} prompt tokens cached"
     yield "Queued", duration(decision["queued_s"])
+    if reason := decision.get("held_for"):
+        so_far = " so far" if decision["is_held"] else ""
+        yield "Held", f"{duration(decision['held_s'])}{so_far}, waiting for {_WAITS_FOR.get(reason, reason)}"
     yield "TTFT", duration(decision["ttft_s"])
     yield "Duration", duration(decision["duration_s"])
     yield "Retries", decision["retries"]

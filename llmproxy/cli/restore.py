@@ -3,7 +3,7 @@
 import argparse
 
 from llmproxy.cli.admin_client import call_admin
-from llmproxy.cli.drain import add_arguments
+from llmproxy.cli.drain import add_endpoint_arguments as add_arguments
 
 __all__ = ["add_arguments", "run"]
 

@@ -2,6 +2,7 @@ import { bar, empty, h, headings, pill } from "./dom.js";
 import { NONE, clock, count, duration, percent, plural } from "./format.js";
 
 const SCORER_TONES = ["accent", "good", "info", "warn", "bad"];
+const WAITS_FOR = { cache: "room in a cache", fairness: "its turn at a full endpoint" };
 const toneOf = (index) => SCORER_TONES[index % SCORER_TONES.length];
 
 // `opened` is the whole record of the one that is open, which a search may have found outside the list.
@@ -30,7 +31,8 @@ function entry(decision, open) {
     open && breakdown(decision));
 }
 
-function outcome({ status, error, endpoint, pool }) {
+function outcome({ status, error, endpoint, pool, is_held, held_for }) {
+  if (is_held) return pill(`held for ${held_for}`, "warn");
   if (!status) return pool && !endpoint ? pill("queued", "warn") : pill("running", "info");
   if (status === 499 || error === "client_left") return pill("client left", "plain");
   return pill(error ?? `${status}`, error || status >= 400 ? "bad" : "good", `${status}`);
@@ -44,6 +46,7 @@ function breakdown(decision) {
     ["Predicted cached", `${count(decision.predicted_cached_tokens)} of ~${count(decision.estimated_prompt_tokens)}`],
     ["Reported cached", usage?.cached == null ? NONE : `${count(usage.cached)} of ${count(usage.prompt)}`],
     ["Queued", duration(decision.queued_s)],
+    ...(decision.held_for ? [["Held", `${duration(decision.held_s)} for ${WAITS_FOR[decision.held_for]}`]] : []),
     ["Duration", duration(decision.duration_s)],
     ["Retries", count(decision.retries)],
   ];

@@ -22,7 +22,8 @@ function card(pool, endpoints) {
       h("span.counts", null,
         counter(`${pool.ready}/${endpoints.length}`, "ready", !pool.ready && !pool.phase && "bad"),
         counter(count(pool.in_flight), "in flight"),
-        counter(count(pool.queued), "queued", pool.queued > 0 && "warn"))),
+        counter(count(pool.queued), "queued", pool.queued > 0 && "warn"),
+        Object.entries(pool.held).map(([reason, held]) => held > 0 && counter(count(held), `held for ${reason}`, "warn")))),
     endpoints.length
       ? h("div.scroll", null, h("table", null,
           headings("Endpoint", "Health", "Load", "KV use", "Cache hits", ""),

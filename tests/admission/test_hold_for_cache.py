@@ -1,0 +1,126 @@
+"""A crowd of agents whose histories outgrow the caches, in virtual time."""
+
+import pytest
+
+from tests.admission.crowds import (
+    CACHE_TOKENS,
+    crowd,
+    every_second,
+    fairness,
+    finished,
+    hit_rate,
+    in_virtual_time,
+    of,
+    text,
+    were_held,
+)
+
+FITS = 14
+TOO_MANY = 40
+
+
+async def measure(agents, **options):
+    fleet = await crowd(agents, **options)
+    turns = await fleet.run_for(120)
+    fleet.stop()
+    return turns
+
+
+@in_virtual_time
+async def test_a_crowd_keeps_its_throughput_and_nobody_starves():
+    with_room = await measure(FITS)
+    thrashing = await measure(TOO_MANY, holds=False)
+    held = await measure(TOO_MANY)
+    print("DBG", [(finished(x), hit_rate(x), fairness(x)) for x in (with_room, thrashing, held)])
+    assert hit_rate(thrashing) < 0.4 and hit_rate(held) > 0.8
+    assert finished(held) > max(finished(with_room), 1.8 * finished(thrashing))
+    assert fairness(held) > 0.85
+    assert max(turn.record.held for turn in held) <= 55.001
+
+
+@in_virtual_time
+async def test_nothing_is_held_while_there_is_room():
+    fleet = await crowd(FITS)
+    await fleet.run_for(120)
+    assert hit_rate(fleet.turns) > 0.85
+    assert were_held(fleet.turns) == []
+
+
+@in_virtual_time
+async def test_replicas_hold_a_crowd_as_one():
+    alone = await measure(TOO_MANY)
+    three = await measure(TOO_MANY, replicas=3)
+    print("DBG", [(finished(x), hit_rate(x), fairness(x)) for x in (alone, three)])
+    assert finished(three) > 0.85 * finished(alone)
+    assert fairness(three) > 0.85
+
+
+@pytest.mark.parametrize(
+    "request_", [{"tokens": 200}, {"tokens": 6000, "criticality": "critical"}], ids=["short", "critical"]
+)
+@in_virtual_time
+async def test_a_short_or_critical_request_passes_the_crowd(request_):
+    fleet = await crowd(TOO_MANY)
+    every_second(fleet, "passing", **request_)
+    turns = await fleet.run_for(20)
+    assert fleet.pool.held["cache"] > 10
+    assert were_held(of("passing", turns)) == []
+
+
+@in_virtual_time
+async def test_at_max_wait_a_request_is_forwarded():
+    turns = await measure(TOO_MANY, hold={"max_wait": 3})
+    assert max(turn.record.held for turn in turns) == pytest.approx(3)
+    assert all(turn.record.endpoint for turn in turns if turn.wait > 3.001)
+
+
+@in_virtual_time
+async def test_with_the_queue_full_a_request_is_forwarded():
+    fleet = await crowd(TOO_MANY, queue={"max_requests": 3})
+    queued = set()
+    for _ in range(60):
+        await fleet.run_for(0.5)
+        queued.add(sum(fleet.pool.held.values()))
+    assert max(queued) == 3
+
+
+@in_virtual_time
+async def test_stale_metrics_end_the_hold():
+    fleet = await crowd(TOO_MANY)
+    assert fleet.pool.held["cache"] > 10
+    fleet.unscraped = {"A", "B"}
+    await fleet.run_for(1)
+    assert fleet.pool.held == {"cache": 0, "fairness": 0}
+
+
+@in_virtual_time
+async def test_when_the_crowd_leaves_the_gauges_are_zero_and_an_idle_server_holds_nobody():
+    fleet = await crowd(TOO_MANY)
+    assert fleet.pool.held["cache"] > 10
+    fleet.dismiss_clients()
+    await fleet.run_for(0.01)
+    assert (fleet.pool.held, fleet.pool.in_flight) == ({"cache": 0, "fairness": 0}, 0)
+    assert not fleet.replicas[0].queue.waiting
+    assert fleet.pool.is_short_of_cache
+    assert were_held([await fleet.ask([text(CACHE_TOKENS // 2)])]) == []
+    await fleet.run_for(90)
+    assert not fleet.pool.is_short_of_cache
+
+
+@in_virtual_time
+async def test_the_capacity_of_an_offload_tier_is_learned_and_nobody_waits_for_the_cache():
+    fleet = await crowd(TOO_MANY, offload_tokens=4 * CACHE_TOKENS)
+    turns = await fleet.run_for(120)
+    print("DBG", [e.cache_tokens / CACHE_TOKENS for e in fleet.pool.endpoints], hit_rate(turns))
+    assert all(2 < endpoint.cache_tokens / CACHE_TOKENS < 6 for endpoint in fleet.pool.endpoints)
+    assert hit_rate(turns) > 0.85
+    assert [turn for turn in turns if turn.record.hold_reason == "cache"] == []
+
+
+@in_virtual_time
+async def test_a_crowd_that_outgrows_the_offload_tier_too_is_held():
+    """The engines are full before the caches are, so most agents wait for their turn."""
+    thrashing = await measure(110, offload_tokens=3 * CACHE_TOKENS, holds=False)
+    held = await measure(110, offload_tokens=3 * CACHE_TOKENS)
+    print("DBG", [(finished(x), hit_rate(x), fairness(x)) for x in (thrashing, held)])
+    assert finished(held) > 1.5 * finished(thrashing)

@@ -1,0 +1,144 @@
+"""Batch jobs that flood the engines, in virtual time."""
+
+import asyncio
+
+import pytest
+
+from llmproxy.fleet.health import State
+from llmproxy.protocol.errors import Refused
+from tests.admission.crowds import (
+    every_second,
+    finished,
+    in_virtual_time,
+    keep_open,
+    of,
+    p90_wait,
+    small_fleet,
+    text,
+    were_held,
+)
+
+
+async def flood(**options):
+    fleet = small_fleet(**options)
+    keep_open(fleet, 200, "batch")
+    await fleet.run_for(20)
+    return fleet
+
+
+async def chat_beside_a_flood(**options):
+    fleet = await flood(**options)
+    every_second(fleet, "chat", 500, key_name="chat")
+    turns = await fleet.run_for(40)
+    wait = p90_wait(of("chat", turns))
+    fleet.stop()
+    return wait, finished(turns)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@in_virtual_time
+async def test_chat_does_not_wait_behind_a_batch_job_and_the_engines_stay_full(replicas):
+    unheld_wait, unheld_throughput = await chat_beside_a_flood(holds=False)
+    wait, throughput = await chat_beside_a_flood(replicas=replicas)
+    print("DBG", unheld_wait, unheld_throughput, wait, throughput)
+    assert unheld_wait > 8 and wait < 1.5
+    assert throughput > 0.95 * unheld_throughput
+
+
+@in_virtual_time
+async def test_a_burst_is_not_held():
+    fleet = small_fleet()
+    turns = await asyncio.gather(*(fleet.ask([text(100)]) for _ in range(60)))
+    assert were_held(turns + [await fleet.ask([text(100)])]) == []
+
+
+@pytest.mark.parametrize("weight", [1, 2])
+@in_virtual_time
+async def test_keys_take_turns_by_tokens_and_weight(weight):
+    fleet = small_fleet()
+    keep_open(fleet, 60, "long", tokens=2000, weight=weight)
+    keep_open(fleet, 120, "brief", tokens=500)
+    await fleet.run_for(40)
+    turns = await fleet.run_for(60)
+    ratio = (2040 * finished(of("long", turns))) / (540 * finished(of("brief", turns)))
+    assert ratio == pytest.approx(weight, rel=0.15)
+
+
+@in_virtual_time
+async def test_a_short_request_does_not_wait_behind_long_ones_of_its_own_key():
+    fleet = await flood()
+    every_second(fleet, "short", 30, key_name="batch")
+    turns = await fleet.run_for(30)
+    assert p90_wait(of("batch", turns)) > 8
+    assert p90_wait(of("short", turns)) < 1.5
+
+
+@in_virtual_time
+async def test_a_flood_of_short_requests_does_not_starve_long_ones():
+    fleet = small_fleet()
+    keep_open(fleet, 4, "long", tokens=2000)
+    keep_open(fleet, 200, "short", tokens=30)
+    await fleet.run_for(30)
+    turns = await fleet.run_for(30)
+    print("DBG", p90_wait(of("long", turns)), p90_wait(of("short", turns)))
+    assert p90_wait(of("long", turns)) < p90_wait(of("short", turns))
+
+
+@in_virtual_time
+async def test_a_critical_request_is_not_held():
+    fleet = await flood()
+    turn = await fleet.ask([text(500)], key_name="batch", criticality="critical")
+    assert fleet.pool.held["fairness"] > 100
+    assert were_held([turn]) == []
+
+
+@in_virtual_time
+async def test_one_endpoint_without_metrics_ends_the_hold():
+    fleet = await flood()
+    assert fleet.pool.held["fairness"] > 100
+    fleet.unscraped = {"B"}
+    await fleet.run_for(1)
+    assert fleet.pool.held["fairness"] == 0
+
+
+@in_virtual_time
+async def test_sessions_move_to_an_endpoint_that_joins_a_full_fleet():
+    fleet = small_fleet()
+    newcomer = fleet.pool.by_name["B"]
+    fleet.pool.hold(newcomer, "test", State.DRAINING)
+    for number in range(80):
+        keep_open(fleet, 1, "batch", session=f"session {number}")
+    await fleet.run_for(20)
+    assert fleet.pool.held["fairness"] > 50
+    fleet.pool.hold(newcomer, "test", None)
+    await fleet.run_for(0.01)
+    assert newcomer.in_flight
+    await fleet.run_for(10)
+    assert newcomer.in_flight >= 16
+
+
+@in_virtual_time
+async def test_a_held_request_is_not_shed_when_the_endpoints_saturate_meanwhile():
+    fleet = await flood(hold={"max_wait": 30})
+    assert not any(endpoint.saturated for endpoint in fleet.pool.endpoints)
+    held = asyncio.create_task(fleet.ask([text(500)], criticality="sheddable"))
+    keep_open(fleet, 100, "urgent", criticality="critical")
+    await fleet.run_for(2)
+    with pytest.raises(Refused, match="shed"):
+        await fleet.ask([text(500)], criticality="sheddable")
+    assert (await held).record.held == pytest.approx(30)
+
+
+@in_virtual_time
+async def test_an_engine_that_others_fill_holds_nobody():
+    """Holding would only hand our places to them."""
+    fleet = small_fleet(servers=1)
+
+    async def bypass():
+        while True:
+            await fleet.servers["A"].generate([text(500)], 40, lambda: None)
+
+    for _ in range(40):
+        fleet.start(bypass())
+    keep_open(fleet, 20, "batch")
+    assert were_held(await fleet.run_for(30)) == []
