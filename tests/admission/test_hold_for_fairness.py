@@ -40,7 +40,6 @@ async def chat_beside_a_flood(**options):
 async def test_chat_does_not_wait_behind_a_batch_job_and_the_engines_stay_full(replicas):
     unheld_wait, unheld_throughput = await chat_beside_a_flood(holds=False)
     wait, throughput = await chat_beside_a_flood(replicas=replicas)
-    print("DBG", unheld_wait, unheld_throughput, wait, throughput)
     assert unheld_wait > 8 and wait < 1.5
     assert throughput > 0.95 * unheld_throughput
 
@@ -49,7 +48,7 @@ async def test_chat_does_not_wait_behind_a_batch_job_and_the_engines_stay_full(r
 async def test_a_burst_is_not_held():
     fleet = small_fleet()
     turns = await asyncio.gather(*(fleet.ask([text(100)]) for _ in range(60)))
-    assert were_held(turns + [await fleet.ask([text(100)])]) == []
+    assert were_held([*turns, await fleet.ask([text(100)])]) == []
 
 
 @pytest.mark.parametrize("weight", [1, 2])
@@ -80,7 +79,6 @@ async def test_a_flood_of_short_requests_does_not_starve_long_ones():
     keep_open(fleet, 200, "short", tokens=30)
     await fleet.run_for(30)
     turns = await fleet.run_for(30)
-    print("DBG", p90_wait(of("long", turns)), p90_wait(of("short", turns)))
     assert p90_wait(of("long", turns)) < p90_wait(of("short", turns))
 
 

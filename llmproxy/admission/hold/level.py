@@ -17,7 +17,7 @@ _SLOW_START = 8
 _OUTSIDE_SHARE = 0.25
 # A replica may always have this share of the limit, since its peers refill their own places first.
 _OWN_SHARE = 0.125
-# Short requests may have this share on top of the limit. With no bound, a flood of them would starve the rest.
+# Short requests may have this share on top of the limit. Unbounded, a flood of them would starve the rest.
 _SHORT_SHARE = 0.125
 _QUIET = 5.0
 
