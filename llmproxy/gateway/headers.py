@@ -20,7 +20,8 @@ NOT_FORWARDED = _HOP_BY_HOP | frozenset(
 _CORS = (b"allow-origin", b"allow-credentials", b"allow-methods", b"allow-headers", b"expose-headers")
 NOT_RETURNED = (
     _HOP_BY_HOP
-    | {b"x-request-id", b"request-id", b"x-llmproxy-endpoint", b"x-accel-buffering", b"alt-svc"}
+    | {b"x-request-id", b"request-id", b"x-accel-buffering", b"alt-svc"}
+    | {b"x-llmproxy-endpoint", b"x-llmproxy-model", b"x-llmproxy-pool"}
     | {b"access-control-" + name for name in _CORS}
 )
 

@@ -135,11 +135,17 @@ async def test_a_conversation_with_no_session_keeps_its_target(split):
     gateway, _ = split
     targets = []
     for number in range(12):
-        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"Topic {number}"}]
+        messages = [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": f"Topic {number}"},
+        ]
         served = set()
         for turn in range(5):
             served.add(await gateway.served_by(messages=messages))
-            messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": f"And {turn}?"}]
+            messages += [
+                {"role": "assistant", "content": "Yes."},
+                {"role": "user", "content": f"And {turn}?"},
+            ]
         [target] = served
         targets.append(target)
     assert set(targets) == {"stable", "canary"}

@@ -25,7 +25,11 @@ def body_for(api, tokens=8, **fields):
         Api.MESSAGES: {"messages": QUESTION, "max_tokens": tokens},
         Api.RESPONSES: {"input": QUESTION, "max_output_tokens": tokens},
     }[api]
-    return {name: value for name, value in {"model": "m", "stream": True, **body, **fields}.items() if value is not None}
+    return {
+        name: value
+        for name, value in {"model": "m", "stream": True, **body, **fields}.items()
+        if value is not None
+    }
 
 
 def split_events(stream):
@@ -110,10 +114,13 @@ def _canonical_line(line):
 def _without_varying(fields):
     if cached := fields.pop("cache_read_input_tokens", 0):
         fields["input_tokens"] += cached
+    fields.pop("cache_creation_input_tokens", None)
     return {name: value for name, value in fields.items() if name not in _VARYING}
 
 
 def text_of(stream):
     """Of a chat."""
     chunks = [line for line in canonical(stream) if isinstance(line, dict)]
-    return "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk.get("choices", ()))
+    return "".join(
+        choice["delta"].get("content") or "" for chunk in chunks for choice in chunk.get("choices", ())
+    )

@@ -7,6 +7,7 @@ import pytest
 from llmproxy.protocol.routes import Api
 from tests.resume.streams import ask, body_for, canonical, split_events, text_of
 from tests.support.backend import event
+from tests.support.proxy import pool_of
 from tests.support.waiting import eventually
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -91,8 +92,7 @@ async def test_resuming_can_be_turned_off(cutting, config):
 
 async def test_with_no_other_server_the_stream_is_cut(cutting):
     gateway, relay = await cutting()
-    for other in relay.backends[1:]:
-        await other.stop()
+    await gateway.reload(pools={"default": pool_of(relay.backends[0])})
     await assert_cut(gateway, "no_endpoint")
 
 

@@ -46,7 +46,7 @@ async def test_a_second_cut_is_resumed_and_a_third_is_not(cutting, api):
     got = await ask(gateway, api, body, f"{cut} {cut}")
     assert (canonical(got.stream), got.is_cut) == (canonical(await relay.uncut(api, body)), False)
     got = await ask(gateway, api, body, f"{cut} {cut} {cut}")
-    assert got.is_cut and b"upstream_reset" in got.stream
+    assert got.is_cut and b"The back end failed" in split_events(got.stream)[-1]
     await gateway.until_metric("llmproxy_resumes_total", 1, result="attempts")
 
 
@@ -163,7 +163,10 @@ async def test_the_sdks_see_one_reply(cutting):
 @pytest.mark.parametrize("on_sigterm", ["abort", "kill"])
 async def test_the_streams_of_a_lost_server_spread_over_its_peers(sim, proxy, on_sigterm):
     slow = {"speed": 0.1, "on_sigterm": on_sigterm, "max_num_batched_tokens": 8192}
-    lost, peers = await sim("lost", **slow), [await sim(name, speed=1, tokens_per_event=50) for name in "abcd"]
+    lost, peers = (
+        await sim("lost", **slow),
+        [await sim(name, speed=1, tokens_per_event=50) for name in "abcd"],
+    )
     gateway = await proxy(lost)
     opening = [gateway.open_chat(f"{number} Hi", stream=True, max_tokens=300) for number in range(200)]
     replies = await asyncio.gather(*opening)

@@ -19,7 +19,8 @@ class Transcript:
         self.parsed_output_events = 0
         self.event_count = 0  # Of all events that were parsed.
         self.first = b""
-        self.others: list[tuple[Kind, bytes]] = []
+        self._others: list[bytes] = []
+        self._delivered_others = 0  # A prelude is held until content follows it.
         self.is_wanted = False  # Whoever sets this bounds its size.
         self.is_whole = True
         self.is_plain = True  # Its events are all here, and no reasoning came after text.
@@ -35,6 +36,11 @@ class Transcript:
         """The bytes of text in the `text_events`, forgotten or not."""
         return self._text_size_offset + len(self.text)
 
+    @property
+    def others(self) -> list[bytes]:
+        """The events without plain output that the client has had."""
+        return self._others[: self._delivered_others]
+
     def add(self, event: Event, output: Output | None) -> None:
         if not self.is_whole:
             return
@@ -44,11 +50,13 @@ class Transcript:
             self._events_size += len(event.raw)
         if output is not None:
             self._add_output(output)
-        elif len(self.others) < MAX_OTHER_EVENTS:
-            self.others.append((event.kind, event.raw))
+        elif len(self._others) < MAX_OTHER_EVENTS:
+            self._others.append(event.raw)
             self._events_size += len(event.raw)
         else:
             self.is_plain = False
+        if event.kind is Kind.CONTENT:
+            self._delivered_others = len(self._others)
 
     def forget(self) -> None:
         """Frees the memory. The relay goes on adding to `text`, so its owner calls this now and then."""
@@ -58,7 +66,7 @@ class Transcript:
         self.first = b""
         self.reasoning.clear()
         self.text.clear()
-        self.others.clear()
+        self._others.clear()
 
     def _add_output(self, output: Output) -> None:
         if output.reasoning:

@@ -10,7 +10,7 @@ from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import orjson
 
-from llmproxy.protocol.replies.facts import Json, Kind, Output, Usage, as_object
+from llmproxy.protocol.replies.facts import Json, Output, Usage, as_object
 from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.replies.stream import parse_event
 from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
@@ -63,10 +63,7 @@ class Continuation(ABC):
         self._seam = Seam("", "", may_start_over=False)
         self._has_new_output = False
 
-        others = list(transcript.others)
-        while others and others[-1][0] is not Kind.CONTENT:
-            others.pop()  # These were held, and the client never got them.
-        self._read_delivered([parse_event(raw) or {} for _, raw in others])
+        self._read_delivered([parse_event(raw) or {} for raw in transcript.others])
         if not (transcript.is_plain or self.is_finished):
             raise not_plain_text()
 
