@@ -22,7 +22,7 @@ def describe_pool(pool: Pool, queued: int) -> dict[str, Any]:
         "name": pool.name,
         "phase": str(pool.phase) or None,
         "scheduler": scheduler if isinstance(scheduler, str) else "custom",
-        "models": list(pool.models)[:_MODELS_SHOWN],
+        "models": pool.model_names()[:_MODELS_SHOWN],
         "model_count": len(pool.models),
         "ready": sum(endpoint.state is State.READY for endpoint in pool.endpoints),
         "in_flight": pool.in_flight,

@@ -24,6 +24,7 @@ from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.gateway.retries import RetryBudget
 from llmproxy.gateway.routing import Destination
 from llmproxy.monitor.monitor import Monitor
+from llmproxy.monitor.poller import Pollers
 from llmproxy.registry import type_name
 from llmproxy.scale_from_zero.lifecycle import PoolScaling, Scaling
 from llmproxy.scheduling.scheduler import Scheduler
@@ -44,13 +45,14 @@ class PoolRunner:
         queue: WaitQueue,
         scaling: Scaling,
         clock: RunningClock,
+        pollers: Pollers,
         sessions: Sessions,
         recorder: Recorder,
     ) -> None:
         self._plan = plan
         self._recorder = recorder
         self.pool = Pool(name, plan.config)
-        self.monitor = Monitor(self.pool, clock)
+        self.monitor = Monitor(self.pool, clock, pollers)
         self._scaling = PoolScaling(scaling, self.pool, self.monitor, self.first_poll)
         self._gate = Gate(self.pool, queue, sessions, self._plugin_failed)
         self._membership = Membership(name, self._set_members, self._discovery_failed)
@@ -70,6 +72,7 @@ class PoolRunner:
         self._plan = plan
         config = plan.config
         self.monitor.connector.configure(plan.api_key, plan.tls, config.monitor.timeout)
+        self.monitor.set_external(config.external)
         self._scaling.prepare(plan.pre_schedule.plugins)
         await self._plugin_host.start(plan.plugins)
         self.monitor.on_scrape = [*self._plugin_host.hooks(plan.plugins, "scraped"), self._gate.scraped]

@@ -19,6 +19,7 @@ from llmproxy.errors import cannot_listen
 from llmproxy.fleet.pool import Pool
 from llmproxy.gateway.routing import Routing
 from llmproxy.gateway.server import Gateway
+from llmproxy.monitor.poller import Pollers
 from llmproxy.scale_from_zero.lifecycle import Scaling
 from llmproxy.state.sessions import Sessions
 from llmproxy.state.store import Store
@@ -57,6 +58,7 @@ class Proxy:
         self.sessions = Sessions(plan.config.sessions)
         self.queue = WaitQueue(plan.config.queue)
         self._clock = RunningClock()
+        self._pollers: Pollers = {}
         self.gateway = Gateway(self.sessions, self.recorder, self._clock)
         self.runners: dict[str, PoolRunner] = {}
         self._tasks = Tasks()
@@ -173,7 +175,9 @@ class Proxy:
     async def _prepare(self, plan: Plan) -> dict[str, PoolRunner]:
         runners = {
             name: self.runners.get(name)
-            or PoolRunner(name, pool, self.queue, self.scaling, self._clock, self.sessions, self.recorder)
+            or PoolRunner(
+                name, pool, self.queue, self.scaling, self._clock, self._pollers, self.sessions, self.recorder
+            )
             for name, pool in plan.pools.items()
         }
         for name, runner in runners.items():

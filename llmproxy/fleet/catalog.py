@@ -137,8 +137,8 @@ class Catalog:
             }
             merged[name] = {**entry, "id": name}
         for pool in self._exposed:
-            for name, listed in pool.models.items():
-                merged.setdefault(name, listed.entry)
+            for name in pool.model_names():
+                merged.setdefault(name, pool.models[name].entry)
         return {name: entry for name, entry in merged.items() if allowed is None or name in allowed}
 
     def not_found(self, name: str, allowed: Collection[str] | None) -> Refused:

@@ -9,6 +9,7 @@ from llmproxy.fleet.cache_view import CacheView
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.estimates import TokenLength
 from llmproxy.fleet.health import State
+from llmproxy.fleet.merged_models import MergedModels
 from llmproxy.fleet.prefill import Pace
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
@@ -45,8 +46,10 @@ class Pool:
         self.held = {"cache": 0, "fairness": 0}  # How many are held now, by reason.
         self.by_name: dict[str, Endpoint] = {}
         self.leaving: list[Endpoint] = []  # gone from discovery, with requests still running
+        self._merged = MergedModels()
+        self._serving_any_model: set[Endpoint] = set()
         # What the endpoints list. An emptied pool keeps its last list: those models are down, not unknown.
-        self.models: Mapping[str, ListedModel] = {}
+        self.models: Mapping[str, ListedModel] = self._merged.by_name
         self.serves_any_model = False
         self.shortest_context = math.inf  # of any model on any endpoint
         self.last_resort = True  # whether ejected endpoints get work when none is ready
@@ -116,11 +119,14 @@ class Pool:
             self.by_name[spec.name] = endpoint
         for endpoint in before.values():
             endpoint.holds[_LEFT] = State.DRAINING
+            self._merged.update(endpoint, None)
+            self._serving_any_model.discard(endpoint)
             if endpoint.in_flight:
                 self.leaving.append(endpoint)
             else:
                 endpoint.prefixes.clear()
         moves = [(endpoint, _settle(endpoint)) for endpoint in (*before.values(), *self.by_name.values())]
+        self._find_returning()
         self.models_changed()
         for endpoint, earlier in moves:
             self._announce(endpoint, earlier)
@@ -152,7 +158,10 @@ class Pool:
     def refresh(self, endpoint: Endpoint) -> None:
         """Takes in a change of the endpoint's health or holds, if there was one."""
         earlier = _settle(endpoint)
-        if earlier is not endpoint.state or endpoint.health.returning != (endpoint in self.returning):
+        returning_changed = endpoint.health.returning != (endpoint in self.returning)
+        if returning_changed:
+            self._find_returning()
+        if returning_changed or earlier is not endpoint.state:
             self.changed()
             self._announce(endpoint, earlier)
 
@@ -168,29 +177,38 @@ class Pool:
         for callback in self.on_capacity:
             callback()
 
-    def models_changed(self) -> None:
-        listed: dict[str, ListedModel] = {}
-        self.shortest_context = math.inf
-        for endpoint in self.by_name.values():
-            for name, model in (endpoint.models or {}).items():
-                self.shortest_context = min(self.shortest_context, model.max_tokens or math.inf)
-                # Clients read the context length from the list, and the longest one can be served.
-                if name not in listed or (model.max_tokens or 0) > (listed[name].max_tokens or 0):
-                    listed[name] = model
-        self.serves_any_model = any(endpoint.models is None for endpoint in self.by_name.values())
+    def models_changed(self, endpoint: Endpoint | None = None) -> None:
+        """Takes in the model list of one member, or of all. A list is replaced and never edited."""
+        for member in [endpoint] if endpoint else self.by_name.values():
+            self._merged.update(member, member.models)
+            if member.models is None:
+                self._serving_any_model.add(member)
+            else:
+                self._serving_any_model.discard(member)
+        if self._merged.unlisted and self._may_forget_models():
+            self._merged.forget_unlisted()
+        self.serves_any_model = bool(self._serving_any_model)
+        self.shortest_context = self._merged.shortest_context
+        self.changed()
+
+    def model_names(self) -> Sequence[str]:
+        """The names in `models`, in the order of the endpoints."""
+        return self._merged.names(self.by_name.values())
+
+    def _may_forget_models(self) -> bool:
         if self.phase not in ("", "awake"):
             # Its endpoints leave and come back one by one, and each model must still be able to wake it.
-            kept = self.models if len(self.models) < _MAX_CACHED_MODELS or not listed else {}
-            self.models = {**kept, **listed}
-        elif listed or any(endpoint.health.state is State.READY for endpoint in self.by_name.values()):
-            self.models = listed
-        self.changed()
+            return self._merged.is_any_listed and len(self._merged.unlisted) >= _MAX_CACHED_MODELS
+        endpoints = self.by_name.values()
+        return self._merged.is_any_listed or any(each.health.state is State.READY for each in endpoints)
 
     def changed(self) -> None:
         self._serving.clear()
-        self.returning = tuple(endpoint for endpoint in self.by_name.values() if endpoint.health.returning)
         for callback in self.on_capacity:
             callback()
+
+    def _find_returning(self) -> None:
+        self.returning = tuple(endpoint for endpoint in self.by_name.values() if endpoint.health.returning)
 
     def _announce(self, endpoint: Endpoint, earlier: State) -> None:
         if earlier is not endpoint.state:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from llmproxy.clock import RunningClock
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
+from llmproxy.monitor.external import assume_up, assume_up_forever
+from llmproxy.monitor.poller import Poller, Pollers
 from llmproxy.monitor.watcher import ProbeOptions, Watcher
 from llmproxy.tasks import Tasks
 from llmproxy.upstream.connector import Connector
@@ -18,7 +20,8 @@ _POLL_NOW_TIMEOUT = 1.0
 
 
 class Monitor:
-    def __init__(self, pool: Pool, clock: RunningClock) -> None:
+    def __init__(self, pool: Pool, clock: RunningClock, pollers: Pollers) -> None:
+        self._pollers = pollers
         self._pool = pool
         self._clock = clock
         # The monitor has connections of its own, so that a poll never holds one that a request could use.
@@ -30,15 +33,31 @@ class Monitor:
         self.on_liveness_change: Callable[[], None] | None = None
         self._watchers: dict[Endpoint, Watcher] = {}
         self._tasks: dict[Endpoint, Tasks] = {}
+        self._is_external = False
+        self._external_tasks = Tasks()
+
+    def set_external(self, is_external: bool) -> None:
+        """An external pool has no watchers."""
+        if is_external == self._is_external:
+            return
+        self._is_external = is_external
+        self._external_tasks.cancel()
+        if is_external:
+            for watcher in self._watchers.values():
+                watcher.forget_findings()
+            self._external_tasks.keep_running(lambda: assume_up_forever(self._pool))
+        self.sync_endpoints()
 
     def sync_endpoints(self) -> None:
         """Starts watching the endpoints that have joined the pool, and stops watching those that left."""
-        members = set(self._pool.endpoints)
+        members = set() if self._is_external else set(self._pool.endpoints)
         for endpoint in self._watchers.keys() - members:
-            self._watchers.pop(endpoint).cancel_expiry()
+            self._watchers.pop(endpoint).close()
             self._tasks.pop(endpoint).cancel()
         for endpoint in members - self._watchers.keys():
             self._watch(endpoint)
+        if self._is_external:
+            assume_up(self._pool)
 
     async def first_poll(self) -> None:
         """Returns once every present endpoint has been probed and scraped, with whatever result."""
@@ -76,23 +95,24 @@ class Monitor:
 
     def passed_probe(self, endpoint: Endpoint) -> bool:
         """Whether the endpoint passed its last probe."""
-        return endpoint in self._watchers and self._watchers[endpoint].passed_probe
+        return self._watchers[endpoint].passed_probe if endpoint in self._watchers else self._is_external
 
     def is_up(self, endpoint: Endpoint) -> bool:
         """Whether the endpoint passed its last probe, and its engine does not say that it sleeps."""
-        return endpoint in self._watchers and self._watchers[endpoint].is_up
+        return self._watchers[endpoint].is_up if endpoint in self._watchers else self._is_external
 
     async def close(self) -> None:
-        for endpoint, watcher in self._watchers.items():
-            watcher.cancel_expiry()
-            await self._tasks[endpoint].close()
+        await self._external_tasks.close()
+        await asyncio.gather(*(tasks.close() for tasks in self._tasks.values()))
+        while self._watchers:
+            self._watchers.popitem()[1].close()
         self.connector.close()
 
     def _watch(self, endpoint: Endpoint) -> None:
         watcher = Watcher(
             self._pool,
             endpoint,
-            self.connector,
+            Poller(self._pool, endpoint, self.connector, self._clock, self._pollers),
             self._clock,
             self.options,
             interval_factor=self._interval_factor,

@@ -17,11 +17,11 @@ from llmproxy.clock import RunningClock
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.monitor.poller import HEALTH, METRICS, MODELS, Poller
 from llmproxy.protocol.engine_metrics import EngineMetrics, parse_engine_metrics
 from llmproxy.protocol.model_list import parse_model_list
-from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.failure import Failure
-from llmproxy.upstream.fetch import Page, fetch
+from llmproxy.upstream.fetch import Page
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Watcher:
         self,
         pool: Pool,
         endpoint: Endpoint,
-        connector: Connector,
+        poller: Poller,
         clock: RunningClock,
         options: ProbeOptions,
         *,
@@ -70,7 +70,7 @@ class Watcher:
     ) -> None:
         self._pool = pool
         self._endpoint = endpoint
-        self._connector = connector
+        self._poller = poller
         self._clock = clock
         self._options = options
         self._interval_factor = interval_factor
@@ -80,14 +80,15 @@ class Watcher:
 
         self.passed_probe = False
         self.first_probe_done = asyncio.Event()
-        self._probe_due = asyncio.Event()
+        self._probe_due = poller.due[HEALTH]
         self._next_probe_done = asyncio.Event()  # It belongs to a probe that has not begun yet.
         self._models_due_at = 0.0
+        self._models_page_hash: int | None = None  # It is None unless the last page could be read.
         self._has_sleep_route = False
         self._reported_liveness = (False, False)
 
         self.first_scrape_done = asyncio.Event()
-        self._scrape_due = asyncio.Event()
+        self._scrape_due = poller.due[METRICS]
         self._scraped_at = 0.0  # on the running clock
         self._expiry: asyncio.TimerHandle | None = None
 
@@ -104,6 +105,7 @@ class Watcher:
 
     async def poll_now(self) -> None:
         """Starts a probe and a scrape, and waits for the probe. One that was under way does not count."""
+        self._poller.offers.clear()
         self._probe_due.set()
         self._scrape_due.set()
         await self._next_probe_done.wait()
@@ -128,7 +130,18 @@ class Watcher:
             fast = self._options.fast and _SLEEP_GAUGE_HOLD in self._endpoint.holds
             await self._wait(self._scrape_due, interval, fast=fast)
 
-    def cancel_expiry(self) -> None:
+    def close(self) -> None:
+        """The caller stops the two loops."""
+        self._cancel_expiry()
+        self._poller.close()
+
+    def forget_findings(self) -> None:
+        """For an endpoint that stays in its pool, though nothing will be heard from it any more."""
+        self._endpoint.forget_metrics()
+        self._pool.hold(self._endpoint, _SLEEP_GAUGE_HOLD, None)
+        self._record_sleep(None)
+
+    def _cancel_expiry(self) -> None:
         if self._expiry:
             self._expiry.cancel()
 
@@ -148,7 +161,7 @@ class Watcher:
 
     async def _probe(self) -> None:
         endpoint = self._endpoint
-        target = "/health"
+        target = HEALTH
         page = await self._get(target)
         if _passes(page) and self._options.check_sleep:
             target = "/is_sleeping"
@@ -169,7 +182,8 @@ class Watcher:
         endpoint = self._endpoint
         # Requests that wait although this endpoint is ready are waiting for it to list their model.
         model_awaited = self._options.fast and endpoint.state is State.READY
-        if monotonic() >= self._models_due_at or endpoint.health.state is State.STARTING or model_awaited:
+        is_due = monotonic() >= self._models_due_at or MODELS in self._poller.offers
+        if is_due or endpoint.health.state is State.STARTING or model_awaited:
             await self._list_models()
         endpoint.health.probe_passed(monotonic())
         self._clear_warning("health")
@@ -177,6 +191,7 @@ class Watcher:
     def _probe_failed(self, target: str, page: Page) -> None:
         endpoint = self._endpoint
         self._models_due_at = 0.0  # The endpoint may come back with other models.
+        self._poller.offers.pop(MODELS, None)
         endpoint.health.probe_failed(f"{target}: {page}", monotonic())
         if page.failure is Failure.REFUSED:
             endpoint.prefixes.clear()  # The process is gone, and its cache with it.
@@ -206,9 +221,13 @@ class Watcher:
 
     async def _list_models(self) -> None:
         endpoint = self._endpoint
-        page = await self._get("/v1/models")
-        models = parse_model_list(page.body) if page.status == 200 else None
+        page = await self._get(MODELS)
         self._models_due_at = monotonic() + self._pool.config.monitor.models * self._interval_factor()
+        if page.status == 200 and hash(page.body) == self._models_page_hash:
+            self._clear_warning("models")
+            return
+        models = parse_model_list(page.body, self._pool.models) if page.status == 200 else None
+        self._models_page_hash = None if models is None else hash(page.body)
         if models is not None:
             self._clear_warning("models")
         elif endpoint.models:
@@ -218,12 +237,12 @@ class Watcher:
             self._warn("models", f"cannot read /v1/models ({page}); taking it to serve any model")
         if models != endpoint.models:
             endpoint.models = models
-            self._pool.models_changed()
+            self._pool.models_changed(endpoint)
 
     async def _scrape(self) -> float:
         """Gives the time until the next scrape."""
         interval = self._pool.config.monitor.metrics
-        page = await self._get("/metrics")
+        page = await self._get(METRICS)
         metrics = parse_engine_metrics(page.body) if page.status == 200 else None
         if metrics is None:
             if self._endpoint.state is State.READY:
@@ -253,7 +272,7 @@ class Watcher:
             endpoint.health.eject(f"no progress for {endpoint.health.stalled_for:.0f} s", now)
         asleep = metrics.asleep and not self._has_sleep_route
         self._pool.hold(endpoint, _SLEEP_GAUGE_HOLD, State.ASLEEP if asleep else None)
-        self.cancel_expiry()
+        self._cancel_expiry()
         fresh_for = max(interval, _MIN_EXPIRY_INTERVAL) * self._interval_factor() * _EXPIRY_INTERVALS
         self._expire_at(self._scraped_at + fresh_for)
         self._on_scrape(endpoint)
@@ -286,29 +305,13 @@ class Watcher:
             self._pool.hold(self._endpoint, _SLEEP_GAUGE_HOLD, None)
 
     async def _get(self, target: str) -> Page:
-        page = await self._fetch(target)
+        page = await self._poller.get(target)
         if page.status in _DENIED:
-            has_key = bool(self._connector.authorization)
-            fix = "check the pool's api_key" if has_key else "set api_key or --backend-key"
+            fix = "check the pool's api_key" if self._poller.has_key else "set api_key or --backend-key"
             self._warn(f"auth {target}", f"authentication failed on {target} ({page}); {fix}")
         elif page.status:
             self._clear_warning(f"auth {target}")
         return page
-
-    async def _fetch(self, target: str) -> Page:
-        """Repeats a request that failed while the proxy was paused, as that says nothing of the endpoint.
-
-        The repeats end once the endpoint has had its whole time-out while the proxy ran. So a proxy that
-        is paused again and again still notices an endpoint that hangs.
-        """
-        timeout = self._pool.config.monitor.timeout
-        deadline = self._clock.now() + timeout
-        while True:
-            paused_before = self._clock.paused_for()
-            page = await fetch(self._connector, self._endpoint.spec, target, timeout)
-            was_paused = self._clock.paused_for() > paused_before
-            if not (page.failure and was_paused) or self._clock.now() >= deadline:
-                return page
 
     def _warn(self, topic: str, message: str) -> None:
         """Logs a problem when it begins or changes, and not at every poll."""

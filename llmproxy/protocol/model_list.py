@@ -2,21 +2,33 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 import orjson
+
+# vLLM makes up new times and permission ids for every listing.
+_MADE_UP = MappingProxyType({"created": None, "permission": None})
 
 
 @dataclass(frozen=True, slots=True)
 class ListedModel:
     parent: str | None  # For an adapter, this names its base model.
     max_tokens: int | None  # This is the longest context that the model takes.
-    # The entry is not compared, because vLLM makes up new times and permission ids for every listing.
     entry: Mapping[str, Any] = field(compare=False)
+    root: str | None = None  # This names the checkpoint, which can change while the model's name stays.
+
+    def is_listed_as(self, entry: Mapping[str, Any]) -> bool:
+        return {**self.entry, **_MADE_UP} == {**entry, **_MADE_UP}
 
 
-def parse_model_list(page: bytes) -> dict[str, ListedModel] | None:
-    """None when the page is not a list of models."""
+def parse_model_list(
+    page: bytes, known: Mapping[str, ListedModel] | None = None
+) -> dict[str, ListedModel] | None:
+    """None when the page is not a list of models.
+
+    A model that is the same as a `known` one is given as that, so a fleet keeps one copy of each entry.
+    """
     try:
         data = orjson.loads(page)["data"]
         entries = {entry["id"]: entry for entry in data if isinstance(entry["id"], str)}
@@ -28,10 +40,19 @@ def parse_model_list(page: bytes) -> dict[str, ListedModel] | None:
         return None
     models = {}
     for name, entry in entries.items():
-        parent = entry.get("parent") if isinstance(entry.get("parent"), str) else None
+        parent = _text(entry, "parent")
         length = _context_length(entry) or _context_length(entries.get(parent or "", {}))
-        models[name] = ListedModel(parent, length, entry)
+        same = known.get(name) if known else None
+        if same and same.max_tokens == length and same.is_listed_as(entry):
+            models[name] = same
+        else:
+            models[name] = ListedModel(parent, length, entry, _text(entry, "root"))
     return models
+
+
+def _text(entry: Mapping[str, Any], member: str) -> str | None:
+    value = entry.get(member)
+    return value if isinstance(value, str) else None
 
 
 def _context_length(entry: Mapping[str, Any]) -> int | None:
