@@ -1,8 +1,9 @@
 """The demo's simulated servers, and the pools that name them."""
 
-from contextlib import AsyncExitStack
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
+
+from yarl import URL
 
 from llmproxy.fleet.topology import TopologyExtractor
 from llmproxy.sim.server import SimServer, SimSettings
@@ -12,12 +13,13 @@ ADAPTER = "demo-lora"
 EMBEDDER = "demo-embed"
 
 # The KV cache is small, so that a few dozen users put it to visible use.
-_CHAT = SimSettings(model=MODEL, loras=(ADAPTER,), kv_tokens=100_000, tokens_per_event=4)
+_CHAT = SimSettings(model=MODEL, loras=(ADAPTER,), kv_tokens=100_000, tokens_per_event=4, on_sigterm="kill")
 _SLOW_CHAT = replace(_CHAT, speed=0.5)
 _EMBEDDING = SimSettings(model=EMBEDDER)
 
 
-class Server(NamedTuple):
+@dataclass(frozen=True)
+class Server:
     pool: str
     name: str
     zone: str
@@ -37,13 +39,28 @@ SERVERS = (
 )
 
 
-async def start_fleet(stack: AsyncExitStack) -> dict[str, Any]:
-    """Gives the `pools` of a config. The servers stop with `stack`."""
-    pools: dict[str, list[object]] = {}
-    for pool, name, zone, node, settings in SERVERS:
-        server = SimServer(settings)
-        url = await server.start()
-        stack.push_async_callback(server.close)
-        labels = {TopologyExtractor.zone: zone, TopologyExtractor.hostname: node}
-        pools.setdefault(pool, []).append({"url": url, "name": name, "labels": labels})
-    return {name: {"discovery": [{"type": "static", "endpoints": each}]} for name, each in pools.items()}
+class Fleet:
+    def __init__(self) -> None:
+        self._urls: dict[Server, URL] = {}
+        self._running: dict[Server, SimServer] = {}
+
+    async def start(self, server: Server) -> None:
+        """A server that has run before comes back on its port."""
+        simulator = self._running[server] = SimServer(server.settings)
+        port = self._urls[server].port if server in self._urls else None
+        self._urls[server] = URL(await simulator.start(port=port or 0))
+
+    async def kill(self, server: Server) -> None:
+        await self._running[server].close()
+
+    async def close(self) -> None:
+        for simulator in self._running.values():
+            await simulator.close()
+
+    def pools(self) -> dict[str, Any]:
+        """Gives the `pools` of a config."""
+        pools: dict[str, list[object]] = {}
+        for server, url in self._urls.items():
+            labels = {TopologyExtractor.zone: server.zone, TopologyExtractor.hostname: server.node}
+            pools.setdefault(server.pool, []).append({"url": str(url), "name": server.name, "labels": labels})
+        return {name: {"discovery": [{"type": "static", "endpoints": each}]} for name, each in pools.items()}

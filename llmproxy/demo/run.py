@@ -16,7 +16,8 @@ from llmproxy.admin.server import AdminServer
 from llmproxy.app.plan import Plan, load_plan
 from llmproxy.app.proxy import Proxy
 from llmproxy.config.loading import ConfigSource, Overrides
-from llmproxy.demo.fleet import MODEL, SERVERS, start_fleet
+from llmproxy.demo.fleet import MODEL, SERVERS, Fleet
+from llmproxy.demo.outages import cause_outages
 from llmproxy.demo.traffic import send_traffic
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry.logs import Logs
@@ -24,6 +25,7 @@ from llmproxy.telemetry.logs import Logs
 _WELCOME = """
 llmproxy is serving the model "{model}" at {url}/v1, from {count} simulated vLLM servers.
 Simulated users are chatting through it. The replies are filler text. Ctrl-C stops it all.
+About once a minute the busiest server is killed, and its streams go on elsewhere.
 
 Ask twice with one Session-ID, and X-LLMProxy-Endpoint names the same server:
 
@@ -79,14 +81,19 @@ async def _run(flags: Overrides, logs: Logs) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with AsyncExitStack() as stack:
-        proxy = Proxy(_plan(await start_fleet(stack), flags), logs)
+        fleet = Fleet()
+        stack.push_async_callback(fleet.close)
+        for server in SERVERS:
+            await fleet.start(server)
+        proxy = Proxy(_plan(fleet.pools(), flags), logs)
         await proxy.start()
         stack.push_async_callback(proxy.close)
         await proxy.gateway.ready.wait()
-        traffic = Tasks()
-        stack.push_async_callback(traffic.close)
-        traffic.start(send_traffic(proxy.url))
         admin = next(service.url for service in proxy.services if isinstance(service, AdminServer))
         links = {"url": proxy.url, "admin_url": admin, "admin_address": admin.removeprefix("http://")}
         print(_WELCOME.format(model=MODEL, count=len(SERVERS), **links), flush=True)
+        tasks = Tasks()
+        stack.push_async_callback(tasks.close)
+        tasks.start(send_traffic(proxy.url))
+        tasks.start(cause_outages(fleet, proxy.recorder.recent, links["admin_address"]))
         await stop.wait()

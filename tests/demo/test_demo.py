@@ -1,3 +1,4 @@
+import re
 import signal
 
 from tests.support.waiting import eventually
@@ -18,3 +19,16 @@ async def test_the_printed_link_shows_conversations_staying_on_their_cache(demo)
     demo.process.send_signal(signal.SIGINT)
     assert await demo.process.wait() == 0
     assert "Traceback" not in demo.output.read_text()
+
+
+async def test_a_server_dies_and_its_streams_go_on(demo):
+    def told():
+        return re.search(
+            r"finished \d+ streams?, and (\d+) failed. See one:\n.* explain (\S+)", demo.output.read_text()
+        )
+
+    failed, request_id = (await eventually(told, timeout=100)).groups()
+    decision = await demo.get(f"{demo.admin_url}/api/decisions/{request_id}")
+    killed = re.search(r"Killed (\S+)", demo.output.read_text())[1]
+    assert (failed, decision["status"], decision["resumes"]) == ("0", 200, ["resumed"])
+    assert decision["attempts"][0]["endpoint"] == killed != decision["endpoint"]

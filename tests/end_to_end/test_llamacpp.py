@@ -1,5 +1,6 @@
 """The official SDKs, through `llmproxy serve`, to two real llama.cpp servers running SmolLM2."""
 
+import json
 import subprocess
 
 import aiohttp
@@ -7,8 +8,11 @@ import anthropic
 import openai
 import pytest
 
+from tests.gateway.wire import IN_ORDER
+from tests.resume.streams import split_events
 from tests.support import llamacpp
 from tests.support.programs import free_port
+from tests.support.proxy import pool_of
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.xdist_group("llamacpp"), pytest.mark.timeout(300)]
@@ -130,3 +134,40 @@ async def test_a_streamed_responses_conversation_stays_on_one_server(gateway):
 
     assert "Paris" in turns[1]["content"]
     assert len(endpoints) == 1
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
+async def test_a_cut_stream_goes_on_by_its_text(gateway, engines, backend, proxy, path):
+    """`gateway` is only there to wait for the engines."""
+    first, second = (f"http://{name}" for name in engines)
+    prompt = "The months of the year are January, February,"
+    asked = (
+        {"messages": [{"role": "user", "content": QUESTIONS[0]}]} if "chat" in path else {"prompt": prompt}
+    )
+    body = {"model": MODEL, "stream": True, "max_tokens": 6, "temperature": 0, **asked}
+    async with aiohttp.ClientSession() as http:
+        uncut = await (await http.post(first + path, json=body)).read()
+
+    async def die_after_four_events(received):
+        await received.start_stream()
+        await received.send(*split_events(uncut)[:4])
+        received.close()
+
+    dying = await backend(script=die_after_four_events, models=[MODEL])
+    pool = pool_of(dying, scheduler=IN_ORDER, resume={"method": "text"})
+    pool["discovery"][0]["endpoints"].append({"url": second, "name": "second"})
+    running = await proxy(pools={"default": pool})
+    await running.until_metric("llmproxy_ready_endpoints", 2)
+
+    resumed = await (await running.http.post(path, json=body)).read()
+    assert what_a_client_sees(resumed) == what_a_client_sees(uncut)
+    await running.until_metric("llmproxy_resumes_total", 1, result="resumed")
+
+
+def what_a_client_sees(stream):
+    *events, done = split_events(stream)
+    chunks = [json.loads(event.removeprefix(b"data: ")) for event in events]
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    text = "".join(choice.get("text") or choice.get("delta", {}).get("content") or "" for choice in choices)
+    finishes = [choice["finish_reason"] for choice in choices if choice["finish_reason"]]
+    return text, finishes, {chunk["id"] for chunk in chunks}, done

@@ -80,7 +80,7 @@ async def test_another_model_never_continues_a_stream(cutting):
 async def test_another_checkpoint_under_the_same_name_never_continues_a_stream(cutting):
     gateway, relay = await cutting()
     relay.backends[0].models = [{"id": "m", "root": "/checkpoints/old"}]
-    await eventually(lambda: gateway.endpoint("a").models["m"].entry.get("root"))
+    await eventually(lambda: gateway.endpoint("a").models["m"].root)
     await assert_cut(gateway, "other_weights")
 
 

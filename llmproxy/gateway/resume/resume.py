@@ -87,7 +87,7 @@ class Resume:
         self._retries = new_retries()
         self._continuation: Continuation | None = None
         self._cuts = 0
-        self._weights: object = None
+        self._weights: str | None = None
         self._has_delivered = True  # In the last attempt.
         self._has_given_up = False
         self.ending = _LOCAL_ENDING  # What the client's reply ends with, once nothing more is granted.
@@ -209,10 +209,10 @@ class Resume:
         self.ending = self.ending._replace(failure=failure, is_whole=False)
 
 
-def _weights_on(endpoint: Endpoint, model: str) -> object:
+def _weights_on(endpoint: Endpoint, model: str) -> str | None:
     """vLLM lists where it loaded a model from, which shows two checkpoints under one name."""
     listed = (endpoint.models or {}).get(model)
-    return listed and listed.entry.get("root")
+    return listed.root if listed else None
 
 
 def _other_weights() -> NotResumable:
