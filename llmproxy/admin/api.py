@@ -14,6 +14,7 @@ from llmproxy import __version__
 from llmproxy.admin import decisions, fleet
 from llmproxy.admin.dry_run import dry_run
 from llmproxy.admin.history import History
+from llmproxy.admin.usage import usage_report
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.fleet.pool import Pool
 from llmproxy.gateway.server import Gateway
@@ -22,10 +23,12 @@ from llmproxy.protocol.body import read_body
 from llmproxy.protocol.errors import Refused, quoted
 from llmproxy.protocol.routes import find_route
 from llmproxy.telemetry import metrics
+from llmproxy.telemetry.printable import printable
 from llmproxy.telemetry.recorder import Recorder
 from llmproxy.telemetry.records import RECENT_REQUESTS
 
 _LISTED_DECISIONS = 50
+_LONGEST_PROBLEM = 2000
 _COMPLETION_PREFIX = re.compile(r"^(?:chatcmpl|cmpl|embd)-")
 # Each holds a body of up to limits.max_body.
 _DRY_RUNS_AT_ONCE = 2
@@ -47,6 +50,8 @@ class Api:
             web.get("/api/decisions", self._decisions),
             web.get("/api/decisions/{id:.*}", self._decision),
             web.post("/api/explain", self._explain),
+            web.get("/api/usage", self._usage),
+            web.get("/api/keys", self._keys),
             web.get("/dashboard/state", self._dashboard_state),
         ]
 
@@ -76,6 +81,12 @@ class Api:
             return _json(decisions.explain(record))
         message = f"The request {quoted(request_id)} is not among this proxy's last {RECENT_REQUESTS}."
         raise Refused(404, "decision_not_found", message)
+
+    async def _usage(self, request: web.Request) -> web.Response:
+        return _json(await usage_report(self._gateway.accounts, request.query))
+
+    async def _keys(self, _: web.Request) -> web.Response:
+        return _json({"keys": self._gateway.accounts.describe_keys()})
 
     async def _explain(self, request: web.Request) -> web.Response:
         path = request.query.get("path", "/v1/chat/completions")
@@ -111,6 +122,7 @@ class Api:
                 "draining": self._gateway.draining,
                 "history": list(self.history.points),
                 "decisions": self._latest(),
+                "keys": self._gateway.accounts.describe_keys(),
             }
         )
 
@@ -119,7 +131,20 @@ class Api:
         return {
             "pools": [fleet.describe_pool(pool, self._queue.waiting[pool]) for pool in pools],
             "endpoints": [fleet.describe_endpoint(*member, self.history) for member in fleet.members(pools)],
+            "problems": self._problems(),
         }
+
+    def _problems(self) -> list[str]:
+        """Gives what is wrong with the proxy as a whole, in sentences."""
+        problems = []
+        if error := self._recorder.counts.reload_error:
+            problems.append(
+                "The last reload was rejected, so the old config is still in force, with all of its keys: "
+                + printable(error[:_LONGEST_PROBLEM])
+            )
+        if lockout := self._gateway.keyring.lockout:
+            problems.append(lockout)
+        return problems
 
     def _latest(self) -> list[dict[str, Any]]:
         latest = islice(self._recorder.recent.newest_first(), _LISTED_DECISIONS)

@@ -58,6 +58,7 @@ class Line:
 
     def join(self, waiter: Waiter) -> None:
         request = waiter.request
+        request.has_queued = True
         lane = request.rank, request.key_name
         start = max(self._virtual_time.get(request.rank, 0), self._next_start.get(lane, 0))
         self._next_start[lane] = start + request.cost / request.weight

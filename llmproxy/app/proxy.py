@@ -26,6 +26,7 @@ from llmproxy.tasks import Tasks
 from llmproxy.telemetry import metrics
 from llmproxy.telemetry.logs import Logs
 from llmproxy.telemetry.recorder import Recorder
+from llmproxy.tenants.accounts import Accounts
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,8 @@ class Proxy:
         self.sessions = Sessions(plan.config.sessions)
         self.queue = WaitQueue(plan.config.queue)
         self._clock = RunningClock()
-        self.gateway = Gateway(self.sessions, self.recorder, self._clock)
+        self.accounts = Accounts(self.queue.charge)
+        self.gateway = Gateway(self.sessions, self.accounts, self.recorder, self._clock)
         self.runners: dict[str, PoolRunner] = {}
         self._tasks = Tasks()
         self.recorder.page.sources.append(self._metrics)
@@ -70,7 +72,7 @@ class Proxy:
         if config.state.url:
             from llmproxy.state.replica import Replica
 
-            replica = Replica(config.state, self.sessions, self.recorder)
+            replica = Replica(config.state, self.sessions, self.accounts, self.recorder)
             self._store = replica.store
             yield replica
         if config.tracing:
@@ -102,6 +104,7 @@ class Proxy:
         await self._listener.start_serving()
         log.info("Listening on %s", self.url)
         self._tasks.keep_running(self.sessions.sweep_forever)
+        self._tasks.keep_running(self.accounts.post_forever)
         self._tasks.keep_running(self.recorder.measure_lag_forever)
         self._tasks.start(self._become_ready())
 
@@ -109,7 +112,7 @@ class Proxy:
         """New endpoints are polled before the switch, so that no request meets a pool that is not up."""
         for key in _changes_that_need_a_restart(self._startup_plan, plan):
             log.warning("The change of `%s` takes effect only after a restart", key)
-        self.gateway.keyring.configure(plan.config.auth)  # A revoked key must not wait for slow endpoints.
+        self.gateway.admit_by(plan.config.auth)  # A revoked key must not wait for slow endpoints.
         previous = self.runners
         runners = await self._prepare(plan)
         await _first_poll(runners)
@@ -197,7 +200,9 @@ class Proxy:
         for service in self.services:
             service.configure(config, {name: runner.pool for name, runner in runners.items()})
         self.scaling.configure(config)
-        if not config.auth.keys and not self.address.is_loopback:
+        if lockout := self.gateway.keyring.lockout:
+            log.warning("%s", lockout)
+        elif self.gateway.keyring.is_open and not self.address.is_loopback:
             log.warning(
                 "Anyone who can reach %s can use the back ends; set --api-key or auth.keys", self.address
             )
@@ -210,6 +215,7 @@ class Proxy:
         yield from metrics.pool_metrics(self.pools, self.queue.waiting)
         yield from self.scaling.metrics()
         yield from metrics.request_metrics(self.pools, self.recorder.counts)
+        yield from self.accounts.metrics()
         yield from metrics.process_metrics(self.recorder.counts, len(self.sessions), self._logs.dropped)
 
 

@@ -46,12 +46,15 @@ class Reloader:
             return None
 
     async def _reload(self, proxy: Proxy) -> None:
+        counts = proxy.recorder.counts
         try:
             plan = await asyncio.to_thread(load_plan, self._source)
         except ConfigError as error:
-            proxy.recorder.counts.reloads["rejected"] += 1
-            log.error("Keeping the old config: %s", "; ".join(str(error).splitlines()))
+            counts.reloads["rejected"] += 1
+            counts.reload_error = "; ".join(str(error).splitlines())
+            log.error("Keeping the old config: %s", counts.reload_error)
         else:
+            counts.reload_error = ""
             await proxy.reload(plan)
-            proxy.recorder.counts.reloads["applied"] += 1
+            counts.reloads["applied"] += 1
             log.info("Reloaded the config")

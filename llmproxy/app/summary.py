@@ -5,12 +5,15 @@ from collections.abc import Iterator, Sequence
 from llmproxy.app.plan import PoolPlan, load_plan
 from llmproxy.config.errors import ConfigError, under
 from llmproxy.config.loading import ConfigSource
-from llmproxy.config.schema import Config, ModelConfig
+from llmproxy.config.schema import Auth, Config, ModelConfig
 from llmproxy.discovery.contract import Discovery
 from llmproxy.discovery.file import FileDiscovery
 from llmproxy.discovery.static import StaticDiscovery
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.registry import type_name
+from llmproxy.tenants.bucket import BUDGETS
+
+_KEY_LIMITS = ("max_concurrent", "weight", "over_limit", *(budget.name for budget in BUDGETS))
 
 
 def summarize(source: ConfigSource) -> str:
@@ -18,7 +21,7 @@ def summarize(source: ConfigSource) -> str:
     config = plan.config
     lines = [
         f"listen: {'https' if plan.tls else 'http'}://{config.listen}",
-        f"client keys: {', '.join(key.name for key in config.auth.keys) or 'none, so anyone may call'}",
+        *_describe_keys(config.auth),
         f"admin: {config.admin.listen or 'off'}{', with a key' if config.admin.key else ''}",
         f"state: {'shared' if config.state.url else 'in memory'}",
         f"sessions: header {config.sessions.header}, ttl {config.sessions.ttl:g}s",
@@ -32,6 +35,14 @@ def summarize(source: ConfigSource) -> str:
         raise
     lines += [_describe_model(name, model) for name, model in config.models.items()]
     return "\n".join([*lines, "The config is valid."])
+
+
+def _describe_keys(auth: Auth) -> Iterator[str]:
+    without_keys = "none, so nobody may call" if auth.required else "none, so anyone may call"
+    yield f"client keys: {', '.join(key.name for key in auth.keys) or without_keys}"
+    for key in auth.keys:
+        if limits := key.model_dump(include=set(_KEY_LIMITS), exclude_defaults=True):
+            yield f"  {key.name}: {', '.join(f'{name} {value}' for name, value in limits.items())}"
 
 
 def _describe_pool(plan: PoolPlan, config: Config) -> Iterator[str]:

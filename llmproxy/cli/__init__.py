@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from llmproxy import __version__
-from llmproxy.cli import check, demo, drain, explain, restore, serve, status
+from llmproxy.cli import check, demo, drain, explain, key, restore, serve, status, usage
 from llmproxy.config.errors import ConfigError
 from llmproxy.errors import CommandError
 from llmproxy.sim import command as sim
@@ -14,6 +14,8 @@ _COMMANDS = (
     ("serve", serve, "run the gateway"),
     ("check", check, "validate a config and print what it resolves to"),
     ("status", status, "show a running gateway's pools and endpoints"),
+    ("usage", usage, "show the requests and tokens of each key and model"),
+    ("key", key, "make a client key, and print the lines for the config"),
     ("explain", explain, "show why a recent request went where it did"),
     ("drain", drain, "give an endpoint no new requests, and let its running ones finish"),
     ("restore", restore, "give a drained endpoint requests again"),

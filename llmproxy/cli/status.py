@@ -5,8 +5,9 @@ from typing import Any
 
 from llmproxy.cli.admin_client import add_admin_arguments, call_admin
 from llmproxy.cli.tables import percent, table
+from llmproxy.telemetry.printable import printable
 
-_POOL_COLUMNS = ("POOL", "READY", "IN FLIGHT", "QUEUED", "PHASE", "SCHEDULER", "MODELS")
+_POOL_COLUMNS = ("POOL", "READY", "IN FLIGHT", "QUEUED", "HELD", "PHASE", "SCHEDULER", "MODELS")
 _ENDPOINT_COLUMNS = ("POOL", "ENDPOINT", "STATE", "IN FLIGHT", "WAITING", "KV USE", "CACHE HITS", "TOPOLOGY")
 
 
@@ -17,6 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     fleet = call_admin(args, "GET", "/api/endpoints")
     endpoints = fleet["endpoints"]
+    # An older gateway reports neither problems nor held requests.
+    for problem in fleet.get("problems", ()):
+        print(f"Warning: {printable(problem)}", end="\n\n")
     print(table([_POOL_COLUMNS, *(_pool_row(pool, endpoints) for pool in fleet["pools"])]), end="\n\n")
     print(table([_ENDPOINT_COLUMNS, *map(_endpoint_row, endpoints)]) if endpoints else "No endpoints.")
     return 0
@@ -26,11 +30,13 @@ def _pool_row(pool: dict[str, Any], endpoints: list[dict[str, Any]]) -> tuple[ob
     total = sum(endpoint["pool"] == pool["name"] for endpoint in endpoints)
     more = pool["model_count"] - len(pool["models"])
     models = ", ".join(pool["models"]) + (f" and {more} more" if more else "")
+    held = ", ".join(f"{count} for {reason}" for reason, count in pool.get("held", {}).items() if count)
     return (
         pool["name"],
         f"{pool['ready']}/{total}",
         pool["in_flight"],
         pool["queued"],
+        held or 0,
         pool["phase"],
         pool["scheduler"],
         models or None,

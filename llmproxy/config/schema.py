@@ -2,6 +2,7 @@
 
 import re
 from enum import StrEnum
+from hashlib import sha256
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, SecretStr, model_validator
@@ -72,23 +73,70 @@ class Tracing(Section):
     sample: Fraction = 1
 
 
+class OverLimit(StrEnum):
+    REJECT = "reject"
+    DEMOTE = "demote"  # The request runs, behind all others.
+
+
+def _sha256_digest(text: str) -> str:
+    digest = text.strip().lower()
+    if not re.fullmatch(r"[0-9a-f]{64}", digest):
+        raise ValueError("must be the key's SHA-256 as 64 hex digits; `llmproxy key NAME` makes both")
+    if digest == sha256(b"").hexdigest():
+        raise ValueError("is the digest of an empty key; `llmproxy key NAME` makes a key and its digest")
+    return digest
+
+
+Allowance = Annotated[int, Field(gt=0, le=10**15)]
+
+
 class ClientKey(Section):
     name: Name
-    key: Key
+    key: Key | None = None
+    key_sha256: Annotated[str, AfterValidator(_sha256_digest)] | None = None
     models: frozenset[str] | None = None
     max_criticality: Criticality = Criticality.CRITICAL
     max_concurrent: Count | None = None
+    weight: Annotated[float, Field(ge=1e-6, le=1e6)] = 1
+    requests_per_minute: Allowance | None = None
+    tokens_per_minute: Allowance | None = None
+    tokens_per_day: Allowance | None = None
+    over_limit: OverLimit = OverLimit.REJECT
+
+    @property
+    def digest(self) -> bytes:
+        if self.key:
+            return sha256(self.key.get_secret_value().encode()).digest()
+        return bytes.fromhex(self.key_sha256 or "")
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.requests_per_minute or self.tokens_per_minute or self.tokens_per_day)
+
+    @model_validator(mode="after")
+    def _has_one_secret(self) -> Self:
+        if self.key and self.key_sha256:
+            raise ValueError("has both `key` and `key_sha256`; remove one")
+        if not (self.key or self.key_sha256):
+            raise ValueError("needs `key` or `key_sha256`; add it, or run `llmproxy key NAME` for a new one")
+        return self
 
 
 class Auth(Section):
+    required: bool = False
+    separate_caches: bool = False
     keys: tuple[ClientKey, ...] = ()
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
         # Two keys may share a name: that is how a key is rotated without losing its sessions.
-        if len({entry.key for entry in self.keys}) < len(self.keys):
+        if len({entry.digest for entry in self.keys}) < len(self.keys):
             raise ValueError("two entries have the same key; give each a key of its own")
         return self
+
+
+class Metering(Section):
+    exact: bool = False
 
 
 class Cors(Section):
@@ -236,6 +284,7 @@ class Config(Section):
     tls: Tls | None = None
     admin: Admin = Admin()
     auth: Auth = Auth()
+    metering: Metering = Metering()
     cors: Cors = Cors()
     limits: Limits = Limits()
     queue: Queue = Queue()

@@ -6,6 +6,7 @@ from hashlib import sha256
 
 from llmproxy.config.schema import Auth, ClientKey, Criticality
 from llmproxy.protocol.errors import Refused, quoted
+from llmproxy.tenants.reservation import too_many_at_once
 
 _RANK = tuple(Criticality)
 
@@ -24,14 +25,38 @@ class Keyring:
     def __init__(self) -> None:
         self._keys: dict[bytes, ClientKey] = {}
         self._running: Counter[str] = Counter()
+        self._had_keys = False
+        self._is_required = False
 
     def configure(self, config: Auth) -> None:
-        self._keys = {key_digest(entry.key.get_secret_value()): entry for entry in config.keys}
+        self._keys = {entry.digest: entry for entry in config.keys}
+        # Revoking the last key must not open the gateway to everyone.
+        self._had_keys |= bool(config.keys)
+        self._is_required = config.required
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._had_keys or self._is_required)
+
+    @property
+    def lockout(self) -> str:
+        """Tells the operator why nobody is admitted. It is empty while somebody is."""
+        if self._keys or self.is_open:
+            return ""
+        if self._is_required:
+            return "Nobody is admitted, because auth.required is set and there are no keys. Add a key."
+        return (
+            "Nobody is admitted, because the last key was removed. "
+            "Add a key, or restart the proxy to open it to everyone."
+        )
 
     def authenticate(self, headers: Mapping[str, str]) -> ClientKey | None:
-        """None when no keys are configured."""
+        """None when anyone may call."""
         if not self._keys:
-            return None
+            if self.is_open:
+                return None
+            message = "This gateway requires an API key but has none configured, so it admits nobody."
+            raise Refused(401, "invalid_api_key", message)
         presented = presented_keys(headers)
         for key in presented:
             if entry := self._keys.get(key_digest(key)):
@@ -41,9 +66,9 @@ class Keyring:
         raise Refused(401, "missing_api_key", "Send an API key as `Authorization: Bearer` or `x-api-key`.")
 
     def enter(self, key: ClientKey) -> None:
+        """Counts this process alone, before a body is read. A reservation then counts all replicas."""
         if key.max_concurrent and self._running[key.name] >= key.max_concurrent:
-            message = f"This key may have {key.max_concurrent} requests at once."
-            raise Refused(429, "too_many_concurrent_requests", message, retry_after=1)
+            raise too_many_at_once(key.max_concurrent)
         self._running[key.name] += 1
 
     def leave(self, key: ClientKey) -> None:

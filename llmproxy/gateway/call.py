@@ -6,6 +6,7 @@ from llmproxy.admission.ticket import Ticket
 from llmproxy.clock import RunningClock
 from llmproxy.config.schema import ClientKey
 from llmproxy.fleet.lease import Lease
+from llmproxy.gateway.amendments import WithoutUsage, amendments, must_ask_for_usage
 from llmproxy.gateway.attempt import Attempt, Outcome
 from llmproxy.gateway.auth import Keyring, may_raise_priority
 from llmproxy.gateway.deadlines import Deadlines
@@ -14,6 +15,7 @@ from llmproxy.gateway.forwarding import Forwarded
 from llmproxy.gateway.ids import new_id, session_id
 from llmproxy.gateway.intake import Body, Intake
 from llmproxy.gateway.judge import Judge, explain
+from llmproxy.gateway.meter import Meter
 from llmproxy.gateway.reply import ClientReply
 from llmproxy.gateway.resolve import Resolver
 from llmproxy.gateway.retries import Retries
@@ -27,14 +29,16 @@ from llmproxy.protocol.rewrite import edit_members, rewrite_model
 from llmproxy.protocol.routes import Api, Route
 from llmproxy.state.sessions import Binding, Sessions
 from llmproxy.telemetry.records import RequestRecord
+from llmproxy.tenants.accounts import Accounts
 from llmproxy.upstream.failure import Failure
 
 
 class Shared:
     """What all calls use, and a reload leaves in place."""
 
-    def __init__(self, sessions: Sessions, clock: RunningClock) -> None:
+    def __init__(self, sessions: Sessions, accounts: Accounts, clock: RunningClock) -> None:
         self.sessions = sessions
+        self.accounts = accounts
         self.keyring = Keyring()
         self.workers = Workers()
         self.watchdog = Watchdog(clock)
@@ -46,6 +50,7 @@ class Call:
     _facts: BodyFacts
     _ticket: Ticket
     _destination: Destination
+    _meter: Meter
     _lease: Lease
     _reader: Reader
 
@@ -74,6 +79,7 @@ class Call:
             self._authenticate()
             await self._read_body()
             await self._resolve_model()
+            await self._reserve()
             gate, ticket = self._destination.gate, self._ticket
             await gate.pre_schedule(ticket)
             retries = Retries(self._routing.config.retries.attempts, self._destination.budget, gate, ticket)
@@ -121,12 +127,21 @@ class Call:
             body.replace(await workers.run(edit_members, body.data, {"request_id": None}))
         if (facts.priority or 0) < 0 and not may_raise_priority(self._key):
             body.replace(await workers.run(edit_members, body.data, {"priority": 0}))
+        if members := amendments(routing.config, self._route, facts, self._key):
+            body.replace(await workers.run(edit_members, body.data, members))
         request.size = len(body.data)
         self._destination = routing.destinations[request.pool.name]
         self._destination.budget.deposit(routing.config.retries.budget)
         self._reply.heartbeat_interval = self._destination.timeouts.commit
         if facts.stream:
             self._ticket.on_hold = self._reply.start_heartbeats
+
+    async def _reserve(self) -> None:
+        self._meter = Meter(
+            self._shared.accounts, self._route, self._facts, self._ticket.request, self._record
+        )
+        if self._key:
+            await self._meter.reserve(self._key, self._client)
 
     async def _attempt(self, lease: Lease) -> Outcome:
         """Makes one attempt and judges it, however it ends."""
@@ -140,7 +155,8 @@ class Call:
         if stream:
             reply.start_heartbeats()
         deadlines = Deadlines(destination.timeouts, stream, self._has_somewhere_to_go)
-        attempt = Attempt(lease, self._reader, reply, deadlines, self._shared.watchdog, self._first_token)
+        sink = WithoutUsage(reply) if must_ask_for_usage(self._routing.config, route, self._facts) else reply
+        attempt = Attempt(lease, self._reader, sink, deadlines, self._shared.watchdog, self._first_token)
         forwarded = Forwarded(self._client, self._record.id, self._key, stream or route.creates_response)
         message = forwarded.message(
             destination.connector, lease.endpoint.spec, self._body.data, self._body.is_changed
@@ -176,6 +192,7 @@ class Call:
 
     def _learn_from(self, lease: Lease, outcome: Outcome) -> None:
         record, failure, prompt = self._record, outcome.failure, self._facts.prompt
+        self._meter.add(lease, self._reader, outcome)
         if failure:
             record.attempts[-1].failure = failure
             if not self._reply.can_start_over:
@@ -207,6 +224,8 @@ class Call:
 
     def _release(self) -> None:
         self._body.drop()
+        if hasattr(self, "_meter"):
+            self._meter.settle()
         if hasattr(self, "_ticket") and self._ticket.lease:
             self._ticket.lease.release()
         if self._key:

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 
 from llmproxy.config.schema import Config
+from llmproxy.tenants.reservation import RATE_LIMIT_HEADERS
+
+_RATE_LIMITS = ", ".join((*RATE_LIMIT_HEADERS, "x-should-retry"))
 
 
 def cors_headers(config: Config, headers: Mapping[str, str], preflight: bool) -> str:
@@ -18,5 +21,5 @@ def cors_headers(config: Config, headers: Mapping[str, str], preflight: bool) ->
         lines += "Access-Control-Max-Age: 600\r\n"
     else:
         exposed = f"{config.sessions.header}, X-Request-Id, request-id, X-LLMProxy-Endpoint, Retry-After"
-        lines += f"Access-Control-Expose-Headers: {exposed}\r\n"
+        lines += f"Access-Control-Expose-Headers: {exposed}, {_RATE_LIMITS}\r\n"
     return lines

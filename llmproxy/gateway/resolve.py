@@ -47,6 +47,7 @@ class Resolver:
         record.target = "" if label is UNLISTED else target
         record.prompt_tokens = int(facts.prompt.size / pool.token_length.bytes_per_token) + 1
         place = headers.get("X-Topology-Key")
+        cache = f"{target}\0{key.name}" if key and self.routing.config.auth.separate_caches else target
         request = Request(
             pool=pool,
             model=target,
@@ -58,10 +59,11 @@ class Resolver:
             max_tokens=facts.max_tokens,
             key_name=record.key_name,
             label=label,
-            blocks=blocks_for_model(facts.prompt, target),
+            blocks=blocks_for_model(facts.prompt, cache),
             place=(place and parse_place(place[:_MAX_TOPOLOGY_KEY])) or self.routing.place,
             computes=route.computes,
             sequences=facts.sequences,
+            weight=key.weight if key else 1.0,
         )
         if owner and owner.pool == pool.name:
             request.pinned = owner.endpoint

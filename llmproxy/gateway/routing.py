@@ -9,6 +9,7 @@ from llmproxy.fleet.catalog import Catalog
 from llmproxy.fleet.topology import Place
 from llmproxy.gateway.headers import NOT_RETURNED
 from llmproxy.gateway.retries import RetryBudget
+from llmproxy.tenants.reservation import RATE_LIMIT_HEADERS
 from llmproxy.upstream.connector import Connector
 
 
@@ -31,3 +32,6 @@ class Routing:
         place = Place(**config.topology.model_dump())
         self.place = place if any(place) else None
         self.not_returned = NOT_RETURNED | {config.sessions.header.lower().encode()}
+        if any(key.has_budget for key in config.auth.keys):
+            # A back end's own limits would stand beside ours.
+            self.not_returned |= {name.encode() for name in RATE_LIMIT_HEADERS}

@@ -8,6 +8,7 @@ import orjson
 from aiohttp import web
 
 from llmproxy.clock import RunningClock
+from llmproxy.config.schema import Auth
 from llmproxy.gateway.call import Call, Shared
 from llmproxy.gateway.cors import cors_headers
 from llmproxy.gateway.downstream import AlreadySent, Downstream
@@ -23,6 +24,7 @@ from llmproxy.tasks import Tasks
 from llmproxy.telemetry import metrics
 from llmproxy.telemetry.recorder import Recorder
 from llmproxy.telemetry.records import CLIENT_LEFT, RequestRecord
+from llmproxy.tenants.accounts import Accounts
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +37,13 @@ _LOGGED_PATH = 200
 class Gateway:
     resolver: Resolver
 
-    def __init__(self, sessions: Sessions, recorder: Recorder, clock: RunningClock) -> None:
-        self._shared = Shared(sessions, clock)
+    def __init__(
+        self, sessions: Sessions, accounts: Accounts, recorder: Recorder, clock: RunningClock
+    ) -> None:
+        self._shared = Shared(sessions, accounts, clock)
         self._recorder = recorder
         self.keyring = self._shared.keyring
+        self.accounts = accounts
         self.server = Listener(self._handle)
         self.ready = asyncio.Event()  # Discovery and the first poll were tried.
         self.draining = False
@@ -55,9 +60,13 @@ class Gateway:
         """
         self.server.accepting = False
 
+    def admit_by(self, auth: Auth) -> None:
+        self.keyring.configure(auth)
+        self.accounts.configure(auth)
+
     def route_by(self, routing: Routing) -> None:
         self.resolver = Resolver(routing, self._shared.sessions)
-        self.keyring.configure(routing.config.auth)
+        self.admit_by(routing.config.auth)
         self._shared.intake.configure(routing.config)
         self.server.request_timeout = routing.config.timeouts.request
 

@@ -17,6 +17,7 @@ MAX_NAME = 1024
 # An engine runs no more than about this many at once, so a larger count says nothing more about load.
 MAX_SEQUENCES = 1024
 _MAX_OUTPUT_TOKENS = 2**31
+_MAX_STREAM_OPTIONS = 16
 _BATCH_PATH = "/v1/chat/completions/batch"
 _APIS_WITH_CHOICES = (Api.CHAT, Api.COMPLETIONS)
 _INTEGER = TypeAdapter(int)
@@ -30,6 +31,9 @@ class BodyFacts:
     max_tokens: int = 0  # 0 when the request sets no limit.
     sequences: int = 1  # How many the engine generates for this request, up to MAX_SEQUENCES.
     priority: int | None = None  # The body's `priority` member. In vLLM a lower number goes first.
+    is_json: bool = False
+    cache_salt: str = ""
+    stream_options: dict[str, Any] | None = None  # None if they are of a shape for the engine to judge.
     # These three belong to the Responses API.
     previous_response: str = ""
     chosen_id: str = ""  # vLLM lets a client name its response.
@@ -50,6 +54,9 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
         max_tokens=limit if type(limit) is int and 0 < limit < _MAX_OUTPUT_TOKENS else 0,
         sequences=_count_sequences(fields, route),
         priority=_integer(fields.get("priority")),
+        is_json=True,
+        cache_salt=salt[:MAX_NAME] if type(salt := fields.get("cache_salt")) is str else "",
+        stream_options=_switches(options) if (options := fields.get("stream_options")) else {},
     )
     if route.api is Api.RESPONSES:
         facts.previous_response = _name(fields.get("previous_response_id"), "previous_response_id")
@@ -57,6 +64,13 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
         facts.stores = fields.get("store") is None or _is_true(fields["store"])
         facts.stores |= _is_true(fields.get("background"))
     return facts
+
+
+def _switches(options: object) -> dict[str, Any] | None:
+    if type(options) is not dict or len(options) > _MAX_STREAM_OPTIONS:
+        return None
+    are_plain = all(len(name) <= MAX_NAME and value in (True, False, None) for name, value in options.items())
+    return options if are_plain else None
 
 
 def _count_sequences(fields: dict[str, Any], route: Route) -> int:

@@ -34,6 +34,7 @@ __all__ = ["BLOCK_END", "MEDIA_SIZE", "Prompt", "blocks_for_model", "hash_blocks
 
 _TOKEN_ID = "I"  # An id takes four bytes, which is about what a token of text takes.
 _UNREAD_SIZE_LIMIT = 64 * 1024
+_SAMPLE_SIZE = 384
 _CONVERSATIONS = MappingProxyType(
     {Api.CHAT: Conversation, Api.MESSAGES: MessagesConversation, Api.RESPONSES: ResponsesConversation}
 )
@@ -49,6 +50,10 @@ class Prompt:
     plain: bool = False
     # All turns of a conversation share this 64-bit hash. It is 0 if the request does not show the opening.
     conversation: int = 0
+    # These three serve to estimate its tokens.
+    sample: bytes = b""  # Bytes from all over it.
+    messages: int = 0
+    has_system: bool = False
 
 
 def read_prompt(body: dict[str, Any], api: Api, body_size: int) -> Prompt:
@@ -88,7 +93,11 @@ def _read_conversation(body: dict[str, Any], api: Api) -> Prompt:
     # Most templates ignore documents, so the engine's count of tokens may not cover them.
     plain = conversation.plain and not documents and "truncation" not in options
     identity = 0 if conversation.has_history else _hash_opening(conversation.messages, salt)
-    return Prompt(hash_blocks(content, seed), sum(map(len, content)), plain, identity)
+    size = sum(map(len, content))
+    messages = conversation.messages
+    has_system = bool(messages) and messages[0].startswith(SYSTEM_STARTS)
+    sample = _sample(content, size)
+    return Prompt(hash_blocks(content, seed), size, plain, identity, sample, len(messages), has_system)
 
 
 def _hash_opening(messages: Sequence[bytes], link: int) -> int:
@@ -110,7 +119,12 @@ def _read_completion(body: dict[str, Any], api: Api) -> Prompt:
     seed = _with_options(salt, options) if options else salt
     plain = isinstance(prompt, str) and "truncation" not in options and not body.get("prompt_embeds")
     identity = xxh3_64_intdigest(content[0][:_COMPLETION_OPENING], salt)
-    return Prompt(hash_blocks(content, seed), sum(map(len, content)), plain, identity)
+    size = sum(map(len, content))
+    return Prompt(hash_blocks(content, seed), size, plain, identity, _sample(content, size))
+
+
+def _sample(content: Sequence[bytes], size: int) -> bytes:
+    return b"".join(content)[:: size // _SAMPLE_SIZE | 1]
 
 
 def _encode_prompts(prompt: Any) -> list[bytes]:

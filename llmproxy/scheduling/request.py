@@ -9,7 +9,7 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.topology import Place
 
 _CLASSES = tuple(Criticality)
-_USUAL_OUTPUT = 512  # Clients set `max_tokens` far above what they get.
+USUAL_OUTPUT = 512  # Clients set `max_tokens` far above what they get.
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +39,8 @@ class Request:
     weight: float = 1.0  # Its key's share of a fleet that is short.
     waited: float = 0.0  # The seconds that it has spent in pre-schedule and admission so far.
     is_underway: bool = False  # It was admitted once, and an attempt failed.
+    is_demoted: bool = False  # Its key is over a budget.
+    has_queued: bool = False  # Its `cost` was counted towards its key's share.
     was_held: bool = False
     is_parked: bool = False  # Its conversation has given up its place in the cache's working set.
     # The filters that ran in the current decision, each with what it kept.
@@ -47,13 +49,20 @@ class Request:
     @property
     def rank(self) -> int:
         """Waiters of a lower rank go first: by criticality, and then those that are underway."""
-        return 2 * _CLASSES.index(self.criticality) + (not self.is_underway)
+        place = len(_CLASSES) if self.is_demoted else _CLASSES.index(self.criticality)
+        return 2 * place + (not self.is_underway)
 
     @property
     def cost(self) -> int:
         """The tokens that it is expected to take."""
-        output = min(self.max_tokens or _USUAL_OUTPUT, _USUAL_OUTPUT)
+        output = min(self.max_tokens or USUAL_OUTPUT, USUAL_OUTPUT)
         return self.prompt_tokens + output * self.sequences
+
+    def demote(self) -> None:
+        """Puts it behind all others. A critical request is never held, so it can no longer be one."""
+        self.is_demoted = True
+        if self.criticality is Criticality.CRITICAL:
+            self.criticality = Criticality.STANDARD
 
     def cached_tokens(self, endpoint: Endpoint) -> float:
         """How many of the prompt's tokens the endpoint is likely to have cached."""

@@ -13,6 +13,7 @@ from prometheus_client import Metric
 
 from llmproxy.config import schema
 from llmproxy.fleet.pool import Pool
+from llmproxy.state.limits import LimitsBus
 from llmproxy.state.outbox import Outbox
 from llmproxy.state.peers import Peers
 from llmproxy.state.persistence import Persistence
@@ -20,9 +21,11 @@ from llmproxy.state.publisher import Publisher
 from llmproxy.state.sessions import Entry, EntryId, Sessions
 from llmproxy.state.store import Store
 from llmproxy.state.subscriber import Subscriber
+from llmproxy.state.usage import UsageArchive
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry.metrics import scalar
 from llmproxy.telemetry.recorder import Recorder
+from llmproxy.tenants.accounts import Accounts
 
 _START_TIMEOUT = 2.0
 _FLUSH_TIMEOUT = 2.0
@@ -31,7 +34,9 @@ _FIRST_RETRY_DELAY = 0.005
 
 
 class Replica:
-    def __init__(self, config: schema.State, sessions: Sessions, recorder: Recorder) -> None:
+    def __init__(
+        self, config: schema.State, sessions: Sessions, accounts: Accounts, recorder: Recorder
+    ) -> None:
         self._sessions = sessions
         self._recall_timeout = config.timeout
         self._tasks = Tasks()
@@ -45,6 +50,8 @@ class Replica:
         self._subscriber = Subscriber(self.store, sessions, self._peers, on_gap=reconcile)
         self.store.on_data_loss.append(reconcile)
         self.store.on_reconnect.append(reconcile)
+        self._limits = LimitsBus(self.store, accounts.limits, config.timeout)
+        self._usage = accounts.archive = UsageArchive(self.store, accounts.ledger)
         sessions.share(self)
         recorder.page.sources.append(self._metrics)
 
@@ -54,6 +61,7 @@ class Replica:
                 self.outbox.watch(pool)
                 self._peers.watch(pool)
         self._peers.pools = pools
+        self._limits.configure()
 
     async def start(self) -> None:
         """Waits a moment to learn what the others know, but starts without the store if it must."""
@@ -62,16 +70,23 @@ class Replica:
         self._tasks.keep_running(self._peers.run)
         self._tasks.keep_running(self._persistence.fetch_forever)
         self._tasks.keep_running(self._persistence.reconcile_forever)
+        self._tasks.keep_running(self._limits.follow_forever)
+        self._tasks.keep_running(self._limits.publish_forever)
+        self._tasks.keep_running(self._limits.expire_forever)
+        self._tasks.keep_running(self._usage.save_forever)
         with suppress(TimeoutError):
             async with asyncio.timeout(_START_TIMEOUT):
                 await self.store.start()
                 if self.store.up:
                     await self._subscriber.caught_up.wait()
+                    await self._limits.until_joined()
 
     async def close(self) -> None:
         await self._tasks.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(_FLUSH_TIMEOUT):
+                await self._limits.leave()
+                await self._usage.save()
                 await self._publisher.leave()
         await self.store.close()
 
@@ -132,5 +147,5 @@ class Replica:
             "counter",
             "state_ignored_messages",
             "Messages and values that could not be read.",
-            self._subscriber.unreadable + self._persistence.unreadable,
+            sum(part.unreadable for part in (self._subscriber, self._persistence, self._limits, self._usage)),
         )

@@ -44,6 +44,8 @@ class ModelCounts:
         self.sessions: Counter[str] = Counter()  # by result
         self.prompt_tokens: Counter[str] = Counter()  # by key name
         self.output_tokens: Counter[str] = Counter()  # by key name
+        self.cached_tokens: Counter[str] = Counter()  # by key name
+        self.estimated_requests: Counter[str] = Counter()  # by key name
         # These two count only the replies that report their cached tokens, so that they can be compared.
         self.predicted_cached = 0
         self.reported_cached = 0
@@ -55,6 +57,7 @@ class Counts:
         self.discovery_errors: Counter[str] = Counter()  # by pool
         self.plugin_errors: Counter[str] = Counter()  # by type
         self.reloads: Counter[str] = Counter()  # by result
+        self.reload_error = ""  # Why the latest reload was rejected, if it was.
         self.loop_lag = Histogram(QUICK_BUCKETS)
 
     def add(self, record: RequestRecord) -> None:
@@ -73,12 +76,14 @@ class Counts:
         counts.duration.observe(record.duration or 0)
         if record.first_token is not None:
             counts.first_token.observe(record.first_token)
-        if usage := record.usage:
-            counts.prompt_tokens[record.key_name] += usage.prompt
-            counts.output_tokens[record.key_name] += usage.output
-            if usage.cached is not None:
-                counts.predicted_cached += record.predicted_cached
-                counts.reported_cached += usage.cached
+        if metered := record.metered:
+            counts.prompt_tokens[record.key_name] += metered.prompt
+            counts.output_tokens[record.key_name] += metered.output
+            counts.cached_tokens[record.key_name] += metered.cached or 0
+            counts.estimated_requests[record.key_name] += record.is_estimated
+        if record.usage and record.usage.cached is not None:
+            counts.predicted_cached += record.predicted_cached
+            counts.reported_cached += record.usage.cached
 
     def _for_model(self, pool: str, model: str) -> ModelCounts:
         has_own_label = (pool, model) in self.models or len(self.models) < _MAX_MODELS

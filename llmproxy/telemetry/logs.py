@@ -103,7 +103,7 @@ def _access_text(record: RequestRecord) -> str:
 
 
 def _access_json(record: RequestRecord) -> str:
-    usage = record.usage
+    usage = record.metered
     fields = {
         "time": _timestamp(),
         "level": "access",
@@ -122,5 +122,6 @@ def _access_json(record: RequestRecord) -> str:
         "duration_s": round(record.duration or 0, 4),
         "prompt_tokens": usage.prompt if usage else None,
         "output_tokens": usage.output if usage else None,
+        "estimated": record.is_estimated,
     }
     return orjson.dumps(fields).decode()

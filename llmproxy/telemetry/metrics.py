@@ -183,16 +183,30 @@ def _token_metrics(models: _Models) -> Iterator[Metric]:
     yield family(
         "counter",
         "prompt_tokens",
-        "Prompt tokens, where the reply reports them.",
+        "Prompt tokens, reported or estimated. Cached ones are included.",
         "pool model key",
         _rows(models, lambda model: model.prompt_tokens),
     )
     yield family(
         "counter",
         "output_tokens",
-        "Generated tokens, where the reply reports them.",
+        "Generated tokens, reported or estimated.",
         "pool model key",
         _rows(models, lambda model: model.output_tokens),
+    )
+    yield family(
+        "counter",
+        "cached_tokens",
+        "Prompt tokens that were cached, which budgets are not charged for.",
+        "pool model key",
+        _rows(models, lambda model: model.cached_tokens),
+    )
+    yield family(
+        "counter",
+        "estimated_requests",
+        "Requests whose tokens were estimated.",
+        "pool model key",
+        _rows(models, lambda model: model.estimated_requests),
     )
     yield family(
         "counter",
@@ -266,6 +280,9 @@ def process_metrics(counts: Counts, sessions: int, dropped_log_lines: int) -> It
         "Reloads that were applied or rejected.",
         "result",
         (([result], counts.reloads[result]) for result in ("applied", "rejected")),
+    )
+    yield scalar(
+        "gauge", "config_rejected", "1 while the latest reload was rejected.", int(bool(counts.reload_error))
     )
     yield scalar(
         "counter", "dropped_log_lines", "Lines lost because the log's reader fell behind.", dropped_log_lines

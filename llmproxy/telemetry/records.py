@@ -40,7 +40,9 @@ class RequestRecord:
     session_endpoint: str = ""  # Where the session was bound when the request came.
     prompt_tokens: int = 0  # Our estimate.
     predicted_cached: int = 0
-    usage: Usage | None = None
+    usage: Usage | None = None  # As the engine reported it for a whole reply.
+    metered: Usage | None = None  # What the request was counted as.
+    is_estimated: bool = False
     queued: float = 0.0
     held: float = 0.0  # The part of `queued` in which it could have gone, but was held.
     hold_reason: str = ""

@@ -21,4 +21,6 @@ def broken_promises(released, today, path=()):
         return problems
     if isinstance(released, list) and isinstance(today, list):
         return [f"{place}: {item} is gone" for item in released if item not in today]
+    if released == "(required)":
+        return []  # A config that gave the key still works if the key has become optional.
     return [] if released == today else [f"{place}: was {released!r}, is {today!r}"]

@@ -2,16 +2,18 @@
 
 import { charts } from "./charts.js";
 import { decisions } from "./decisions.js";
-import { patch } from "./dom.js";
+import { h, patch } from "./dom.js";
 import { clock, plural } from "./format.js";
+import { keys } from "./keys.js";
 import { pools } from "./pools.js";
 
 const POLL_MS = 1000;
+const USAGE_POLL_MS = 3000;
 const TIMEOUT_MS = 5000;
 const NOTICE_MS = 6000;
 
 const $ = (id) => document.getElementById(id);
-const page = { state: null, listed: [], opened: null, noticeTimer: 0 };
+const page = { state: null, listed: [], opened: null, noticeTimer: 0, usage: null, usageDueAt: 0 };
 
 async function ask(path, query = {}, method = "GET") {
   const key = sessionStorage.getItem("key");
@@ -33,12 +35,21 @@ async function refresh() {
   } catch (error) {
     return showLink(error.status === 401 ? "locked" : "disconnected");
   }
+  if (page.state.keys.length && performance.now() >= page.usageDueAt) refreshUsage();
   const opened = page.opened;
   if (opened && !opened.status) {
     const latest = await askDecision(opened.id).catch(() => opened);
     if (page.opened === opened) page.opened = latest;
   }
   showLink(page.state.draining ? "draining" : "live");
+  render();
+}
+
+// Usage may come from the store, so the rest of the page does not wait for it.
+async function refreshUsage() {
+  page.usageDueAt = Infinity;
+  page.usage = await ask("api/usage", { since: "1h" }).catch(() => page.usage);
+  page.usageDueAt = performance.now() + USAGE_POLL_MS;
   render();
 }
 
@@ -52,6 +63,7 @@ function showLink(link) {
   $("offline").hidden = link !== "disconnected";
   const age = state ? ` What you see is from ${clock(state.time)}.` : "";
   patch($("offline"), [new Text(`The proxy does not answer.${age} Trying again every second.`)]);
+  $("problems").hidden = link === "locked";
   const main = document.querySelector("main");
   main.hidden = link === "locked" || !state;
   main.inert = link === "disconnected";
@@ -67,6 +79,9 @@ function render() {
   const fleet = `${plural(state.pools.length, "pool")} · ${plural(state.endpoints.length, "endpoint")}`;
   $("summary").textContent = `${state.version} · ${fleet}`;
   patch($("charts"), charts(state.history));
+  patch($("problems"), state.problems.map((problem) => h("p.banner", null, problem)));
+  $("keys").hidden = !state.keys.length;
+  patch($("keys"), keys(state.keys, page.usage));
   patch($("pools"), pools(state));
   patch($("decisions"), decisions(page.listed, page.opened));
 }

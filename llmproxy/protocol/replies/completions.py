@@ -11,6 +11,8 @@ class CompletionsReader(Reader):
         super().read_body(body)
         for choice in _choices(body):
             self._read_finish(choice)
+            if not self.usage:
+                self._count_text(choice)
 
     def text_of(self, data: Json) -> str | None:
         choices = _choices(data)
@@ -26,6 +28,9 @@ class CompletionsReader(Reader):
             self._read_finish(choice)
             if not self.failed and self._has_content(choice):
                 self.has_output = True
+                self._count_event(choice.get("delta") or choice.get("text"))
+            elif self.has_output and _hides_a_token(choice):
+                self._count_event(None)
         return Kind.CONTENT if self.has_output or self.finished else Kind.PRELUDE
 
     def _read_finish(self, choice: Json) -> None:
@@ -36,6 +41,7 @@ class CompletionsReader(Reader):
             self.error = read_error("The engine ended the request with an error.")
         elif reason:
             self.finished = True
+            self.choices_at_limit += reason == "length"
 
     def _has_content(self, choice: Json) -> bool:
         return bool(choice.get("text") or choice.get("token_ids") or choice.get("delta"))
@@ -59,6 +65,14 @@ class ChatReader(CompletionsReader):
         text = delta.get("content")
         has_more = any(value for name, value in delta.items() if name not in ("role", "content"))
         return text if isinstance(text, str) and not has_more else None
+
+
+def _hides_a_token(choice: Json) -> bool:
+    """The token that ends a reply has no text, and neither has one that is only a part of a character."""
+    if reason := choice.get("finish_reason"):
+        return reason in ("stop", "tool_calls")
+    delta = as_object(choice.get("delta"))
+    return choice.get("text", delta.get("content")) == "" and not delta.get("role")
 
 
 def _choices(data: Json) -> list[Json]:

@@ -49,6 +49,14 @@ class Usage(NamedTuple):
     cached: int | None  # None when the engine does not say.
 
 
+class OutputTally(NamedTuple):
+    """What can be seen of a reply's output without a tokenizer."""
+
+    events: int  # Those that carried output. A reply that is not streamed has none.
+    size: int  # The bytes of their text.
+    words: int  # Never more than its tokens.
+
+
 class EngineError(NamedTuple):
     """An error that a back end reported, in a body or in an event."""
 
@@ -75,6 +83,11 @@ def read_error(error: object) -> EngineError:
 def as_object(value: object) -> Json:
     """A back end may put anything anywhere. What is not an object is read as an empty one."""
     return value if type(value) is dict else {}
+
+
+def count_words(text: bytes | bytearray) -> int:
+    """Counts the spaces before words. A run of them may be a single token, so it counts once at most."""
+    return text.count(b" ") - 2 * text.count(b"  ")
 
 
 def as_count(value: object) -> int | None:

@@ -23,6 +23,8 @@ class MessagesReader(Reader):
         super().read_body(body)
         if body.get("type") == "message" and self.usage:
             self.aborted = not body.get("stop_reason")
+        if not self.usage:
+            self._count_text(body)
 
     def text_of(self, data: Json) -> str | None:
         delta = as_object(data.get("delta"))
@@ -41,6 +43,7 @@ class MessagesReader(Reader):
             case "content_block_delta":
                 if any(value for name, value in as_object(data.get("delta")).items() if name != "type"):
                     self.has_output = True
+                    self._count_event(data["delta"])
             case "content_block_stop":
                 pass
             case "message_delta":

@@ -2,8 +2,23 @@
 
 from typing import ClassVar
 
-from llmproxy.protocol.replies.facts import EngineError, Json, Kind, Usage, as_count, as_object, read_error
+from llmproxy.protocol.replies.facts import (
+    EngineError,
+    Json,
+    Kind,
+    OutputTally,
+    Usage,
+    as_count,
+    as_object,
+    count_words,
+    read_error,
+)
 from llmproxy.protocol.replies.transcript import Transcript
+
+_OUTPUT_MEMBERS = frozenset(
+    ["arguments", "content", "function", "message", "name", "partial_json", "refusal", "text", "thinking", "tool_calls"]
+)
+_MAX_OUTPUT_DEPTH = 6
 
 
 class Reader:
@@ -25,6 +40,11 @@ class Reader:
         self.ended = False  # The stream's last event has come.
         # `read_event` never sees the `text_events` of this.
         self.transcript = Transcript()
+        self.choices_at_limit = 0  # How many of the reply's choices ended for lack of room.
+        self.runs_in_background = False  # The engine goes on after this reply, so its usage is never seen.
+        self._output_events = 0
+        self._output_size = 0
+        self._output_words = 0
 
     @property
     def failed(self) -> bool:
@@ -34,6 +54,14 @@ class Reader:
     def may_end_here(self) -> bool:
         """Whether a stream that stops now is whole. It matters where HTTP does not mark the end."""
         return not self.text_member or self.finished or self.ended or self.error is not None
+
+    @property
+    def output_size(self) -> int:
+        return self._output_size + self.transcript.text_size
+
+    def output_tally(self) -> OutputTally:
+        events = self._output_events + self.transcript.text_events
+        return OutputTally(events, self.output_size, self._output_words + self.transcript.text_words)
 
     def read_body(self, body: Json) -> None:
         """Takes a reply that is not streamed."""
@@ -76,6 +104,25 @@ class Reader:
         self._read_usage(data.get("usage"))
         self.has_output = True
         return Kind.CONTENT
+
+    def _count_event(self, output: object) -> None:
+        self._output_events += 1
+        self._count_text(output)
+
+    def _count_text(self, output: object, depth: int = 0) -> None:
+        """Counts what a model wrote: text, reasoning and tool calls, in the shape of any API."""
+        if type(output) is str:
+            text = output.encode(errors="replace")
+            self._output_size += len(text)
+            self._output_words += count_words(text)
+        elif depth < _MAX_OUTPUT_DEPTH and type(output) is list:
+            for item in output:
+                self._count_text(item, depth + 1)
+        elif depth < _MAX_OUTPUT_DEPTH and type(output) is dict:
+            # Some servers give the reasoning under both of its names.
+            self._count_text(output.get("reasoning") or output.get("reasoning_content"), depth + 1)
+            for name in _OUTPUT_MEMBERS.intersection(output):
+                self._count_text(output[name], depth + 1)
 
     def _read_usage(self, usage: object) -> None:
         """OpenAI has two sets of names: the completions APIs use the first, and the later APIs the second."""

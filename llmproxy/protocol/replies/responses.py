@@ -25,6 +25,8 @@ class ResponsesReader(Reader):
 
     def read_body(self, body: Json) -> None:
         self._read_response(body)
+        if not self.usage:
+            self._count_text(body.get("output"))
 
     def read_end(self) -> None:
         """An aborted response has a closing event like any other, so its absence says nothing."""
@@ -44,6 +46,8 @@ class ResponsesReader(Reader):
             self._read_response(response)
             self.finished = self.ended = True
         elif name not in _STRUCTURE and data.get("delta") != "" and data.get("text") != "":
+            if "delta" in data:
+                self._count_event(data["delta"])
             return super()._read_event(data)
         return Kind.CONTENT if self.has_output or self.finished else Kind.PRELUDE
 
@@ -52,6 +56,7 @@ class ResponsesReader(Reader):
         if not self.id and isinstance(response_id, str) and len(response_id) <= _MAX_ID:
             self.id = response_id
         self._read_usage(response.get("usage"))
+        self.runs_in_background = response.get("background") is True and status in ("queued", "in_progress")
         if response.get("error") or status == "failed":
             self.error = read_error(response.get("error"))
         elif status in ("completed", "cancelled") and not response.get("background"):

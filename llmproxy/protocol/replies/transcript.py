@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from llmproxy.protocol.replies.facts import Event, Kind
+from llmproxy.protocol.replies.facts import Event, Kind, count_words
 
 _ENTRY_SIZE = 128  # What Python needs for an entry, beside its bytes.
 
@@ -23,6 +23,7 @@ class Transcript:
         self.is_whole = True
         self._entries_size = 0
         self._forgotten_text = 0
+        self._forgotten_words = 0
 
     @property
     def size(self) -> int:
@@ -33,6 +34,10 @@ class Transcript:
         """The bytes of text in the `text_events`, forgotten or not."""
         return self._forgotten_text + len(self.text)
 
+    @property
+    def text_words(self) -> int:
+        return self._forgotten_words + count_words(self.text)
+
     def add(self, event: Event) -> None:
         if self.is_whole:
             self.entries.append(Entry(event.kind, event.raw, len(self.text)))
@@ -42,6 +47,7 @@ class Transcript:
         """Frees the memory. The relay goes on adding to `text`, so its owner calls this now and then."""
         self.is_whole = False
         self._forgotten_text += len(self.text)
+        self._forgotten_words += count_words(self.text)
         self._entries_size = 0
         self.text.clear()
         self.entries.clear()

@@ -1,0 +1,1 @@
+"""What each client key has used, and what it may still use."""

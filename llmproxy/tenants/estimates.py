@@ -1,0 +1,117 @@
+"""Counts tokens without a tokenizer, for replies that report no usage. It learns from those that do."""
+
+import string
+from operator import mul
+
+from llmproxy.protocol.prompt import Prompt
+from llmproxy.protocol.replies.facts import OutputTally
+
+# A prompt's tokens are taken to be a weighted sum of the features below. Each has the weight that is
+# assumed at first, and the standard deviation of that weight among tokenizers and chat templates.
+_PRIORS = (
+    (0.22, 0.04),  # letters and spaces
+    (1.0, 0.4),  # digits
+    (0.55, 0.2),  # punctuation and line ends
+    (0.35, 0.2),  # bytes outside ASCII
+    (3.0, 2.0),  # messages
+    (3.0, 10.0),  # 1 for a conversation, whose template opens the reply and may add a preamble
+    (10.0, 15.0),  # 1 without a system prompt, for which many templates have one of their own
+)
+_CLASSES = (
+    bytes(
+        ord("d" if chr(byte) in string.digits else "p" if chr(byte) in string.punctuation + "\n" else "a")
+        for byte in range(128)
+    )
+    + b"u" * 128
+)
+_TEXT_NOISE = 0.07  # Texts with equal features differ by about this share of their tokens.
+_DRIFT = 0.002  # Each sample gives back this share of the first uncertainty, so learning never stops.
+_OUTLIER = 3.0  # A sample counts as no more than this many standard deviations off.
+# After the first replies only a few are learned from, which keeps the cost off most requests.
+_LEARN_ALL_UNTIL = 64
+_THEN_EVERY = 64
+
+# No tokenizer averages this many bytes for a token, so such events hold several.
+_MERGED_EVENT_SIZE = 12
+_SHORTEST_OUTPUT_SAMPLE = 32
+_SMOOTHING = 0.1
+
+
+class PromptTokens:
+    """The weights are fitted by a Kalman filter, which is least squares taken one sample at a time."""
+
+    def __init__(self) -> None:
+        self._weights = [weight for weight, _ in _PRIORS]
+        self._covariance = [
+            [deviation**2 * (row == column) for column in range(len(_PRIORS))]
+            for row, (_, deviation) in enumerate(_PRIORS)
+        ]
+        self._samples = 0
+
+    def estimate(self, prompt: Prompt) -> int:
+        return max(round(sum(map(mul, self._weights, _features(prompt)))), 1)
+
+    def observe(self, prompt: Prompt, tokens: int) -> None:
+        self._samples += 1
+        if self._samples > _LEARN_ALL_UNTIL and self._samples % _THEN_EVERY:
+            return
+        features = _features(prompt)
+        expected = sum(map(mul, self._weights, features))
+        spread = [sum(map(mul, row, features)) for row in self._covariance]
+        variance = sum(map(mul, spread, features)) + (_TEXT_NOISE * expected) ** 2 + 1
+        largest_error = _OUTLIER * variance**0.5
+        error = min(max(tokens - expected, -largest_error), largest_error)
+        for index, row in enumerate(self._covariance):
+            gain = spread[index] / variance
+            self._weights[index] = max(self._weights[index] + gain * error, 0)
+            row[:] = [value - gain * other for value, other in zip(row, spread, strict=True)]
+            row[index] += _DRIFT * max(_PRIORS[index][1] ** 2 - row[index], 0)
+
+
+def _features(prompt: Prompt) -> tuple[float, ...]:
+    classes = prompt.sample.translate(_CLASSES)
+    scale = prompt.size / (len(classes) or 1)
+    digits = classes.count(b"d") * scale
+    punctuation = classes.count(b"p") * scale
+    non_ascii = classes.count(b"u") * scale
+    letters = prompt.size - digits - punctuation - non_ascii
+    is_conversation = prompt.messages > 0
+    lacks_system = is_conversation and not prompt.has_system
+    return letters, digits, punctuation, non_ascii, prompt.messages, is_conversation, lacks_system
+
+
+class OutputTokens:
+    """An engine sends an event for each token, unless it falls behind and merges some.
+
+    The count of events is exact or too low, while a count from bytes is off by a tenth or more either way.
+    So bytes decide only when the text shows that events were merged, or when there were no events.
+    """
+
+    def __init__(self) -> None:
+        self._bytes_per_token = 4.0
+
+    def estimate(self, tally: OutputTally) -> int:
+        if not _was_merged(tally):
+            return tally.events
+        return max(round(tally.size / self._bytes_per_token), tally.words, tally.events, 1)
+
+    def observe(self, size: int, tokens: int) -> None:
+        if tokens >= _SHORTEST_OUTPUT_SAMPLE and tokens <= size <= _MERGED_EVENT_SIZE * tokens:
+            self._bytes_per_token += (size / tokens - self._bytes_per_token) * _SMOOTHING
+
+
+def _was_merged(tally: OutputTally) -> bool:
+    return tally.words > tally.events or tally.size > _MERGED_EVENT_SIZE * tally.events
+
+
+class ModelEstimates:
+    """What is known of one model in one pool."""
+
+    def __init__(self) -> None:
+        self.prompt = PromptTokens()
+        self.output = OutputTokens()
+        self.reports_cached = False  # Its engines have reported a cache hit.
+        self.usual_output = 0.0  # Of the requests that set no limit on it.
+
+    def observe_unlimited_output(self, tokens: float) -> None:
+        self.usual_output += (tokens - self.usual_output) * _SMOOTHING
