@@ -5,7 +5,12 @@ from collections.abc import Mapping
 from llmproxy.config.schema import Config
 from llmproxy.tenants.reservation import RATE_LIMIT_HEADERS
 
-_RATE_LIMITS = ", ".join((*RATE_LIMIT_HEADERS, "x-should-retry"))
+_EXPOSED = ", ".join(
+    (
+        *("X-Request-Id", "request-id", "X-LLMProxy-Endpoint", "X-LLMProxy-Model", "X-LLMProxy-Pool"),
+        *("Retry-After", "x-should-retry", *RATE_LIMIT_HEADERS),
+    )
+)
 
 
 def cors_headers(config: Config, headers: Mapping[str, str], preflight: bool) -> str:
@@ -20,6 +25,5 @@ def cors_headers(config: Config, headers: Mapping[str, str], preflight: bool) ->
         )
         lines += "Access-Control-Max-Age: 600\r\n"
     else:
-        exposed = f"{config.sessions.header}, X-Request-Id, request-id, X-LLMProxy-Endpoint, Retry-After"
-        lines += f"Access-Control-Expose-Headers: {exposed}, {_RATE_LIMITS}\r\n"
+        lines += f"Access-Control-Expose-Headers: {config.sessions.header}, {_EXPOSED}\r\n"
     return lines

@@ -1,12 +1,14 @@
 """From what a client asked for to the request that a pool schedules."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import ClientKey, Criticality
 from llmproxy.fleet.catalog import UNLISTED, Resolution
 from llmproxy.fleet.topology import parse_place
 from llmproxy.gateway.auth import capped, check_model
+from llmproxy.gateway.fallbacks import Fallbacks
 from llmproxy.gateway.owners import Owners
 from llmproxy.gateway.routing import Routing
 from llmproxy.protocol.body import BodyFacts
@@ -40,14 +42,16 @@ class Resolver:
         session_key = state_key(record.key_name, session)
         response = route.stored_response or facts.previous_response
         owner = self._owner(response, record, key) if response else None
-        pool, target, criticality, label = self._model(facts.model, route, owner, session_key, record, key)
+        # Without a session, a conversation keeps its weighted target by its opening.
+        identity = (minted and facts.prompt.conversation) or int.from_bytes(session_key[-8:])
+        found = self._model(facts.model, route, owner, session_key, identity, record, key)
+        pool, target, criticality, label = found
         record.model = label
         record.pool = pool.name
         record.stream = facts.stream
         record.target = "" if label is UNLISTED else target
         record.prompt_tokens = int(facts.prompt.size / pool.token_length.bytes_per_token) + 1
         place = headers.get("X-Topology-Key")
-        cache = f"{target}\0{key.name}" if key and self.routing.config.auth.separate_caches else target
         request = Request(
             pool=pool,
             model=target,
@@ -59,7 +63,7 @@ class Resolver:
             max_tokens=facts.max_tokens,
             key_name=record.key_name,
             label=label,
-            blocks=blocks_for_model(facts.prompt, cache),
+            blocks=self._blocks(facts, target, record.key_name),
             place=(place and parse_place(place[:_MAX_TOPOLOGY_KEY])) or self.routing.place,
             computes=route.computes,
             sequences=facts.sequences,
@@ -68,6 +72,29 @@ class Resolver:
         if owner and owner.pool == pool.name:
             request.pinned = owner.endpoint
         return Ticket(request, record, session_key, minted)
+
+    def fallbacks(self, request: Request, facts: BodyFacts, key: ClientKey | None) -> Fallbacks | None:
+        # Only the endpoint that holds a stored response can continue it.
+        if not (request.computes and self._catalog.has_fallbacks(request.label)) or facts.previous_response:
+            return None
+        first = Resolution(request.pool, request.model, request.criticality, request.label)
+        return Fallbacks(first, self._catalog.fallbacks(first, key.models if key else None))
+
+    def redirect(self, ticket: Ticket, to: Resolution, facts: BodyFacts) -> Ticket:
+        """Gives the ticket of the same request for a fallback."""
+        record = ticket.record
+        record.pool, record.target = to.pool.name, to.target
+        record.fallbacks += (to.target,)
+        record.endpoint = None
+        blocks = self._blocks(facts, to.target, record.key_name)
+        request = replace(ticket.request, pool=to.pool, model=to.target, blocks=blocks, trail=[])
+        request.is_underway = request.is_parked = request.was_held = request.has_queued = False
+        return Ticket(request, record, ticket.session_key, ticket.minted)
+
+    def _blocks(self, facts: BodyFacts, model: str, key_name: str) -> Sequence[int]:
+        """A key with a salt of its own shares no cached block with another."""
+        is_salted = self.routing.config.auth.separate_caches
+        return blocks_for_model(facts.prompt, f"{model}\0{key_name}" if is_salted else model)
 
     def _owner(self, response: str, record: RequestRecord, key: ClientKey | None) -> Binding | None:
         """Without client keys an unknown id is sent on, for the back end to judge."""
@@ -86,6 +113,7 @@ class Resolver:
         route: Route,
         owner: Binding | None,
         session_key: bytes,
+        identity: int,
         record: RequestRecord,
         key: ClientKey | None,
     ) -> Resolution:
@@ -98,10 +126,8 @@ class Resolver:
         if self._catalog.is_weighted(name):
             bindings = [owner] if owner else self._sessions.bindings(session_key, record.started)
             drawn = next((f"{b.pool}/{b.target}" for b in bindings if b.model == name), "")
-            # The draw comes from the session's key, so its concurrent first requests agree, on every replica.
-            found = self._catalog.resolve(
-                name, drawn, int.from_bytes(session_key[-6:]) / 2**48, owner is not None
-            )
+            # The draw comes from a hash, so a session's concurrent first requests agree, on every replica.
+            found = self._catalog.resolve(name, drawn, identity % 2**48 / 2**48, owner is not None)
         else:
             found = self._catalog.resolve(name)
         if found is None:

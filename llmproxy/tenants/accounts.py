@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from prometheus_client import Metric
 
 from llmproxy.config.schema import Auth, ClientKey
+from llmproxy.fleet.catalog import UNLISTED
 from llmproxy.scheduling.request import Request
 from llmproxy.telemetry.metrics import family
 from llmproxy.tenants.estimates import ModelEstimates
@@ -51,7 +52,8 @@ class Accounts:
         return Reservation(self.limits, tenant, key, self._over_limit) if tenant else None
 
     def estimates_for(self, request: Request) -> ModelEstimates:
-        name = request.pool.name, request.label
+        # A client can make up any number of unlisted names, so those share one entry.
+        name = request.pool.name, UNLISTED if request.label is UNLISTED else request.model
         if name not in self._estimates:
             if len(self._estimates) >= _MAX_MODELS:
                 del self._estimates[next(iter(self._estimates))]

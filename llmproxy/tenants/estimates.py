@@ -4,7 +4,9 @@ import string
 from operator import mul
 
 from llmproxy.protocol.prompt import Prompt
-from llmproxy.protocol.replies.facts import OutputTally
+from llmproxy.protocol.replies.facts import Usage
+from llmproxy.protocol.replies.reader import Reader
+from llmproxy.protocol.replies.tally import OutputTally
 
 # A prompt's tokens are taken to be a weighted sum of the features below. Each has the weight that is
 # assumed at first, and the standard deviation of that weight among tokenizers and chat templates.
@@ -46,15 +48,11 @@ class PromptTokens:
             [deviation**2 * (row == column) for column in range(len(_PRIORS))]
             for row, (_, deviation) in enumerate(_PRIORS)
         ]
-        self._samples = 0
 
     def estimate(self, prompt: Prompt) -> int:
         return max(round(sum(map(mul, self._weights, _features(prompt)))), 1)
 
     def observe(self, prompt: Prompt, tokens: int) -> None:
-        self._samples += 1
-        if self._samples > _LEARN_ALL_UNTIL and self._samples % _THEN_EVERY:
-            return
         features = _features(prompt)
         expected = sum(map(mul, self._weights, features))
         spread = [sum(map(mul, row, features)) for row in self._covariance]
@@ -112,6 +110,17 @@ class ModelEstimates:
         self.output = OutputTokens()
         self.reports_cached = False  # Its engines have reported a cache hit.
         self.usual_output = 0.0  # Of the requests that set no limit on it.
+        self._reports = 0
+
+    def observe(self, prompt: Prompt, reader: Reader, usage: Usage) -> None:
+        """Learns from a reply that reported its usage."""
+        if usage.cached:
+            self.reports_cached = True
+        self._reports += 1
+        if self._reports <= _LEARN_ALL_UNTIL or not self._reports % _THEN_EVERY:
+            self.output.observe(reader.output_tally().size, usage.output)
+            if prompt.plain:
+                self.prompt.observe(prompt, usage.prompt)
 
     def observe_unlimited_output(self, tokens: float) -> None:
         self.usual_output += (tokens - self.usual_output) * _SMOOTHING

@@ -1,7 +1,10 @@
 """Reads OpenAI's chat completions and text completions."""
 
-from llmproxy.protocol.replies.facts import Json, Kind, as_object, read_error
+from llmproxy.protocol.replies.facts import Json, Kind, Output, as_object, read_error
 from llmproxy.protocol.replies.reader import Reader
+from llmproxy.protocol.replies.tally import tally_of
+
+_PLAIN_MEMBERS = ("role", "content", "reasoning", "reasoning_content")
 
 
 class CompletionsReader(Reader):
@@ -11,14 +14,18 @@ class CompletionsReader(Reader):
         super().read_body(body)
         for choice in _choices(body):
             self._read_finish(choice)
-            if not self.usage:
-                self._count_text(choice)
+        if not self.usage:
+            self._body_output = tally_of(body.get("choices"))
 
     def text_of(self, data: Json) -> str | None:
+        output = None if data.get("usage") else self.output_of(data)
+        return output.text if output and not output.reasoning else None
+
+    def output_of(self, data: Json) -> Output | None:
         choices = _choices(data)
-        if len(choices) != 1 or choices[0].get("finish_reason") or data.get("usage"):
+        if len(choices) != 1 or choices[0].get("finish_reason"):
             return None
-        return self._plain_text(choices[0])
+        return self._plain_output(choices[0])
 
     def _read_event(self, data: Json) -> Kind:
         if "choices" not in data:
@@ -28,9 +35,9 @@ class CompletionsReader(Reader):
             self._read_finish(choice)
             if not self.failed and self._has_content(choice):
                 self.has_output = True
-                self._count_event(choice.get("delta") or choice.get("text"))
+                self._parsed_output.add(choice.get("delta") or choice.get("text"))
             elif self.has_output and _hides_a_token(choice):
-                self._count_event(None)
+                self._parsed_output.add(None)
         return Kind.CONTENT if self.has_output or self.finished else Kind.PRELUDE
 
     def _read_finish(self, choice: Json) -> None:
@@ -46,9 +53,9 @@ class CompletionsReader(Reader):
     def _has_content(self, choice: Json) -> bool:
         return bool(choice.get("text") or choice.get("token_ids") or choice.get("delta"))
 
-    def _plain_text(self, choice: Json) -> str | None:
+    def _plain_output(self, choice: Json) -> Output | None:
         text = choice.get("text")
-        return text if isinstance(text, str) else None
+        return Output(text) if isinstance(text, str) else None
 
 
 class ChatReader(CompletionsReader):
@@ -60,11 +67,18 @@ class ChatReader(CompletionsReader):
             choice.get("token_ids") or choice.get("text")
         )
 
-    def _plain_text(self, choice: Json) -> str | None:
+    def _plain_output(self, choice: Json) -> Output | None:
         delta = as_object(choice.get("delta"))
-        text = delta.get("content")
-        has_more = any(value for name, value in delta.items() if name not in ("role", "content"))
-        return text if isinstance(text, str) and not has_more else None
+        for name, value in delta.items():
+            if value and not (name in _PLAIN_MEMBERS and type(value) is str):
+                return None
+        return Output(delta.get("content") or "", reasoning_in(delta))
+
+
+def reasoning_in(delta: Json) -> str:
+    """Engines differ on this member's name, and some send both."""
+    reasoning = delta.get("reasoning") or delta.get("reasoning_content")
+    return reasoning if isinstance(reasoning, str) else ""
 
 
 def _hides_a_token(choice: Json) -> bool:

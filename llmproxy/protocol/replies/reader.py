@@ -6,19 +6,14 @@ from llmproxy.protocol.replies.facts import (
     EngineError,
     Json,
     Kind,
-    OutputTally,
+    Output,
     Usage,
     as_count,
     as_object,
-    count_words,
     read_error,
 )
+from llmproxy.protocol.replies.tally import OutputTally, ParsedOutput
 from llmproxy.protocol.replies.transcript import Transcript
-
-_OUTPUT_MEMBERS = frozenset(
-    ["arguments", "content", "function", "message", "name", "partial_json", "refusal", "text", "thinking", "tool_calls"]
-)
-_MAX_OUTPUT_DEPTH = 6
 
 
 class Reader:
@@ -42,9 +37,8 @@ class Reader:
         self.transcript = Transcript()
         self.choices_at_limit = 0  # How many of the reply's choices ended for lack of room.
         self.runs_in_background = False  # The engine goes on after this reply, so its usage is never seen.
-        self._output_events = 0
-        self._output_size = 0
-        self._output_words = 0
+        self._parsed_output = ParsedOutput()
+        self._body_output: OutputTally | None = None  # A body is measured only if it has no usage.
 
     @property
     def failed(self) -> bool:
@@ -55,13 +49,12 @@ class Reader:
         """Whether a stream that stops now is whole. It matters where HTTP does not mark the end."""
         return not self.text_member or self.finished or self.ended or self.error is not None
 
-    @property
-    def output_size(self) -> int:
-        return self._output_size + self.transcript.text_size
-
     def output_tally(self) -> OutputTally:
-        events = self._output_events + self.transcript.text_events
-        return OutputTally(events, self.output_size, self._output_words + self.transcript.text_words)
+        if self._body_output:
+            return self._body_output
+        events, size, words = self._parsed_output.tally()
+        text = self.transcript
+        return OutputTally(events + text.text_events, size + text.text_size, words + text.text_words)
 
     def read_body(self, body: Json) -> None:
         """Takes a reply that is not streamed."""
@@ -100,29 +93,15 @@ class Reader:
         """The text of an event that says nothing else. None for any other event."""
         return None
 
+    def output_of(self, data: Json) -> Output | None:
+        """The output of an event that adds only text or reasoning. None for any other event."""
+        text = self.text_of(data)
+        return None if text is None else Output(text)
+
     def _read_event(self, data: Json) -> Kind:
         self._read_usage(data.get("usage"))
         self.has_output = True
         return Kind.CONTENT
-
-    def _count_event(self, output: object) -> None:
-        self._output_events += 1
-        self._count_text(output)
-
-    def _count_text(self, output: object, depth: int = 0) -> None:
-        """Counts what a model wrote: text, reasoning and tool calls, in the shape of any API."""
-        if type(output) is str:
-            text = output.encode(errors="replace")
-            self._output_size += len(text)
-            self._output_words += count_words(text)
-        elif depth < _MAX_OUTPUT_DEPTH and type(output) is list:
-            for item in output:
-                self._count_text(item, depth + 1)
-        elif depth < _MAX_OUTPUT_DEPTH and type(output) is dict:
-            # Some servers give the reasoning under both of its names.
-            self._count_text(output.get("reasoning") or output.get("reasoning_content"), depth + 1)
-            for name in _OUTPUT_MEMBERS.intersection(output):
-                self._count_text(output[name], depth + 1)
 
     def _read_usage(self, usage: object) -> None:
         """OpenAI has two sets of names: the completions APIs use the first, and the later APIs the second."""

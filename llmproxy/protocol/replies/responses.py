@@ -6,6 +6,7 @@ having no output tokens.
 
 from llmproxy.protocol.replies.facts import Json, Kind, as_object, read_error
 from llmproxy.protocol.replies.reader import Reader
+from llmproxy.protocol.replies.tally import tally_of
 
 _MAX_ID = 256
 _OPENING = ("response.created", "response.queued", "response.in_progress")
@@ -26,7 +27,7 @@ class ResponsesReader(Reader):
     def read_body(self, body: Json) -> None:
         self._read_response(body)
         if not self.usage:
-            self._count_text(body.get("output"))
+            self._body_output = tally_of(body.get("output"))
 
     def read_end(self) -> None:
         """An aborted response has a closing event like any other, so its absence says nothing."""
@@ -47,7 +48,7 @@ class ResponsesReader(Reader):
             self.finished = self.ended = True
         elif name not in _STRUCTURE and data.get("delta") != "" and data.get("text") != "":
             if "delta" in data:
-                self._count_event(data["delta"])
+                self._parsed_output.add(data["delta"])
             return super()._read_event(data)
         return Kind.CONTENT if self.has_output or self.finished else Kind.PRELUDE
 
