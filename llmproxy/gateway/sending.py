@@ -8,6 +8,7 @@ from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.attempt import Attempt, Outcome
 from llmproxy.gateway.deadlines import Deadlines
 from llmproxy.gateway.forwarding import Forwarded
+from llmproxy.gateway.pacing import Pacer
 from llmproxy.gateway.routing import Destination
 from llmproxy.gateway.sink import Sink
 from llmproxy.gateway.watchdog import Watchdog
@@ -20,6 +21,7 @@ class Sender:
         destination: Destination,
         forwarded: Forwarded,
         watchdog: Watchdog,
+        pacer: Pacer,
         has_somewhere_to_go: Callable[[], bool],
         on_first_token: Callable[[float], None],
     ) -> None:
@@ -28,6 +30,7 @@ class Sender:
         self._destination = destination
         self._forwarded = forwarded
         self._watchdog = watchdog
+        self._pacer = pacer
         self._has_somewhere_to_go = has_somewhere_to_go
         self._on_first_token = on_first_token
 
@@ -36,7 +39,7 @@ class Sender:
     ) -> Outcome:
         deadlines = Deadlines(self._destination.timeouts, streams, self._has_somewhere_to_go)
         deadlines.first_token_due_at = self.first_token_due_at
-        attempt = Attempt(lease, reader, sink, deadlines, self._watchdog, self._on_first_token)
+        attempt = Attempt(lease, reader, sink, deadlines, self._watchdog, self._pacer, self._on_first_token)
         try:
             await attempt.exchange(self._destination.connector, lease.endpoint.spec, message)
         except asyncio.CancelledError:
