@@ -21,7 +21,7 @@ async def cause_outages(fleet: Fleet, requests: RecentRequests, admin_address: s
         await fleet.kill(server)
         print(f"Killed {name} in the middle of {_count(streams)}.", flush=True)
         await asyncio.sleep(_DOWN_FOR)
-        while any(record.duration is None for record in streams):  # noqa: ASYNC110
+        while any(record.duration is None for record in streams):
             await asyncio.sleep(_POLL_INTERVAL)
         await fleet.start(server)
         print(f"{name} is back. {_fate(streams, admin_address)}\n", flush=True)

@@ -9,6 +9,7 @@ from llmproxy.admission.ticket import Ticket
 from llmproxy.clock import RunningClock
 from llmproxy.config.schema import ClientKey
 from llmproxy.fleet.lease import Lease
+from llmproxy.gateway.amendments import Amendments, amendments_for
 from llmproxy.gateway.attempt import Outcome
 from llmproxy.gateway.auth import Keyring, may_raise_priority
 from llmproxy.gateway.downstream import Downstream
@@ -17,6 +18,7 @@ from llmproxy.gateway.forwarding import Forwarded
 from llmproxy.gateway.ids import new_id, session_id
 from llmproxy.gateway.intake import Body, Intake
 from llmproxy.gateway.judge import Judge, explain
+from llmproxy.gateway.meter import Meter
 from llmproxy.gateway.pacing import Pacer
 from llmproxy.gateway.reply import ClientReply
 from llmproxy.gateway.resolve import Resolver
@@ -25,6 +27,7 @@ from llmproxy.gateway.resume.spare import Kept, Spare
 from llmproxy.gateway.retries import Retries
 from llmproxy.gateway.routing import Destination
 from llmproxy.gateway.sending import Sender
+from llmproxy.gateway.sink import Sink
 from llmproxy.gateway.watchdog import Watchdog
 from llmproxy.gateway.workers import Workers
 from llmproxy.protocol.body import BodyFacts, read_body
@@ -36,14 +39,16 @@ from llmproxy.protocol.rewrite import edit_members, rewrite_model
 from llmproxy.protocol.routes import Api, Route
 from llmproxy.state.sessions import Binding, Sessions
 from llmproxy.telemetry.records import RequestRecord
+from llmproxy.tenants.accounts import Accounts
 from llmproxy.upstream.failure import Failure
 
 
 class Shared:
     """What all calls use, and a reload leaves in place."""
 
-    def __init__(self, sessions: Sessions, clock: RunningClock) -> None:
+    def __init__(self, sessions: Sessions, accounts: Accounts, clock: RunningClock) -> None:
         self.sessions = sessions
+        self.accounts = accounts
         self.keyring = Keyring()
         self.workers = Workers()
         self.watchdog = Watchdog(clock)
@@ -57,6 +62,8 @@ class Call:
     _facts: BodyFacts
     _ticket: Ticket
     _fallbacks: Fallbacks | None
+    _amendments: Amendments | None
+    _meter: Meter
     _destination: Destination
     _sender: Sender
     _lease: Lease
@@ -76,6 +83,7 @@ class Call:
         self._routing = resolver.routing
         self._client = client
         self._reply = reply
+        self._sink: Sink = reply
         self._route = route
         self._record = record
         self._body = Body(shared.intake, client)
@@ -90,11 +98,16 @@ class Call:
             self._authenticate()
             await self._read_body()
             await self._resolve_model()
+            if self._key:
+                await self._meter.reserve(self._key, self._client)
             while lease := await self._admit():  # This also filters, scores and picks.
                 outcome = await self._attempt(lease)
                 if not await self._may_go_on(lease, outcome):
                     break
-            self._conclude(self._resume.ending if self._resume else outcome)
+            if self._resume:
+                outcome = self._resume.ending
+                self._meter.take_ending(outcome)
+            self._conclude(outcome)
         finally:
             self._release()
 
@@ -134,6 +147,10 @@ class Call:
             body.replace(await workers.run(record.key_name, edit_members, body.data, {"request_id": None}))
         if (facts.priority or 0) < 0 and not may_raise_priority(self._key):
             body.replace(await workers.run(record.key_name, edit_members, body.data, {"priority": 0}))
+        self._amendments = amendments_for(routing.config, self._route, facts, self._key)
+        if self._amendments:
+            await self._amend(self._amendments)
+        self._meter = Meter(self._shared.accounts, self._route, facts, request, record)
         self._enter_pool()
 
     async def _rewrite_model(self) -> None:
@@ -142,6 +159,14 @@ class Call:
         body.replace(
             await workers.run(request.key_name, rewrite_model, body.data, content_type, request.model)
         )
+
+    async def _amend(self, amendments: Amendments) -> None:
+        body, destination = self._body, self._routing.destinations[self._ticket.request.pool.name]
+        if changes := amendments.changes_for(destination.is_external):
+            body.replace(
+                await self._shared.workers.run(self._record.key_name, edit_members, body.data, changes)
+            )
+        self._sink = amendments.sink_for(self._reply)
 
     def _enter_pool(self) -> None:
         ticket, stream = self._ticket, self._facts.stream
@@ -204,7 +229,7 @@ class Call:
                 if self._facts.stream:
                     reply.start_heartbeats()
                 message = sender.message(lease, body.data, body.is_changed)
-                outcome = await sender.send(lease, message, self._reader, reply, self._facts.stream)
+                outcome = await sender.send(lease, message, self._reader, self._sink, self._facts.stream)
         except asyncio.CancelledError:
             if sender.abandoned:
                 self._learn_from(lease, sender.abandoned)
@@ -233,7 +258,10 @@ class Call:
         if not (self._fallbacks and (fallback := self._fallbacks.take())):
             return False
         self._ticket = self._resolver.redirect(self._ticket, fallback, self._facts)
+        self._meter.follow(self._ticket.request)
         await self._rewrite_model()
+        if self._amendments:
+            await self._amend(self._amendments)
         self._enter_pool()
         return True
 
@@ -252,6 +280,7 @@ class Call:
             self._kept,
             self._reader,
             self._reply,
+            self._sink,
             destination.gate,
             self._ticket,
             self._new_retries,
@@ -299,6 +328,10 @@ class Call:
 
     def _learn_from(self, lease: Lease, outcome: Outcome) -> None:
         record, failure, prompt = self._record, outcome.failure, self._facts.prompt
+        if self._resume:
+            self._meter.add_continuation(outcome, self._resume.output_tally())
+        else:
+            self._meter.add(lease, self._reader, outcome)
         if failure:
             record.attempts[-1].failure = failure
             if failure is Failure.CLIENT_LEFT and not self._reply.can_start_over:
@@ -332,6 +365,8 @@ class Call:
 
     def _release(self) -> None:
         self._body.drop()
+        if hasattr(self, "_meter"):
+            self._meter.settle()
         if self._kept:
             self._kept.release()
         if hasattr(self, "_ticket") and self._ticket.lease:

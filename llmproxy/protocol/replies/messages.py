@@ -6,6 +6,7 @@ vLLM leaves out the stop reason of an aborted message. If the request was still 
 
 from llmproxy.protocol.replies.facts import Json, Kind, Output, Usage, as_count, as_object
 from llmproxy.protocol.replies.reader import Reader
+from llmproxy.protocol.replies.tally import tally_of
 
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _TEXT_MEMBERS = ("text", "thinking")
@@ -24,6 +25,8 @@ class MessagesReader(Reader):
         super().read_body(body)
         if body.get("type") == "message" and self.usage:
             self.aborted = not body.get("stop_reason")
+        if not self.usage:
+            self._body_output = tally_of(body)
 
     def text_of(self, data: Json) -> str | None:
         delta = as_object(data.get("delta"))
@@ -49,6 +52,7 @@ class MessagesReader(Reader):
             case "content_block_delta":
                 if any(value for name, value in as_object(data.get("delta")).items() if name != "type"):
                     self.has_output = True
+                    self._parsed_output.add(data["delta"])
             case "content_block_stop":
                 if self._is_in_text:
                     return Kind.PRELUDE  # If an abort follows, the block must stay open to be continued.

@@ -1,0 +1,144 @@
+"""Counts one request: it reserves an estimate on arrival, follows the attempts, and settles once."""
+
+from llmproxy.config.schema import ClientKey
+from llmproxy.fleet.lease import Lease
+from llmproxy.gateway.attempt import Outcome
+from llmproxy.gateway.downstream import Downstream
+from llmproxy.protocol.body import BodyFacts
+from llmproxy.protocol.replies.facts import Usage
+from llmproxy.protocol.replies.reader import Reader
+from llmproxy.protocol.replies.tally import OutputTally
+from llmproxy.protocol.routes import Api, Route
+from llmproxy.scheduling.request import USUAL_OUTPUT, Request
+from llmproxy.telemetry.records import RequestRecord
+from llmproxy.tenants.accounts import Accounts
+from llmproxy.tenants.reservation import Reservation
+from llmproxy.upstream.failure import Failure
+
+_NO_TOKENS = Usage(0, 0, None)
+_BYTES_PER_TOKEN = 4
+
+
+class Meter:
+    def __init__(
+        self, accounts: Accounts, route: Route, facts: BodyFacts, request: Request, record: RequestRecord
+    ) -> None:
+        self._accounts = accounts
+        self._route = route
+        self._facts = facts
+        self._record = record
+        self._reservation: Reservation | None = None
+        self._usage: Usage | None = None  # None until an engine has worked on the request, or refused it.
+        self._is_estimated = False
+        self._has_failed = False  # The last attempt failed, and not by the client's doing.
+        self.follow(request)
+
+    def follow(self, request: Request) -> None:
+        """A fallback has a tokenizer of its own, but is counted under the model that the client asked for."""
+        self._request = request
+        self._estimates = self._accounts.estimates_for(request)
+
+    async def reserve(self, key: ClientKey, client: Downstream) -> None:
+        """Refuses or demotes a request that is over its key's limits."""
+        reservation = self._reservation = self._accounts.reservation_for(key)
+        if reservation is None:
+            return
+        try:
+            if self._route.computes:
+                await reservation.take(*self._expected_tokens())
+            else:
+                await reservation.take_place()
+        finally:
+            client.own_headers += reservation.header_lines()
+        if reservation.is_demoted:
+            self._request.demote()
+
+    def add(self, lease: Lease, reader: Reader, outcome: Outcome) -> None:
+        """Takes an attempt at the whole reply, however it ended. It replaces those before it."""
+        failure, usage, error = outcome.failure, outcome.usage, outcome.error
+        has_left = failure is Failure.CLIENT_LEFT
+        status = error.status if error and outcome.status < 300 else outcome.status
+        # An engine that is too busy for a request is our failure, whatever status it chooses for that.
+        self._has_failed = (failure is not None and not has_left) or status == 429
+        if not self._route.computes or (self._has_failed and not outcome.has_output):
+            return
+        is_whole = failure is None and not error and (reader.may_end_here or not outcome.has_output)
+        if status >= 300 and not outcome.has_output:
+            self._usage = _NO_TOKENS
+        elif usage and (is_whole or (reader.finished and usage.output)):
+            self._usage = usage
+            self._is_estimated = False
+            self._estimates.observe(self._facts.prompt, reader, usage)
+        elif outcome.heard_at or not has_left:  # Otherwise the client left before anything was sent.
+            self._usage = self._estimate(lease, reader, usage)
+            self._is_estimated = True
+
+    def add_continuation(self, outcome: Outcome, delivered: OutputTally) -> None:
+        """Takes an attempt at the rest of a cut stream. Its usage and `delivered` cover the whole reply."""
+        self.take_ending(outcome)
+        if outcome.usage and outcome.failure is None:
+            self._usage = outcome.usage
+            self._is_estimated = False
+        elif self._usage and self._is_estimated:
+            output = max(self._usage.output, self._estimates.output.estimate(delivered))
+            self._usage = self._usage._replace(output=min(output, self._facts.max_tokens or output))
+
+    def take_ending(self, outcome: Outcome) -> None:
+        """A resumed stream that lacked only its last events ends well, though its last attempt failed."""
+        self._has_failed = outcome.failure not in (None, Failure.CLIENT_LEFT)
+
+    def settle(self) -> None:
+        usage, request = self._usage, self._request
+        if self._reservation or request.has_queued:
+            self._charge(usage)
+        if usage:
+            self._accounts.ledger.add(request.key_name, request.label, usage, self._is_estimated)
+            self._record.metered = usage
+            self._record.is_estimated = self._is_estimated
+
+    def _charge(self, usage: Usage | None) -> None:
+        request = self._request
+        tokens = usage.prompt - min(usage.cached or 0, usage.prompt) + usage.output if usage else 0
+        if request.has_queued:
+            self._accounts.charge_share(request, tokens - request.cost)
+        if not self._reservation:
+            return
+        if usage and not self._has_failed:
+            self._reservation.settle(requests=1, tokens=tokens)
+        else:
+            self._reservation.settle(requests=0, tokens=0)
+        if usage and usage.output and not self._facts.max_tokens:
+            self._estimates.observe_unlimited_output(usage.output / request.sequences)
+
+    def _expected_tokens(self) -> tuple[int, int]:
+        """Gives the tokens that the request says it may take, and a guess at any more."""
+        facts = self._facts
+        prompt = self._prompt_tokens()
+        if self._route.api is Api.POOLING:
+            # Its input is not read, and a large body may be text or only an image.
+            return 1, max(prompt, self._request.size // _BYTES_PER_TOKEN)
+        output = (facts.max_tokens or max(int(self._estimates.usual_output), USUAL_OUTPUT)) * facts.sequences
+        return (prompt + output, 0) if facts.max_tokens else (prompt, output)
+
+    def _prompt_tokens(self) -> int:
+        prompt = self._facts.prompt
+        return self._estimates.prompt.estimate(prompt) if prompt.plain else self._request.prompt_tokens
+
+    def _estimate(self, lease: Lease, reader: Reader, partial: Usage | None) -> Usage:
+        """`partial` is what the engine had reported when the reply broke off."""
+        prompt, output, cached = partial or (self._prompt_tokens(), 0, None)
+        if cached is None and self._estimates.reports_cached:
+            cached = int(prompt * lease.cached_tokens / self._request.prompt_tokens)
+        return Usage(prompt, max(output, self._output_tokens(reader)), cached)
+
+    def _output_tokens(self, reader: Reader) -> int:
+        facts = self._facts
+        limit = facts.max_tokens * facts.sequences
+        output = self._estimates.output.estimate(reader.output_tally())
+        if reader.runs_in_background and not reader.finished:
+            return limit or max(output, USUAL_OUTPUT)
+        # A reply that ran into its limit has just that many tokens, however they were sent. The limit of
+        # the model's context ends a reply in the same way, but long before a high `max_tokens`.
+        if reader.choices_at_limit == facts.sequences and 0 < limit <= 2 * output:
+            return limit
+        return min(output, limit or output)
