@@ -68,6 +68,9 @@ class Line:
         self._remove(waiter)
         rank, start, _ = waiter.place
         if was_served:
+            # It may have overtaken another group. If the time followed it, so would a newcomer's place.
+            firsts = (group.first().place for group in self._groups.values())
+            start = min([start, *(place[1] for place in firsts if place[0] == rank)])
             self._virtual_time[rank] = max(self._virtual_time.get(rank, 0), start)
         else:
             self.charge(waiter.request, -waiter.request.cost)
