@@ -17,6 +17,7 @@ from llmproxy.gateway.forwarding import Forwarded
 from llmproxy.gateway.ids import new_id, session_id
 from llmproxy.gateway.intake import Body, Intake
 from llmproxy.gateway.judge import Judge, explain
+from llmproxy.gateway.pacing import Pacer
 from llmproxy.gateway.reply import ClientReply
 from llmproxy.gateway.resolve import Resolver
 from llmproxy.gateway.resume.resume import Resume, was_cut
@@ -46,6 +47,7 @@ class Shared:
         self.keyring = Keyring()
         self.workers = Workers()
         self.watchdog = Watchdog(clock)
+        self.pacer = Pacer()
         self.intake = Intake(self.watchdog)
         self.spare = Spare(self.intake, self.workers)
 
@@ -103,9 +105,11 @@ class Call:
             self._key = key
 
     async def _read_body(self) -> None:
-        await self._body.read()
+        await self._body.read(self._record.key_name)
         content_type = self._client.headers.get("Content-Type", "")
-        self._facts = await self._shared.workers.run(read_body, self._body.data, content_type, self._route)
+        self._facts = await self._shared.workers.run(
+            self._record.key_name, read_body, self._body.data, content_type, self._route
+        )
 
     async def _resolve_model(self) -> None:
         routing, headers, facts, record = self._routing, self._client.headers, self._facts, self._record
@@ -127,15 +131,16 @@ class Call:
             await self._rewrite_model()
         if facts.chosen_id and await self._resolver.owners.is_taken(facts.chosen_id, record.key_name):
             # The engine would overwrite the other key's response. This one gets a fresh id instead.
-            body.replace(await workers.run(edit_members, body.data, {"request_id": None}))
+            body.replace(await workers.run(record.key_name, edit_members, body.data, {"request_id": None}))
         if (facts.priority or 0) < 0 and not may_raise_priority(self._key):
-            body.replace(await workers.run(edit_members, body.data, {"priority": 0}))
+            body.replace(await workers.run(record.key_name, edit_members, body.data, {"priority": 0}))
         self._enter_pool()
 
     async def _rewrite_model(self) -> None:
         body, content_type = self._body, self._client.headers.get("Content-Type", "")
+        request, workers = self._ticket.request, self._shared.workers
         body.replace(
-            await self._shared.workers.run(rewrite_model, body.data, content_type, self._ticket.request.model)
+            await workers.run(request.key_name, rewrite_model, body.data, content_type, request.model)
         )
 
     def _enter_pool(self) -> None:
@@ -150,7 +155,12 @@ class Call:
         must_be_read = stream or self._route.creates_response
         forwarded = Forwarded(self._client, self._record.id, self._key, must_be_read, destination.is_external)
         self._sender = Sender(
-            destination, forwarded, self._shared.watchdog, self._has_somewhere_to_go, self._first_token
+            destination,
+            forwarded,
+            self._shared.watchdog,
+            self._shared.pacer,
+            self._has_somewhere_to_go,
+            self._first_token,
         )
 
     async def _admit(self) -> Lease | None:
@@ -276,7 +286,7 @@ class Call:
         self._body.drop()
         if self._can_be_cut and self._destination.resume.enabled:
             self._reader.transcript.is_wanted = True
-            self._kept = self._shared.spare.keep(body, self._reader.transcript)
+            self._kept = self._shared.spare.keep(self._record.key_name, body, self._reader.transcript)
         self._record_owner()
 
     def _record_owner(self) -> None:
