@@ -38,6 +38,9 @@ def summarize(record: RequestRecord) -> dict[str, Any]:
         "ttft_s": record.first_token,
         "duration_s": record.duration,
         "retries": max(len(record.attempts) - 1, 0),
+        "fallbacks": list(record.fallbacks),
+        "resumes": list(record.resumes),
+        "resume_obstacle": record.resume_obstacle or None,
         "status": record.status or None,
         "error": record.error or None,
     }

@@ -54,6 +54,16 @@ def _summary_rows(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "TTFT", duration(decision["ttft_s"])
     yield "Duration", duration(decision["duration_s"])
     yield "Retries", decision["retries"]
+    if fallbacks := decision.get("fallbacks"):
+        yield "Fallbacks", ", then ".join(fallbacks)
+    if resumes := decision.get("resumes"):
+        yield "Resumes", ", then ".join(_resume_result(result) for result in resumes)
+    if obstacle := decision.get("resume_obstacle"):
+        yield "Obstacle", obstacle
+
+
+def _resume_result(result: str) -> str:
+    return result if result == "resumed" else f"not resumed ({result})"
 
 
 def _filter_row(step: dict[str, Any]) -> tuple[object, ...]:

@@ -2,6 +2,8 @@ import aiohttp
 import pytest
 
 from llmproxy.admin.server import AdminServer
+from tests.support.backend import event
+from tests.support.proxy import pool_of
 
 
 @pytest.fixture
@@ -20,3 +22,23 @@ async def with_admin(proxy):
     yield start
     for session in sessions:
         await session.close()
+
+
+@pytest.fixture
+async def cut_fallback(with_admin, backend):
+    """A proxy whose request `r` fell back to the model `small`, and was then cut beyond resuming."""
+
+    async def cut(received):
+        await received.start_stream()
+        await received.send(event())
+        received.close()
+
+    main = await backend("main", script=lambda received: received.reply(status=502))
+    spare = await backend("spare", script=cut, models=["small"])
+    running = await with_admin(
+        pools={"default": pool_of(main), "spare": pool_of(spare)},
+        models={"m": {"pool": "default", "fallbacks": [{"name": "small", "pool": "spare"}]}},
+    )
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await running.chat(stream=True, n=2, headers={"X-Request-Id": "r"})
+    return running

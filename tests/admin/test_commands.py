@@ -7,6 +7,10 @@ import sys
 import pytest
 
 from llmproxy.cli import main
+from tests.support.backend import vllm_metrics
+from tests.support.overload import FILLERS
+from tests.support.proxy import chat_body
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -44,6 +48,58 @@ async def test_explain_prints_filters_and_scores(with_admin, backend, llmproxy):
     assert code == 0 and "least-requests x2" in text
     assert re.search(r"\na +1\.000 +failed: ZeroDivisionError +2\.000 +chosen", text)
     assert re.search(r"\nb .* removed by tests.admin.plugins:AllBut", text)
+
+
+async def test_drain_waits_with_progress_and_a_time_limit(with_admin, overload, llmproxy):
+    running = await with_admin(overload.backend)
+    await overload.fill(running)
+    drain = ("drain", "a", "--wait", "--admin", running.admin_url)
+    code, text = await llmproxy(*drain, "--timeout", "1s")
+    assert code == 1 and f" s: {FILLERS} from this gateway" in text
+    assert "not empty after 1 s, and stays drained" in text
+    waiting = asyncio.create_task(llmproxy(*drain))
+    await eventually(lambda: running.log.count("The operator drains") == 2)
+    overload.relieve()
+    code, text = await waiting
+    assert code == 0 and text.endswith("a has no requests left.\n")
+    assert {reply.status for reply in await asyncio.gather(*overload.tasks)} == {200}
+
+
+async def test_drain_waits_for_other_clients_too_and_fails_on_a_restore(with_admin, backend, llmproxy):
+    running = await with_admin(await backend(metrics=vllm_metrics(running=2)))
+    await eventually(lambda: running.endpoint("a").metrics)
+    drain = ("drain", "a", "--wait", "--admin", running.admin_url)
+    code, text = await llmproxy(*drain, "--timeout", "100ms")
+    assert code == 1 and "2 more on the engine" in text
+    waiting = asyncio.create_task(llmproxy(*drain))
+    await eventually(lambda: running.log.count("The operator drains") == 2)
+    await running.admin.post("/api/restore?endpoint=a")
+    code, text = await waiting
+    assert code == 1 and "no longer drained" in text
+
+
+async def test_who_is_held_and_why_is_explained(with_admin, overload, llmproxy):
+    running = await with_admin(overload.backend)
+    await overload.fill(running)
+    held = overload.send(running, headers={"X-Request-Id": "r"})
+    await running.until_metric("llmproxy_held_requests", 1)
+    _, text = await llmproxy("explain", "r", "--admin", running.admin_url)
+    assert re.search(r"Outcome +held", text) and "so far, waiting for its turn at a full endpoint" in text
+    (pool,) = (await (await running.admin.get("/api/endpoints")).json())["pools"]
+    assert (pool["queued"], pool["held"]) == (1, {"cache": 0, "fairness": 1})
+    dry_run = await (await running.admin.post("/api/explain", json=chat_body())).json()
+    assert (dry_run["would_queue"], dry_run["held_for"]) == (True, "fairness")
+    overload.relieve()
+    await held
+    decision = await (await running.admin.get("/api/decisions/r")).json()
+    assert (decision["is_held"], decision["held_for"]) == (False, "fairness")
+    assert 0 < decision["held_s"] <= decision["queued_s"]
+
+
+async def test_explain_names_a_fallback_and_why_a_cut_stream_was_not_resumed(cut_fallback, llmproxy):
+    _, text = await llmproxy("explain", "r", "--admin", cut_fallback.admin_url)
+    assert re.search(r"\nFallbacks +small\n", text)
+    assert re.search(r"\nResumes +not resumed \(several_choices\)\nObstacle +\w", text)
 
 
 async def test_each_mistake_gets_its_own_advice(with_admin, backend, llmproxy):

@@ -64,6 +64,23 @@ async def test_it_shows_the_fleet_live_opens_a_decision_and_drains(with_admin, b
     assert all(url.startswith(running.admin_url) for url in loaded)
 
 
+async def test_it_says_who_is_held_and_why(with_admin, overload, page):
+    running = await with_admin(overload.backend)
+    await overload.fill(running)
+    overload.send(running)
+    await page.goto(running.admin_url)
+    await expect(page.locator(".counts")).to_contain_text("1 held for fairness")
+    await page.locator("button.line", has_text="held for fairness").click()
+    await expect(page.locator(".breakdown")).to_contain_text("its turn at a full endpoint")
+
+
+async def test_it_shows_fallbacks_and_resumes(cut_fallback, page):
+    await page.goto(cut_fallback.admin_url)
+    await page.locator("button.line").click()
+    for text in ("Fallbackssmall", "not resumed (several_choices)", "Obstacle"):
+        await expect(page.locator(".breakdown")).to_contain_text(text)
+
+
 async def test_names_and_ids_stay_text(with_admin, backend, page):
     pool = pool_of(await backend(MARKUP, models=[MARKUP]))
     pool["discovery"][0]["endpoints"][0]["labels"] = {"topology.kubernetes.io/zone": MARKUP}

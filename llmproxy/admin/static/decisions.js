@@ -31,10 +31,14 @@ function entry(decision, open) {
     open && breakdown(decision));
 }
 
-function outcome({ status, error, endpoint, pool, is_held, held_for }) {
+function outcome({ status, error, endpoint, pool, is_held, held_for, fallbacks, resumes }) {
   if (is_held) return pill(`held for ${held_for}`, "warn");
   if (!status) return pool && !endpoint ? pill("queued", "warn") : pill("running", "info");
   if (status === 499 || error === "client_left") return pill("client left", "plain");
+  if (!error && status < 400) {
+    if (resumes.includes("resumed")) return pill("resumed", "info", `${status}`);
+    if (fallbacks.length) return pill("fell back", "info", `${status}`);
+  }
   return pill(error ?? `${status}`, error || status >= 400 ? "bad" : "good", `${status}`);
 }
 
@@ -49,6 +53,9 @@ function breakdown(decision) {
     ...(decision.held_for ? [["Held", `${duration(decision.held_s)} for ${WAITS_FOR[decision.held_for]}`]] : []),
     ["Duration", duration(decision.duration_s)],
     ["Retries", count(decision.retries)],
+    ...(decision.fallbacks.length ? [["Fallbacks", decision.fallbacks.join(", then ")]] : []),
+    ...(decision.resumes.length ? [["Resumes", decision.resumes.map(resumeResult).join(", then ")]] : []),
+    ...(decision.resume_obstacle ? [["Obstacle", decision.resume_obstacle]] : []),
   ];
   return h("div.breakdown", null,
     h("dl", null, facts.map(([name, value]) => h("div", null, h("dt", null, name), h("dd", null, value)))),
@@ -57,6 +64,8 @@ function breakdown(decision) {
       : h("p.muted", null, decision.status ? "It ended before it was scheduled." : "It is not scheduled yet."),
     h("p.note", null, h("code", null, decision.id), ` · ${decision.path}`, decision.status && ` · ${decision.status}`));
 }
+
+const resumeResult = (result) => (result === "resumed" ? result : `not resumed (${result})`);
 
 function attempt({ filters, scorers, candidates, failure }, index, total) {
   const gains = ({ scores }) => (scores ?? []).map((score, at) => Math.max(score * scorers[at].weight, 0));
