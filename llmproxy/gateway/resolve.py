@@ -1,6 +1,6 @@
 """From what a client asked for to the request that a pool schedules."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from llmproxy.admission.ticket import Ticket
@@ -63,10 +63,11 @@ class Resolver:
             max_tokens=facts.max_tokens,
             key_name=record.key_name,
             label=label,
-            blocks=blocks_for_model(facts.prompt, target),
+            blocks=self._blocks(facts, target, record.key_name),
             place=(place and parse_place(place[:_MAX_TOPOLOGY_KEY])) or self.routing.place,
             computes=route.computes,
             sequences=facts.sequences,
+            weight=key.weight if key else 1.0,
         )
         if owner and owner.pool == pool.name:
             request.pinned = owner.endpoint
@@ -85,10 +86,15 @@ class Resolver:
         record.pool, record.target = to.pool.name, to.target
         record.fallbacks += (to.target,)
         record.endpoint = None
-        blocks = blocks_for_model(facts.prompt, to.target)
+        blocks = self._blocks(facts, to.target, record.key_name)
         request = replace(ticket.request, pool=to.pool, model=to.target, blocks=blocks, trail=[])
-        request.is_underway = request.is_parked = request.was_held = False
+        request.is_underway = request.is_parked = request.was_held = request.has_queued = False
         return Ticket(request, record, ticket.session_key, ticket.minted)
+
+    def _blocks(self, facts: BodyFacts, model: str, key_name: str) -> Sequence[int]:
+        """A key with a salt of its own shares no cached block with another."""
+        is_salted = self.routing.config.auth.separate_caches
+        return blocks_for_model(facts.prompt, f"{model}\0{key_name}" if is_salted else model)
 
     def _owner(self, response: str, record: RequestRecord, key: ClientKey | None) -> Binding | None:
         """Without client keys an unknown id is sent on, for the back end to judge."""

@@ -13,11 +13,13 @@ from llmproxy.gateway.resume.sinks import Collector, Splicer
 from llmproxy.gateway.resume.spare import Kept
 from llmproxy.gateway.retries import Retries
 from llmproxy.gateway.sending import Sender
+from llmproxy.gateway.sink import Sink
 from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.replies import reader_for
 from llmproxy.protocol.replies.document import parse_object
 from llmproxy.protocol.replies.facts import Json
 from llmproxy.protocol.replies.reader import Reader
+from llmproxy.protocol.replies.tally import OutputTally
 from llmproxy.protocol.resume import CONTINUATIONS
 from llmproxy.protocol.resume.continuation import Continuation
 from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
@@ -72,6 +74,7 @@ class Resume:
         kept: Kept | None,
         first: Reader,
         reply: ClientReply,
+        sink: Sink,
         gate: Gate,
         ticket: Ticket,
         new_retries: Callable[[], Retries],
@@ -81,6 +84,7 @@ class Resume:
         self._kept = kept
         self._first = first
         self._reply = reply
+        self._sink = sink  # It leads to the reply.
         self._gate = gate
         self._ticket = ticket
         self._new_retries = new_retries
@@ -114,7 +118,7 @@ class Resume:
     async def attempt(self, sender: Sender, lease: Lease) -> Outcome:
         continuation = self._continuation
         assert continuation is not None
-        splicer = Splicer(continuation, self._reply, self._splice_begins)
+        splicer = Splicer(continuation, self._sink, self._splice_begins)
         try:
             outcome = await self._continue(continuation, splicer, sender, lease)
         except _AttemptFailed as failed:
@@ -126,6 +130,10 @@ class Resume:
             )
         self._has_delivered = splicer.has_delivered
         return outcome
+
+    def output_tally(self) -> OutputTally:
+        """Measures what the client has had, from all servers."""
+        return (self._continuation or self._first).output_tally()
 
     def give_up(self, refusal: NotResumable) -> None:
         """The reply then ends as it would with no resuming, unless it lacked only its last events."""
@@ -198,7 +206,7 @@ class Resume:
         return outcome._replace(usage=outcome.usage and continuation.whole_usage(outcome.usage))
 
     def _end_locally(self, continuation: Continuation) -> None:
-        Splicer(continuation, self._reply, self._splice_begins).deliver(continuation.closing())
+        Splicer(continuation, self._sink, self._splice_begins).deliver(continuation.closing())
         self.ending = _LOCAL_ENDING
 
     def _splice_begins(self) -> None:

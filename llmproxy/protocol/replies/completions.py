@@ -2,6 +2,7 @@
 
 from llmproxy.protocol.replies.facts import Json, Kind, Output, as_object, read_error
 from llmproxy.protocol.replies.reader import Reader
+from llmproxy.protocol.replies.tally import tally_of
 
 _PLAIN_MEMBERS = ("role", "content", "reasoning", "reasoning_content")
 
@@ -13,6 +14,8 @@ class CompletionsReader(Reader):
         super().read_body(body)
         for choice in _choices(body):
             self._read_finish(choice)
+        if not self.usage:
+            self._body_output = tally_of(body.get("choices"))
 
     def text_of(self, data: Json) -> str | None:
         output = None if data.get("usage") else self.output_of(data)
@@ -32,6 +35,9 @@ class CompletionsReader(Reader):
             self._read_finish(choice)
             if not self.failed and self._has_content(choice):
                 self.has_output = True
+                self._parsed_output.add(choice.get("delta") or choice.get("text"))
+            elif self.has_output and _hides_a_token(choice):
+                self._parsed_output.add(None)
         return Kind.CONTENT if self.has_output or self.finished else Kind.PRELUDE
 
     def _read_finish(self, choice: Json) -> None:
@@ -42,6 +48,7 @@ class CompletionsReader(Reader):
             self.error = read_error("The engine ended the request with an error.")
         elif reason:
             self.finished = True
+            self.choices_at_limit += reason == "length"
 
     def _has_content(self, choice: Json) -> bool:
         return bool(choice.get("text") or choice.get("token_ids") or choice.get("delta"))
@@ -72,6 +79,14 @@ def reasoning_in(delta: Json) -> str:
     """Engines differ on this member's name, and some send both."""
     reasoning = delta.get("reasoning") or delta.get("reasoning_content")
     return reasoning if isinstance(reasoning, str) else ""
+
+
+def _hides_a_token(choice: Json) -> bool:
+    """The token that ends a reply has no text, and neither has one that is only a part of a character."""
+    if reason := choice.get("finish_reason"):
+        return reason in ("stop", "tool_calls")
+    delta = as_object(choice.get("delta"))
+    return choice.get("text", delta.get("content")) == "" and not delta.get("role")
 
 
 def _choices(data: Json) -> list[Json]:

@@ -12,6 +12,7 @@ from llmproxy.protocol.replies.facts import (
     as_object,
     read_error,
 )
+from llmproxy.protocol.replies.tally import OutputTally, ParsedOutput
 from llmproxy.protocol.replies.transcript import Transcript
 
 
@@ -34,6 +35,10 @@ class Reader:
         self.ended = False  # The stream's last event has come.
         # `read_event` never sees the `text_events` of this.
         self.transcript = Transcript()
+        self.choices_at_limit = 0  # How many of the reply's choices ended for lack of room.
+        self.runs_in_background = False  # The engine goes on after this reply, so its usage is never seen.
+        self._parsed_output = ParsedOutput()
+        self._body_output: OutputTally | None = None  # A body is measured only if it has no usage.
 
     @property
     def failed(self) -> bool:
@@ -43,6 +48,13 @@ class Reader:
     def may_end_here(self) -> bool:
         """Whether a stream that stops now is whole. It matters where HTTP does not mark the end."""
         return not self.text_member or self.finished or self.ended or self.error is not None
+
+    def output_tally(self) -> OutputTally:
+        if self._body_output:
+            return self._body_output
+        events, size, words = self._parsed_output.tally()
+        text = self.transcript
+        return OutputTally(events + text.text_events, size + text.text_size, words + text.text_words)
 
     def read_body(self, body: Json) -> None:
         """Takes a reply that is not streamed."""

@@ -3,6 +3,7 @@
 import orjson
 
 from llmproxy.protocol.replies.facts import Event, Kind, Output
+from llmproxy.protocol.replies.tally import count_words
 
 # A stream of plain text has only a handful of other events.
 MAX_OTHER_EVENTS = 32
@@ -25,6 +26,7 @@ class Transcript:
         self.is_plain = True  # Its events are all here, and no reasoning came after text.
         self._events_size = 0
         self._text_size_offset = 0
+        self._text_words_offset = 0
 
     @property
     def size(self) -> int:
@@ -34,6 +36,10 @@ class Transcript:
     def text_size(self) -> int:
         """The bytes of text in the `text_events`, forgotten or not."""
         return self._text_size_offset + len(self.text)
+
+    @property
+    def text_words(self) -> int:
+        return self._text_words_offset + count_words(self.text)
 
     def add(self, event: Event, output: Output | None) -> None:
         if not self.is_whole:
@@ -54,6 +60,7 @@ class Transcript:
         """Frees the memory. The relay goes on adding to `text`, so its owner calls this now and then."""
         self.is_whole = self.is_wanted = False
         self._text_size_offset += len(self.text)
+        self._text_words_offset += count_words(self.text)
         self._events_size = 0
         self.first = b""
         self.reasoning.clear()
@@ -68,4 +75,5 @@ class Transcript:
             escaped = orjson.dumps(output.text)[1:-1]
             self.text += escaped
             self._text_size_offset -= len(escaped)
+            self._text_words_offset -= output.text.count(" ")
         self.parsed_output_events += any(output)

@@ -13,6 +13,7 @@ import orjson
 from llmproxy.protocol.replies.facts import Json, Kind, Output, Usage, as_object
 from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.replies.stream import parse_event
+from llmproxy.protocol.replies.tally import OutputTally, tally_of
 from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
 from llmproxy.protocol.resume.seam import Seam, split_last_word
 from llmproxy.protocol.resume.terms import Terms
@@ -104,6 +105,9 @@ class Continuation(ABC):
     @abstractmethod
     def closing(self) -> bytes:
         """The events that end the stream without a server. A reply that had not finished is at its limit."""
+
+    def output_tally(self) -> OutputTally:
+        return tally_of("".join(self._reasoning + self._text), self._output_events)
 
     def whole_usage(self, last: Usage | None) -> Usage | None:
         """The usage of an uncut reply. The last server counted the earlier output as prompt."""
