@@ -70,3 +70,14 @@ async def test_another_preset_may_hold_and_a_reload_that_turns_it_off_lets_every
     await running.until_metric(HELD, 1)
     await running.reload(pools={"default": pool_of(overload.backend, hold={"enabled": False})})
     await eventually(lambda: len(overload.backend.requests) == FILLERS + 1)
+
+
+async def test_a_request_for_many_choices_is_that_much_load(proxy, overload):
+    running = await proxy(overload.backend)
+    sent = overload.send(running, n=64)
+    await eventually(lambda: overload.backend.requests)
+    endpoint = running.endpoint("a")
+    assert (endpoint.in_flight, endpoint.load) == (1, 64)
+    overload.relieve()
+    await sent
+    await eventually(lambda: endpoint.load == 0)

@@ -56,6 +56,14 @@ def test_precedence(config_file, name):
     assert read(load(f"--{name}", in_flag, **environ)) == in_flag
 
 
+def test_holding_is_on_under_balanced_unless_a_flag_says_otherwise():
+    def holds(*flags, **environ):
+        return default(load("--backend", "a", *flags, **environ)).holds
+
+    assert holds() and not holds("--no-hold") and not holds(LLMPROXY_HOLD="0")
+    assert not holds("--scheduler", "gateway") and holds("--scheduler", "gateway", "--hold")
+
+
 def test_switches_can_be_turned_both_ways():
     environ = {"LLMPROXY_BACKEND": "a", "LLMPROXY_ACCESS_LOG": "0", "LLMPROXY_REUSE_PORT": "true"}
     by_variables, by_flags = load(**environ), load("--access-log", "--no-reuse-port", **environ)

@@ -76,6 +76,17 @@ async def test_a_key_may_have_a_criticality_ceiling(backend, proxy):
     assert [(await gateway.chat(headers=key)).status for key in (ONE, TWO)] == [429, 200]
 
 
+@pytest.mark.parametrize(
+    ("key", "asked", "header", "member"), [(ONE, -5, None, 0), (ONE, 5, "5", 5), (TWO, -5, "-5", -5)]
+)
+async def test_a_key_with_a_ceiling_cannot_jump_the_engines_queue(backend, proxy, key, asked, header, member):
+    a = await backend()
+    gateway = await proxy(a, auth=keys(max_criticality="standard"))
+    await gateway.chat(headers={**key, "X-Vllm-Priority": str(asked)}, priority=asked)
+    (received,) = a.requests
+    assert (received.headers.get("x-vllm-priority"), received.json["priority"]) == (header, member)
+
+
 async def test_a_key_may_be_limited_in_concurrent_requests(backend, proxy):
     gateway = await proxy(await backend(script=Held()), auth=keys(max_concurrent=1))
     replies = [await gateway.open_chat(stream=True, headers=key) for key in (ONE, ONE, ONE, TWO)]

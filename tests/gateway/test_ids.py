@@ -1,5 +1,7 @@
 from uuid import RFC_4122, UUID
 
+import pytest
+
 from llmproxy.gateway.ids import new_id
 
 
@@ -10,3 +12,12 @@ def test_minted_ids_are_distinct_random_uuids():
         (True, 4, RFC_4122)
     }
     assert sorted(len(set(column)) for column in zip(*minted, strict=True)) == [1] * 6 + [16] * 30
+
+
+@pytest.mark.parametrize("name", ["X-Claude-Code-Session-Id", "x-session-affinity", "X-Session-Id"])
+async def test_an_agents_own_header_names_the_session_unless_ours_does(backend, proxy, name):
+    gateway = await proxy(await backend())
+    theirs = await gateway.chat(headers={name: "theirs"})
+    ours = await gateway.chat(headers={name: "theirs"}, session="ours")
+    assert (theirs.headers["Session-ID"], ours.headers["Session-ID"]) == ("theirs", "ours")
+    assert (await gateway.chat(headers={name: "x" * 300})).status == 200
