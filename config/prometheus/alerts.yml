@@ -54,10 +54,10 @@ groups:
         annotations:
           summary: The plugin {{ $labels.plugin }} raises exceptions; see the proxy's log.
       - alert: LLMProxyConfigRejected
-        expr: increase(llmproxy_config_reloads_total{result="rejected"}[10m]) > 0
+        expr: llmproxy_config_rejected == 1
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} rejected a new config; see its log."
+          summary: "{{ $labels.instance }} rejected a new config, so its old keys still work; see `llmproxy status`."
       - alert: LLMProxyEventLoopLag
         expr: histogram_quantile(0.99, sum by (instance, le) (rate(llmproxy_event_loop_lag_seconds_bucket[5m]))) > 0.1
         for: 10m

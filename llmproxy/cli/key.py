@@ -8,6 +8,8 @@ import secrets
 
 from llmproxy.errors import CommandError
 
+_YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="what logs, metrics and usage reports call the key")
@@ -26,6 +28,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _as_yaml(name: str) -> str:
-    if re.fullmatch(r"[A-Za-z][\w.-]*", name, re.ASCII) and name.lower() != "null":
+    if re.fullmatch(r"[A-Za-z][\w.-]*", name, re.ASCII) and name.lower() not in _YAML_WORDS:
         return name
     return json.dumps(name).replace("${", "$${")  # The config would take `${` for a variable.

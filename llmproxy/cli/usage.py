@@ -3,6 +3,7 @@
 import argparse
 import csv
 import json
+import re
 import sys
 from typing import Any
 
@@ -17,6 +18,7 @@ _HEADINGS = {
     "output_tokens": "OUTPUT",
     "estimated_requests": "ESTIMATED",
 }
+_NOT_TEXT = re.compile(r'[ "]*(?:[=+@-]|\.?\d[\d.,:/%eE +-]*$)')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,11 +66,8 @@ def _print_csv(usage: list[dict[str, Any]]) -> None:
 
 
 def _as_text(name: str) -> str:
-    """A spreadsheet runs a cell that begins like a formula, and shows one behind an apostrophe as text.
+    """A spreadsheet runs a formula and reformats a number or a date, unless an apostrophe comes first.
 
     In many countries it also starts a new cell at a semicolon, so what follows one is treated alike.
     """
-    parts = printable(name).split(";")
-    return ";".join(
-        f"'{part}" if part.lstrip(' "').startswith(("=", "+", "-", "@")) else part for part in parts
-    )
+    return ";".join(f"'{part}" if _NOT_TEXT.match(part) else part for part in printable(name).split(";"))

@@ -12,6 +12,7 @@ from llmproxy.admin import history
 from tests.support.backend import vllm_metrics
 from tests.support.programs import require
 from tests.support.proxy import chat_body, pool_of
+from tests.tenants.teams import TEAM, key, using
 
 QUIET = [
     "--disable-gpu",
@@ -127,8 +128,8 @@ async def test_it_follows_the_theme_and_says_when_it_is_disconnected(with_admin,
 async def test_it_asks_for_the_key(with_admin, backend, page):
     running = await with_admin(await backend(), admin={"key": "right"})
     await page.goto(running.admin_url)
-    for key, shown in (("wrong", "That key was not accepted."), ("right", "Recent decisions")):
-        await page.get_by_label("Admin key").fill(key)
+    for typed, shown in (("wrong", "That key was not accepted."), ("right", "Recent decisions")):
+        await page.get_by_label("Admin key").fill(typed)
         await page.keyboard.press("Enter")
         await expect(page.get_by_text(shown)).to_be_visible()
 
@@ -147,3 +148,19 @@ async def test_another_sites_page_can_neither_read_nor_drive_it(with_admin, back
     ].map((reply) => reply.then((reply) => reply.text(), () => "")))"""
     assert await page.evaluate(attempts, [running.admin_url, chat_body()]) == ["", "", ""]
     assert running.endpoint("a").state == "ready"
+
+
+async def test_it_shows_each_keys_use_its_budget_and_a_rejected_reload(with_admin, backend, page):
+    keys = [
+        key(tokens_per_day=900, max_concurrent=4),
+        key(MARKUP, requests_per_minute=60, over_limit="demote"),
+    ]
+    running = await with_admin(await backend(script=using(321, 45)), auth={"keys": keys})
+    await running.chat(headers=TEAM)
+    await page.goto(running.admin_url)
+    await expect(page.locator("#keys tr[data-key=team]")).to_contain_text(
+        re.compile("321.*45.*53[45] of 900")
+    )
+    await expect(page.locator("#keys")).to_contain_text(MARKUP)
+    running.proxy.recorder.counts.reload_error = MARKUP
+    await expect(page.locator("#problems")).to_contain_text(f"with all of its keys: {MARKUP}")

@@ -38,7 +38,8 @@ async def troubled(proxy, backend, tmp_path):
         "asleep": pool_of(pre_schedule="scale-from-zero"),
     }
     models = {name: {"pool": name, "targets": [{"name": "m"}]} for name in pools}
-    running = await proxy(pools=pools, models=models, auth={"keys": [{"name": "team", "key": "k"}]})
+    key = {"name": "team", "key": "k", "tokens_per_day": 1, "over_limit": "demote"}
+    running = await proxy(pools=pools, models=models, auth={"keys": [key]})
     listing.write_text("[{")
     for model in ("failing", "working", "lost"):
         await running.chat(model=model, headers={"Authorization": "Bearer k"})

@@ -1,0 +1,82 @@
+"""What `metering.exact` and `auth.separate_caches` change, and what they leave alone."""
+
+import json
+
+import pytest
+
+from tests.gateway.wire import CHAT, replying
+from tests.support.backend import DONE, event
+from tests.support.proxy import chat_body, pool_of
+from tests.tenants.teams import TEAM, auth, key, metered, sent_by, usage_rows
+
+USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":11,"completion_tokens":5}}\n\n'
+SALTED = {"separate_caches": True, "keys": [key("a"), key("b")]}
+
+
+async def reporting_if_asked(received):
+    is_asked = received.json.get("stream_options", {}).get("include_usage")
+    await received.stream(event('"prompt_tokens"'), event("!", "stop"), *[USAGE] * bool(is_asked), DONE)
+
+
+async def test_by_default_a_metered_body_is_untouched(proxy, backend):
+    server = await backend()
+    gateway = await proxy(server, auth=auth(tokens_per_minute=10_000))
+    body = json.dumps(chat_body(stream=True), indent=1).encode()
+    await gateway.http.post(CHAT, data=body, headers=TEAM)
+    assert server.requests[0].body == body
+
+
+@pytest.mark.parametrize("options", [None, {"include_usage": False}, {"include_usage": True}])
+async def test_exact_usage_reaches_only_a_client_that_asked(with_admin, backend, options):
+    gateway = await with_admin(await backend(script=reporting_if_asked), metering={"exact": True})
+    reply = await gateway.open_chat(stream=True, stream_options=options)
+    usage = USAGE if options and options["include_usage"] else b""
+    assert await reply.read() == event('"prompt_tokens"') + event("!", "stop") + usage + DONE
+    assert list((await metered(gateway)).values()) == [1, 11, 0, 5, 0]
+
+
+async def test_a_key_hits_its_own_cache_and_not_anothers(with_admin, sim):
+    gateway = await with_admin(sim, auth=SALTED)
+    for name in "aab":
+        await gateway.chat("word" * 500, headers=sent_by(name))
+    await metered(gateway, 3)
+    assert [row["cached_tokens"] > 0 for row in await usage_rows(gateway)] == [True, False]
+
+
+async def test_a_client_cannot_choose_another_keys_salt(proxy, backend):
+    server = await backend()
+    gateway = await proxy(server, auth=SALTED)
+    await gateway.chat(headers=sent_by("a"))
+    salt = server.requests[0].json["cache_salt"]
+    await gateway.chat(headers=sent_by("b"), cache_salt=salt)
+    twice = json.dumps(chat_body(cache_salt=salt))[:-1] + f', "cache\\u005fsalt": "{salt}"}}'
+    await gateway.http.post(CHAT, data=twice, headers=sent_by("b"))
+    assert [received.json["cache_salt"] == salt for received in server.requests] == [True, False, False]
+
+
+async def test_routing_predicts_no_hit_across_keys_even_on_a_fallback(proxy, backend):
+    pools = {
+        "main": pool_of(await backend("a", script=replying(429))),
+        "spare": pool_of(await backend("b", models=["small"])),
+    }
+    models = {"m": {"pool": "main", "fallbacks": [{"name": "small", "pool": "spare"}]}}
+    gateway = await proxy(pools=pools, models=models, auth=SALTED)
+    predicted = []
+    for name in "aab":
+        await gateway.chat("word" * 500, headers=sent_by(name))
+        predicted.append(next(gateway.proxy.recorder.recent.newest_first()).predicted_cached > 0)
+    assert predicted == [False, True, False]
+
+
+@pytest.mark.parametrize("model", ["theirs", "m"], ids=["directly", "as a fallback"])
+async def test_an_external_pool_gets_no_amendment(proxy, backend, model):
+    ours, theirs = await backend("a", script=replying(503)), await backend("b")
+    pools = {"main": pool_of(ours), "provider": pool_of(theirs, external=True)}
+    models = {
+        "m": {"pool": "main", "fallbacks": [{"name": "theirs", "pool": "provider"}]},
+        "theirs": {"pool": "provider"},
+    }
+    gateway = await proxy(pools=pools, models=models, auth=SALTED, metering={"exact": True})
+    await gateway.chat(model=model, stream=True, headers=sent_by("a"))
+    assert theirs.requests[0].json == chat_body(model="theirs", stream=True)
+    assert all({"cache_salt", "stream_options"} <= received.json.keys() for received in ours.requests)
