@@ -17,6 +17,8 @@ from llmproxy.upstream.failure import Failure
 
 _NO_TOKENS = Usage(0, 0, None)
 _BYTES_PER_TOKEN = 4
+# With a tool or reasoning parser vLLM sends nothing until a character is whole, which may take four tokens.
+_MOST_TOKENS_PER_EVENT = 4
 
 
 class Meter:
@@ -139,6 +141,6 @@ class Meter:
             return limit or max(output, USUAL_OUTPUT)
         # A reply that ran into its limit has just that many tokens, however they were sent. The limit of
         # the model's context ends a reply in the same way, but long before a high `max_tokens`.
-        if reader.choices_at_limit == facts.sequences and 0 < limit <= 2 * output:
+        if reader.choices_at_limit == facts.sequences and 0 < limit <= _MOST_TOKENS_PER_EVENT * output:
             return limit
         return min(output, limit or output)

@@ -44,6 +44,19 @@ async def test_a_real_servers_stream_is_estimated_as_it_would_report(with_admin,
     assert counted["output_tokens"] == json.loads(reported)["usage"]["completion_tokens"]
 
 
+@pytest.mark.parametrize(
+    ("partial", "reason"),
+    [(event(""), "stop"), (b'data: {"choices":[{"delta":{}}]}\n\n', "stop"), (b"", "length")],
+    ids=["empty text", "empty delta", "no event"],
+)
+async def test_tokens_that_are_part_of_a_character_are_counted(with_admin, backend, partial, reason):
+    """These are the three ways in which vLLM streams a character of three tokens."""
+    stream = (partial * 2 + event("🎉")) * 9 + partial * 2 + event("🎉", reason) + DONE
+    gateway = await with_admin(await backend(script=lambda received: received.stream(stream)))
+    await gateway.chat(stream=True, max_tokens=30 if reason == "length" else 500)
+    assert (await metered(gateway))["output_tokens"] == 30
+
+
 async def test_an_embedding_is_counted(with_admin, backend):
     gateway = await with_admin(await backend(script=replying(200, {"usage": {"prompt_tokens": 7}})))
     await gateway.http.post("/v1/embeddings", json={"model": "m", "input": "Hi"})

@@ -36,7 +36,7 @@ class CompletionsReader(Reader):
             if not self.failed and self._has_content(choice):
                 self.has_output = True
                 self._parsed_output.add(choice.get("delta") or choice.get("text"))
-            elif self.has_output and _hides_a_token(choice):
+            elif _hides_a_token(choice):
                 self._parsed_output.add(None)
         return Kind.CONTENT if self.has_output or self.finished else Kind.PRELUDE
 
@@ -85,8 +85,7 @@ def _hides_a_token(choice: Json) -> bool:
     """The token that ends a reply has no text, and neither has one that is only a part of a character."""
     if reason := choice.get("finish_reason"):
         return reason in ("stop", "tool_calls")
-    delta = as_object(choice.get("delta"))
-    return choice.get("text", delta.get("content")) == "" and not delta.get("role")
+    return choice.get("text") == "" or choice.get("delta") in ({}, {"content": ""})
 
 
 def _choices(data: Json) -> list[Json]:
