@@ -66,8 +66,9 @@ class Attempt(Exchange):
 
     def outcome(self) -> Outcome:
         reader, failure, detail = self._reader, self.failure, self.detail
-        if failure is Failure.CLIENT_LEFT and reader.ended and not reader.failed:
-            failure = None  # SDKs hang up at the last event, without waiting for HTTP's own ending.
+        if reader.ended and not reader.failed:
+            # The last event makes a stream whole. SDKs hang up at it, without waiting for HTTP's own ending.
+            failure = None
         is_whole = failure is None
         if failure is not Failure.CLIENT_LEFT:
             failure, detail = _reported_failure(self.status, reader) or (failure, detail)

@@ -32,10 +32,10 @@ async def test_a_reply_is_cut_at_every_byte(cutting, api):
     async def check(offsets):
         for offset in offsets:
             got = await ask(gateway, api, body, f"b{offset}")
-            assert got.is_cut == (offset >= resumable), offset
+            assert got.is_cut == (resumable <= offset < len(uncut)), offset
             assert got.is_cut or canonical(got.stream) == expected, offset
 
-    await asyncio.gather(*(check(range(first, len(uncut), 8)) for first in range(8)))
+    await asyncio.gather(*(check(range(first, len(uncut) + 1, 8)) for first in range(8)))
     assert await gateway.metric("llmproxy_resumes_total", result="resumed") > 100
 
 
