@@ -1,12 +1,13 @@
 """Every request is counted once, however it ends."""
 
+import asyncio
 import json
 
 import aiohttp
 import pytest
 
 from llmproxy.protocol.routes import Api
-from tests.gateway.wire import IN_ORDER, replying
+from tests.gateway.wire import IN_ORDER, abandon, arrived, hanging, replying
 from tests.support.backend import DONE, event
 from tests.support.proxy import chat_body, pool_of
 from tests.support.recordings import PATHS, recorded
@@ -80,6 +81,15 @@ async def test_a_stream_that_breaks_off_counts_what_it_had(with_admin, backend, 
     counted = await metered(gateway)
     assert (counted["output_tokens"], counted["estimated_requests"]) == (30, 1)
     assert counted["prompt_tokens"] > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_request_abandoned_before_its_first_token_counts_its_prompt(with_admin, backend, stream):
+    gateway = await with_admin(server := await backend(script=hanging))
+    request = asyncio.create_task(gateway.chat(QUESTION[0]["content"], stream=stream))
+    await arrived(1, server)
+    await abandon(request)
+    assert list((await metered(gateway)).values()) == [1, pytest.approx(220, rel=0.15), 0, 0, 1]
 
 
 async def test_a_retried_request_is_counted_once(with_admin, backend):
