@@ -1,7 +1,10 @@
+import asyncio
+
 import aiohttp
 import pytest
 
 from llmproxy.admin.server import AdminServer
+from llmproxy.cli import main
 from tests.support.backend import event
 from tests.support.proxy import pool_of
 
@@ -42,3 +45,15 @@ async def cut_fallback(with_admin, backend):
     with pytest.raises(aiohttp.ClientPayloadError):
         await running.chat(stream=True, n=2, headers={"X-Request-Id": "r"})
     return running
+
+
+@pytest.fixture
+def llmproxy(capsys, monkeypatch):
+    for name in ("LLMPROXY_ADMIN", "LLMPROXY_ADMIN_KEY"):
+        monkeypatch.delenv(name, raising=False)
+
+    async def run(*arguments):
+        code = await asyncio.to_thread(main, arguments)
+        return code, "".join(capsys.readouterr())
+
+    return run

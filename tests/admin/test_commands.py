@@ -4,25 +4,10 @@ import socket
 import subprocess
 import sys
 
-import pytest
-
-from llmproxy.cli import main
 from tests.support.backend import vllm_metrics
 from tests.support.overload import FILLERS
 from tests.support.proxy import chat_body
 from tests.support.waiting import eventually
-
-
-@pytest.fixture
-def llmproxy(capsys, monkeypatch):
-    for name in ("LLMPROXY_ADMIN", "LLMPROXY_ADMIN_KEY"):
-        monkeypatch.delenv(name, raising=False)
-
-    async def run(*arguments):
-        code = await asyncio.to_thread(main, arguments)
-        return code, "".join(capsys.readouterr())
-
-    return run
 
 
 async def test_status_drain_and_restore(with_admin, backend, llmproxy, monkeypatch):
@@ -87,6 +72,7 @@ async def test_who_is_held_and_why_is_explained(with_admin, overload, llmproxy):
     assert re.search(r"Outcome +held", text) and "so far, waiting for its turn at a full endpoint" in text
     (pool,) = (await (await running.admin.get("/api/endpoints")).json())["pools"]
     assert (pool["queued"], pool["held"]) == (1, {"cache": 0, "fairness": 1})
+    assert "1 for fairness" in (await llmproxy("status", "--admin", running.admin_url))[1]
     dry_run = await (await running.admin.post("/api/explain", json=chat_body())).json()
     assert (dry_run["would_queue"], dry_run["held_for"]) == (True, "fairness")
     overload.relieve()

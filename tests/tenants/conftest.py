@@ -1,8 +1,7 @@
 import pytest
 
 from llmproxy.sim.server import SimServer, SimSettings
-from tests.admin.conftest import with_admin  # noqa: F401
-from tests.admin.test_commands import llmproxy  # noqa: F401
+from tests.admin.conftest import llmproxy, with_admin  # noqa: F401
 from tests.support.valkey import valkey  # noqa: F401
 
 

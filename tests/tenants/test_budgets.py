@@ -56,7 +56,7 @@ async def test_a_refusal_names_the_limit_in_the_routes_shape(proxy, backend, pat
 
 
 async def test_a_request_fits_after_its_retry_after(proxy, backend):
-    gateway = await proxy(await backend(script=using(6000, 100)), auth=auth(tokens_per_minute=6000))
+    gateway = await proxy(await backend(script=using(6000, 400)), auth=auth(tokens_per_minute=6000))
     await gateway.chat(headers=TEAM, max_tokens=10)
     refused = await gateway.chat(headers=TEAM, max_tokens=10)
     await asyncio.sleep(int(refused.headers["Retry-After"]))
