@@ -1,6 +1,6 @@
 """A back end that does almost nothing, so that the router in front of it is what gets measured.
 
-`GET /served` counts the replies, events and metrics pages sent on all of its ports.
+`GET /served` counts the replies, events, metrics pages and model lists sent on all of its ports.
 `GET /flood/SECONDS` sends events on every open stream as fast as it can for that long, and then ends them.
 """
 
@@ -25,6 +25,8 @@ from llmproxy.sim.streaming import DONE, data_event
 EVENT_SECONDS = 0.02
 _EVENTS_PER_STREAM = 1000
 _HEAD = {"id": "chatcmpl-0123456789abcdef", "created": 1_700_000_000, "model": SimSettings.model}
+# vLLM makes up new times and permission ids for every listing, so this number is replaced in each.
+_STAMP = 1_111_111_111
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
@@ -52,20 +54,31 @@ def _completion(prompt_tokens: int) -> bytes:
     return _reply(orjson.dumps({**_HEAD, "object": "chat.completion", "choices": [choice], "usage": usage}))
 
 
-def _pages(recording: Path | None) -> dict[bytes, bytes]:
-    card = {
-        "id": SimSettings.model,
+def _card(name: str, parent: str | None) -> dict[str, object]:
+    permission = {"id": f"modelperm-{_STAMP}", "object": "model_permission", "created": _STAMP}
+    allowed = ("create_engine", "sampling", "logprobs", "search_indices", "view", "fine_tuning")
+    return {
+        "id": name,
         "object": "model",
+        "created": _STAMP,
         "owned_by": "vllm",
-        "max_model_len": SimSettings.max_model_len,
+        "root": f"/models/{name}",
+        "parent": parent,
+        "max_model_len": None if parent else SimSettings.max_model_len,
+        "permission": [permission | {f"allow_{what}": True for what in allowed}],
     }
+
+
+def _pages(recording: Path | None, adapters: int) -> dict[bytes, bytes]:
+    cards = [_card(SimSettings.model, None)]
+    cards += [_card(f"adapter-{number}", SimSettings.model) for number in range(adapters)]
     if recording:
         metrics = recording.read_bytes().partition(b"\r\n\r\n")[2]
     else:
         metrics = MetricsPage(Model(SimSettings())).render()
     return {
         b"/health": _reply(b""),
-        b"/v1/models": _reply(orjson.dumps({"object": "list", "data": [card]})),
+        b"/v1/models": _reply(orjson.dumps({"object": "list", "data": cards})),
         b"/metrics": _reply(metrics, b"text/plain"),
     }
 
@@ -78,7 +91,7 @@ _EVENT_CHUNK = _chunk(EVENT)
 class _BackEnd:
     pages: dict[bytes, bytes]
     event_seconds: float
-    served: Counter[str] = field(default_factory=lambda: Counter(requests=0, events=0, scrapes=0))
+    served: Counter[str] = field(default_factory=lambda: Counter(requests=0, events=0, scrapes=0, listings=0))
     streams: set["_Connection"] = field(default_factory=set)
 
     def flood(self, until: float) -> None:
@@ -121,34 +134,44 @@ class _Connection(asyncio.Protocol):
         elif path.startswith(b"/flood/"):
             self._transport.write(_reply(b"{}"))
             self._back_end.flood(time.monotonic() + float(path.removeprefix(b"/flood/")))
+        elif path == b"/v1/models":
+            self._served["listings"] += 1
+            stamp = _STAMP + self._served["listings"]
+            self._transport.write(self._back_end.pages[path].replace(b"%d" % _STAMP, b"%d" % stamp))
         elif path != b"/v1/chat/completions":
             self._served["scrapes"] += path == b"/metrics"
             self._transport.write(self._back_end.pages.get(path) or _reply(b"{}", status=b"404 Not Found"))
         elif b'"stream":true' in body:
             self._transport.write(_STREAM_HEAD)
             self._back_end.streams.add(self)
-            self._keep_pace(_EVENTS_PER_STREAM)
+            self._keep_pace(_EVENTS_PER_STREAM, time.monotonic())
         else:
             self._served["requests"] += 1
             self._transport.write(_completion(len(body) // 4))
 
-    def _keep_pace(self, remaining: int) -> None:
-        loop = asyncio.get_running_loop()
-        self._next_event = loop.call_later(self._back_end.event_seconds, self._keep_pace, remaining - 1)
-        self.send_event(last=remaining == 1)
+    def _keep_pace(self, remaining: int, due: float) -> None:
+        """Overdue events leave in one write, so that a back end with a full core still keeps its rate."""
+        interval = self._back_end.event_seconds
+        now = time.monotonic()
+        overdue = min(max(int((now - due) / interval), 0), remaining - 1)
+        due += (overdue + 1) * interval
+        remaining -= overdue + 1
+        self._next_event = asyncio.get_running_loop().call_later(due - now, self._keep_pace, remaining, due)
+        self.send_event(last=not remaining, overdue=overdue)
 
-    def send_event(self, last: bool) -> None:
+    def send_event(self, last: bool, overdue: int = 0) -> None:
         closing = self._transport.is_closing()
         if not closing:
-            self._served["events"] += 1
-            self._transport.write(_chunk(_event("length") + DONE) + _chunk(b"") if last else _EVENT_CHUNK)
+            self._served["events"] += overdue + 1
+            latest = _chunk(_event("length") + DONE) + _chunk(b"") if last else _EVENT_CHUNK
+            self._transport.write(_EVENT_CHUNK * overdue + latest)
         if (last or closing) and self._next_event:
             self._next_event.cancel()
             self._back_end.streams.discard(self)
 
 
 async def _serve(args: argparse.Namespace) -> None:
-    back_end = _BackEnd(_pages(args.metrics), args.event_seconds)
+    back_end = _BackEnd(_pages(args.metrics, args.adapters), args.event_seconds)
     for port in args.ports:
         await asyncio.get_running_loop().create_server(
             lambda: _Connection(back_end), HOST, port, backlog=2048
@@ -161,4 +184,5 @@ if __name__ == "__main__":
     parser.add_argument("ports", nargs="+", type=int)
     parser.add_argument("--metrics", type=Path, help="a recorded HTTP reply, whose body /metrics serves")
     parser.add_argument("--event-seconds", type=float, default=EVENT_SECONDS, help="default: %(default)s")
+    parser.add_argument("--adapters", type=int, default=0, help="how many /v1/models lists")
     uvloop.run(_serve(parser.parse_args()))

@@ -33,7 +33,7 @@ Config = dict[str, Any]
 
 _NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
-events {{ worker_connections 8192; }}
+events {{ worker_connections 32768; }}
 http {{
   access_log off; keepalive_requests 10000000; client_max_body_size 64m; client_body_buffer_size 1m;
   client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp;

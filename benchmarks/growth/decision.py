@@ -7,18 +7,19 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 
 import orjson
 import uvloop
 
 from benchmarks.growth.load import chat_bodies
 from benchmarks.growth.rig import LARGE_FLEET, Figure, Rig
-from benchmarks.processes import HOST, BenchmarkError
+from benchmarks.processes import BenchmarkError
 from benchmarks.report import percentile
 from llmproxy.app.plan import load_plan
 from llmproxy.app.process import tune_collector
 from llmproxy.app.proxy import Proxy
-from llmproxy.config.loading import ConfigSource, Overrides
+from llmproxy.config.loading import ConfigSource
 from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.pool import Pool
 from llmproxy.gateway.resolve import Resolver
@@ -30,14 +31,15 @@ from llmproxy.telemetry.logs import Logs
 from llmproxy.telemetry.records import RequestRecord
 
 _PROMPT_BYTES = 100_000
-_IN_FLIGHT = 2 * LARGE_FLEET
+_IN_FLIGHT_EACH = 2
 _TARGET_MS = 1.5
 _CHAT = Route("/v1/chat/completions", Api.CHAT)
 _JSON = "application/json"
 
 
 async def measure(rig: Rig, seconds: float) -> list[Figure]:
-    return await rig.run_in_subprocess(__name__, seconds / 2, *await rig.back_end(LARGE_FLEET))
+    config = rig.config_file(await rig.back_end(LARGE_FLEET * rig.scale))
+    return await rig.run_in_subprocess(__name__, seconds / 2, config)
 
 
 def _fill(pool: Pool, bodies: Iterator[bytes]) -> None:
@@ -60,7 +62,10 @@ async def _decide(resolver: Resolver, body: bytes) -> tuple[RequestRecord, Lease
     return record, await gate.admit(ticket)
 
 
-async def _time_decisions(resolver: Resolver, bodies: Iterator[bytes], seconds: float) -> list[Figure]:
+async def _time_decisions(
+    resolver: Resolver, bodies: Iterator[bytes], seconds: float, endpoints: int
+) -> list[Figure]:
+    target = _TARGET_MS * endpoints / LARGE_FLEET
     whole = []
     without_parse = []
     running = deque[Lease]()
@@ -74,20 +79,20 @@ async def _time_decisions(resolver: Resolver, bodies: Iterator[bytes], seconds: 
         parse = time.thread_time() - decided
         whole.append((decided - started) * 1000)
         without_parse.append((decided - started - parse) * 1000)
-        if len(record.attempts[0].decision.trail[-1][1]) != LARGE_FLEET:
+        if len(record.attempts[0].decision.trail[-1][1]) != endpoints:
             raise BenchmarkError("not every endpoint was scored")
         running.append(lease)
-        if len(running) > _IN_FLIGHT:
+        if len(running) > _IN_FLIGHT_EACH * endpoints:
             running.popleft().release()
     return [
-        Figure(f"CPU for 100 KB, {LARGE_FLEET} endpoints, p50", percentile(whole, 0.5), "ms", _TARGET_MS),
-        Figure("p50 without the JSON parse", percentile(without_parse, 0.5), "ms", _TARGET_MS),
+        Figure(f"CPU for 100 KB, {endpoints:,} endpoints, p50", percentile(whole, 0.5), "ms", target),
+        Figure("p50 without the JSON parse", percentile(without_parse, 0.5), "ms", target),
         Figure("p99", percentile(whole, 0.99), "ms"),
     ]
 
 
-async def _main(seconds: float, endpoints: list[str]) -> list[Figure]:
-    plan = load_plan(ConfigSource(overrides=Overrides(backend=endpoints, host=HOST, port="0")))
+async def _main(seconds: float, config: Path) -> list[Figure]:
+    plan = load_plan(ConfigSource(config))
     tune_collector()
     proxy = Proxy(plan, Logs(sys.stderr))
     bodies = chat_bodies(_PROMPT_BYTES)
@@ -99,11 +104,10 @@ async def _main(seconds: float, endpoints: list[str]) -> list[Figure]:
             await asyncio.sleep(0.1)
         _fill(pool, bodies)
         blocks = Figure("blocks in the indexes", sum(len(endpoint.prefixes) for endpoint in pool.endpoints))
-        return [*await _time_decisions(proxy.gateway.resolver, bodies, seconds), blocks]
+        return [*await _time_decisions(proxy.gateway.resolver, bodies, seconds, len(pool.endpoints)), blocks]
     finally:
         await proxy.close()
 
 
 if __name__ == "__main__":
-    duration = float(sys.argv[1])
-    print(json.dumps(uvloop.run(asyncio.wait_for(_main(duration, sys.argv[2:]), duration + 60))))
+    print(json.dumps(uvloop.run(_main(float(sys.argv[1]), Path(sys.argv[2])))))

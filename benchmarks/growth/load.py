@@ -10,14 +10,19 @@ from urllib.parse import urlsplit
 import httptools
 
 from benchmarks.chats import build_chat
+from benchmarks.growth.rig import KEY
 from benchmarks.processes import HOST, BenchmarkError
 
 _SENTENCE = "A router reads this prompt to choose a server, and then passes it on.\n"
 _HEAD = (
-    b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\n"
-    b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+    b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer %b\r\n"
+    b"Content-Type: application/json\r\nContent-Length: %d\r\n%b\r\n"
 )
 _MARK = "@" * 12
+
+
+def request_head(length: int, more_lines: bytes = b"", key: str = KEY) -> bytes:
+    return _HEAD % (key.encode(), length, more_lines)
 
 
 def chat_bodies(prompt_bytes: int, stream: bool = False) -> Iterator[bytes]:
@@ -48,7 +53,7 @@ class Connection(asyncio.Protocol):
         if self.transport.is_closing():
             self._fail("found its connection closed")
         else:
-            self.transport.writelines([_HEAD % len(body), body])
+            self.transport.writelines([request_head(len(body)), body])
         return self._reply
 
     def data_received(self, data: bytes) -> None:

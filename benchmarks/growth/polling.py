@@ -10,7 +10,7 @@ _SETTLE_SECONDS = 1
 
 
 async def measure(rig: Rig, seconds: float) -> list[Figure]:
-    endpoints = await rig.back_end(LARGE_FLEET, "--metrics", _RECORDING)
+    endpoints = await rig.back_end(LARGE_FLEET * rig.scale, "--metrics", _RECORDING)
     proxy = await rig.proxy(endpoints)
     await asyncio.sleep(_SETTLE_SECONDS)
     before = await get_json(f"{endpoints[0]}/served")
@@ -22,6 +22,6 @@ async def measure(rig: Rig, seconds: float) -> list[Figure]:
     if not scrapes or "cannot read /metrics" in proxy.program.log.read_text():
         raise proxy.program.failure("did not read the metrics pages; a longer --duration may help")
     return [
-        Figure(f"{LARGE_FLEET} endpoints with a 58 KB page", share, "% of a core", 15),
+        Figure(f"{len(endpoints):,} endpoints with a 58 KB page", share, "% of a core", 15),
         Figure("pages read", scrapes / seconds, "a second"),
     ]

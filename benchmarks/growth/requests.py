@@ -22,7 +22,7 @@ _TURNS = 3
 
 async def measure_prompt_size(rig: Rig, seconds: float) -> list[Figure]:
     proxy = await rig.proxy(await rig.back_end(SMALL_FLEET))
-    sources = {size: chat_bodies(size) for size in (100_000, 1_000_000)}
+    sources = {size: chat_bodies(size) for size in (100_000 * rig.scale, 1_000_000 * rig.scale)}
     costs: dict[int, list[float]] = {size: [] for size in sources}
     for bodies in sources.values():
         await _closed_loop(proxy.url, bodies, _CONNECTIONS_FOR_LARGE, _WARM_UP_SECONDS)
@@ -34,14 +34,14 @@ async def measure_prompt_size(rig: Rig, seconds: float) -> list[Figure]:
             costs[size].append(cpu.seconds() / served * 1000)
     small, large = (percentile(turns, 0.5) for turns in costs.values())
     return [
-        Figure("CPU for 100 KB", small, "ms"),
-        Figure("CPU for 1 MB", large, "ms"),
-        Figure("1 MB over 100 KB", large / small, "times", 12),
+        Figure(f"CPU for {100 * rig.scale:,} KB", small, "ms"),
+        Figure(f"CPU for {rig.scale} MB", large, "ms"),
+        Figure("the larger over the smaller", large / small, "times", 12),
     ]
 
 
 async def measure_latency(rig: Rig, seconds: float) -> list[Figure]:
-    endpoints = await rig.back_end(SMALL_FLEET)
+    endpoints = await rig.back_end(SMALL_FLEET * rig.scale)
     proxy = await rig.proxy(endpoints)
     bodies = chat_bodies(1000)
     await _closed_loop(proxy.url, bodies, _CONNECTIONS, _WARM_UP_SECONDS)

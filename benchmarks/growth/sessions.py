@@ -2,11 +2,12 @@
 
 import gc
 import json
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.growth.rig import Figure, Rig
+from benchmarks.growth.rig import KEY, Figure, Rig
 from llmproxy.app.process import tune_collector
 from llmproxy.config import schema
 from llmproxy.state.sessions import Binding, Sessions, state_key
@@ -18,7 +19,7 @@ _TARGET_MS = 50
 
 
 async def measure(rig: Rig, seconds: float) -> list[Figure]:
-    return await rig.run_in_subprocess(__name__)
+    return await rig.run_in_subprocess(__name__, rig.scale)
 
 
 def _milliseconds(step: Callable[[], object]) -> float:
@@ -27,14 +28,14 @@ def _milliseconds(step: Callable[[], object]) -> float:
     return (time.thread_time() - started) * 1000
 
 
-def _main() -> list[Figure]:
+def _main(scale: int) -> list[Figure]:
     tune_collector()
-    config = schema.Sessions(max_entries=_SESSIONS)
+    config = schema.Sessions(max_entries=_SESSIONS * scale)
     sessions = Sessions(config)
     binding = Binding("demo", "default", "demo", "10.0.0.1:8000")
     bind = max(
-        _milliseconds(partial(sessions.bind, state_key("", str(number)), binding, [], False, 0))
-        for number in range(_BINDS)
+        _milliseconds(partial(sessions.bind, state_key("", str(number)), binding, [], False, 0, KEY))
+        for number in range(_BINDS * scale)
     )
     held = len(sessions)
     collection = _milliseconds(gc.collect)
@@ -51,4 +52,4 @@ def _main() -> list[Figure]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_main()))
+    print(json.dumps(_main(int(sys.argv[1]))))

@@ -9,7 +9,7 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.growth.rig import SMALL_FLEET, Figure, Rig
-from benchmarks.processes import HOST, find_program, url_of
+from benchmarks.processes import find_program, url_of
 from benchmarks.report import percentile
 
 _STARTS = 5
@@ -18,7 +18,7 @@ _TIMEOUT_SECONDS = 60
 
 
 async def measure(rig: Rig, seconds: float) -> list[Figure]:
-    endpoints = await rig.back_end(SMALL_FLEET)
+    endpoints = await rig.back_end(SMALL_FLEET * rig.scale)
     bytecode = rig.folder()
     # An installed package comes with its bytecode. Here a first start, which does not count, writes it.
     _, *starts = [await _start(rig, endpoints, bytecode) for _ in range(1 + _STARTS)]
@@ -31,7 +31,7 @@ async def measure(rig: Rig, seconds: float) -> list[Figure]:
 async def _start(rig: Rig, endpoints: list[str], bytecode: Path) -> float:
     port = rig.port()
     env = [find_program("env"), "-u", "PYTHONDONTWRITEBYTECODE", f"PYTHONPYCACHEPREFIX={bytecode}"]
-    flags = ["--host", HOST, "--port", port, *(f"--backend={url}" for url in endpoints)]
+    flags = ["--config", rig.config_file(endpoints, port)]
     started = time.monotonic()
     proxy = rig.start(
         "llmproxy", *env, sys.executable, "-m", "llmproxy", "serve", *flags, cores=rig.proxy_cores
