@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from benchmarks.growth.load import chat_bodies, connect, request_head
 from benchmarks.growth.rig import KEY, LARGE_FLEET, Figure, Rig
 from benchmarks.processes import HOST, Program
+from llmproxy.protocol.json_size import MAX_VALUES
 
 _MIB = 2**20
 _CONNECTIONS = 200
@@ -29,6 +30,8 @@ async def measure(rig: Rig, seconds: float) -> list[Figure]:
         ("endless trailers", _endless_trailers, 300),
         ("metrics pages that are never read", _unread_metrics, 300),
         ("gzip of 15 million {}", _inflating_body, 600),
+        # Each of the two parse workers may take 600 MiB.
+        ("4 gzips of 45 MB, just within the limit on values", _bodies_at_the_limit, 1500),
         ("hang-ups after bodies of 8 MB", _hang_ups, 600),
     ]
     figures = []
@@ -89,7 +92,16 @@ async def _unread_metrics(rig: Rig, url: str) -> None:
 
 
 async def _inflating_body(rig: Rig, url: str) -> None:
-    body = gzip.compress(b'{"messages":[%b{}]}' % (b"{}," * 15_000_000), 1)
+    await _send_zipped(rig, url, b'{"messages":[%b{}]}' % (b"{}," * 15_000_000))
+
+
+async def _bodies_at_the_limit(rig: Rig, url: str) -> None:
+    body = b'{"messages":[%b{}]}' % (b'"some word",' * (MAX_VALUES - 100_000))
+    await asyncio.gather(*(_send_zipped(rig, url, body) for _ in range(4)))
+
+
+async def _send_zipped(rig: Rig, url: str, text: bytes) -> None:
+    body = gzip.compress(text, 1)
     reader, _ = await _send(rig, url, request_head(len(body), b"Content-Encoding: gzip\r\n"), body)
     await reader.readline()
 

@@ -273,7 +273,10 @@ def _may_be_held(request: Request) -> bool:
 def _waits_for(ticket: Ticket) -> Hashable:
     """Requests that are equal in this have the same candidates."""
     offered = None if isinstance(ticket.offered, Serving) else tuple(ticket.offered)
-    return ticket.request.model, ticket.request.pinned, offered, ticket.avoid
+    request = ticket.request
+    # Names that no endpoint lists share one line, or a client could make as many lines as waiters.
+    model = request.model if not request.model or request.model in request.pool.models else None
+    return model, request.pinned, offered, ticket.avoid
 
 
 def _held_for(ticket: Ticket, verdict: Verdict) -> Hashable:

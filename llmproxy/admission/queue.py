@@ -5,7 +5,7 @@ takes what it waited for there and then, so no newcomer can slip in between the 
 """
 
 import asyncio
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
@@ -20,7 +20,8 @@ from llmproxy.scheduling.request import Request
 class _Lane:
     """One key's waiters of one rank, the oldest first."""
 
-    waiters: dict[Waiter, None] = field(default_factory=dict)
+    # A plain dict would walk over all who have left to find its last entry.
+    waiters: OrderedDict[Waiter, None] = field(default_factory=OrderedDict)
     size: int = 0
 
 

@@ -123,3 +123,12 @@ async def test_each_mistake_gets_its_own_advice(with_admin, backend, llmproxy):
 def test_the_command_line_loads_no_http_library_until_it_needs_one():
     code = "import sys, llmproxy.cli; assert not {'httpx', 'aiohttp', 'opentelemetry'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+async def test_no_control_character_reaches_the_terminal(with_admin, backend, llmproxy):
+    running = await with_admin(await backend(models=["m\x9b2J"]))
+    for model in ("m\x9b2J", "unknown\x9b2J"):
+        await running.chat(model=model, session="s\x9b", headers={"X-Request-Id": model[0]})
+    for command in (["status"], ["usage"], ["explain", "m"], ["explain", "u"], ["explain", "\x9b"]):
+        _, text = await llmproxy(*command, "--admin", running.admin_url)
+        assert text and text.replace("\n", "").isprintable(), command

@@ -1,10 +1,12 @@
 """The wait queue, through the proxy."""
 
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 
-from tests.gateway.wire import Held, abandon, error_of
+from llmproxy.admission import gate
+from tests.gateway.wire import NO_POLLS, Held, abandon, error_of
 from tests.support.proxy import pool_of
 
 AUTH = {"keys": [{"name": name, "key": name} for name in "xy"]}
@@ -114,3 +116,13 @@ async def test_waiters_for_a_full_model_do_not_hold_up_another(backend, proxy):
     crowd.release()
     assert ((await behind).status, stuck.done(), running[0].closed) == (200, False, False)
     await abandon(stuck)
+
+
+async def test_a_free_place_is_not_offered_to_every_made_up_model_name(backend, proxy, monkeypatch):
+    a = await backend(script=Held(), models=404)
+    crowd = Crowd(await proxy(a, pool={"max_in_flight": 1, "monitor": NO_POLLS}), a)
+    tasks = [await crowd.join("Hi", model=f"name-{number}") for number in range(20)]
+    monkeypatch.setattr(gate, "with_room", offers := Mock(wraps=gate.with_room))
+    crowd.release()
+    assert {reply.status for reply in await asyncio.gather(*tasks)} == {200}
+    assert offers.call_count <= 3 * len(tasks)

@@ -1,9 +1,13 @@
 import io
 import json
+import logging
 import re
+
+import pytest
 
 from llmproxy.telemetry import logs
 from llmproxy.telemetry.records import RequestRecord
+from tests.gateway.wire import exchange, request
 from tests.support.waiting import eventually
 
 
@@ -64,3 +68,14 @@ def test_lines_that_a_slow_reader_leaves_are_dropped_and_counted(monkeypatch):
     handler.start()
     handler.stop()
     assert (stream.getvalue().count("\n"), handler.dropped) == (3, 2)
+
+
+@pytest.mark.parametrize("form", ["text", "json"])
+async def test_no_control_character_reaches_the_log(proxy, backend, form):
+    controls = "\x1b\x7f\x85\x9b\u2028"
+    running = await proxy(await backend(models=[f"m{controls}"]), log={"format": form})
+    await running.chat(model=f"m{controls}", headers={"X-Request-Id": "r\x9b"})
+    await exchange(running, request(target="/\x9b"))
+    logging.getLogger("llmproxy").warning("A client said %s", controls, exc_info=ValueError(controls))
+    await eventually(lambda: "A client said" in running.log)
+    assert "/v1/chat/completions" in running.log and running.log.replace("\n", "").isprintable()
