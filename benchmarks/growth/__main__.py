@@ -89,7 +89,7 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
         "--scale",
         type=above_zero(int),
         default=1,
-        help="multiplies the endpoints, streams, sessions and prompt sizes (default: %(default)s)",
+        help="multiplies the endpoints, streams, sessions, prompts and bad clients (default: %(default)s)",
     )
     add(
         "--max-memory",

@@ -12,7 +12,7 @@ import aiohttp
 
 from benchmarks.growth.load import Connection, chat_bodies, connect
 from benchmarks.growth.rig import SMALL_FLEET, CpuMeter, Figure, Rig, get_json
-from benchmarks.growth.streams import open_streams, within_file_limit
+from benchmarks.growth.streams import open_streams
 from benchmarks.report import percentile
 
 _STREAMS = 1200
@@ -33,11 +33,10 @@ async def measure(rig: Rig, seconds: float) -> list[Figure]:
 
 
 async def _measure(rig: Rig, router: str, seconds: float) -> list[Figure]:
-    count = within_file_limit(_STREAMS * rig.scale)
-    endpoints = await rig.back_end(SMALL_FLEET, "--event-seconds", count / _EVENTS_PER_SECOND)
+    endpoints = await rig.back_end(SMALL_FLEET, "--event-seconds", _STREAMS / _EVENTS_PER_SECOND)
     back_end = rig.programs[-1]
     proxy = await rig.proxy(endpoints, router)
-    streams = await open_streams(rig, proxy.url, count)
+    streams = await open_streams(rig, proxy.url, _STREAMS)
     reading = asyncio.create_task(_read_now_and_then(streams))
     rig.callback(reading.cancel)
     await asyncio.sleep(_SETTLE_SECONDS)
@@ -56,7 +55,7 @@ async def _measure(rig: Rig, router: str, seconds: float) -> list[Figure]:
     sent = (await get_json(f"{endpoints[0]}/served"))["events"] - sent_before
     figures = [
         Figure(
-            f"events on {count:,} streams",
+            f"events on {_STREAMS:,} streams",
             sent / (time.monotonic() - started),
             "a second",
             over=_LEAST_EVENTS,

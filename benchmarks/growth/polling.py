@@ -10,6 +10,7 @@ _SETTLE_SECONDS = 1
 
 
 async def measure(rig: Rig, seconds: float) -> list[Figure]:
+    seconds *= rig.scale  # A larger fleet is polled less often.
     endpoints = await rig.back_end(LARGE_FLEET * rig.scale, "--metrics", _RECORDING)
     proxy = await rig.proxy(endpoints)
     await asyncio.sleep(_SETTLE_SECONDS)

@@ -19,7 +19,7 @@ _BUSY_PERCENT = 90
 
 
 async def measure(rig: Rig, seconds: float) -> list[Figure]:
-    count = within_file_limit(_STREAMS * rig.scale)
+    count = _within_file_limit(_STREAMS * rig.scale)
     target = _TARGET_MB * count / _STREAMS
     endpoints = await rig.back_end(SMALL_FLEET * rig.scale, "--event-seconds", rig.scale)
     proxy = await rig.proxy(endpoints)
@@ -38,7 +38,7 @@ async def measure(rig: Rig, seconds: float) -> list[Figure]:
     ]
 
 
-def within_file_limit(streams: int) -> int:
+def _within_file_limit(streams: int) -> int:
     """Each stream takes two of the proxy's descriptors."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return min(streams, (files - _SPARE_FILES) // 2)
@@ -46,7 +46,7 @@ def within_file_limit(streams: int) -> int:
 
 async def open_streams(rig: Rig, url: str, count: int) -> dict[Connection, asyncio.Future[None]]:
     bodies = chat_bodies(1000, stream=True)
-    replies = {}
+    replies: dict[Connection, asyncio.Future[None]] = {}
     while missing := count - len(replies):
         batch = await asyncio.gather(*(connect(rig, url) for _ in range(min(missing, _OPENED_AT_ONCE))))
         replies.update({connection: connection.post(next(bodies)) for connection in batch})
