@@ -109,7 +109,7 @@ async def _send_zipped(rig: Rig, url: str, text: bytes) -> None:
 async def _hang_ups(rig: Rig, url: str) -> None:
     """These bodies come faster than they can be parsed."""
     body = b'{"messages":[%b""]}' % (b'"word",' * (8 * _MIB // 7))
-    for _ in range(_CONNECTIONS * rig.scale):
+    for _ in range(_CONNECTIONS):
         _, writer = await _send(rig, url, request_head(len(body)), body)
         await asyncio.sleep(0.005)
         writer.close()

@@ -45,6 +45,7 @@ class Framing:
 
     def close(self) -> None:
         self._parser = None  # It refers back to us, and a cycle would wait for the collector.
+        self._headers.clear()
 
     def _parse(self, data: bytes | memoryview) -> None:
         self.head_size += len(data)

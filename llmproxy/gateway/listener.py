@@ -66,7 +66,7 @@ class ClientConnection(web.RequestHandler):
         self._requests_served = 0
         self._read_ahead = 0  # The bytes that came while an earlier request was waiting for its reply.
         self._has_paused_reading = False
-        self._has_unfinished_head = False
+        self._unfinished = 0  # The bytes of a head or of trailers whose end has not come.
         self._is_timing_head = False
         self._timer: asyncio.TimerHandle | None = None  # It closes the connection.
 
@@ -87,13 +87,16 @@ class ClientConnection(web.RequestHandler):
         if framing.is_too_large:
             return
         is_pipelined = framing.requests > self._requests_served
+        size = len(data)
         super().data_received(framing.feed(data))
+        del data  # The traceback of a parser's error would keep this frame, and so the whole read.
         if framing.is_too_large:
             super().data_received(_NOT_HTTP)
         if is_pipelined:
-            self._limit_read_ahead(len(data))
-        if framing.is_in_head or self._has_unfinished_head:
-            self._watch_head()
+            self._limit_read_ahead(size)
+        if framing.is_in_head or framing.head_size or self._unfinished:
+            self._count_unfinished(size)
+            self._time_head()
         if self.on_broken_body and self.has_broken_body:
             self.on_broken_body()
 
@@ -103,24 +106,30 @@ class ClientConnection(web.RequestHandler):
         if self.source:
             self.source.pause()
         elif not self.is_relaying:
-            self._listener.unread_pages.set(self._socket, self._socket.get_write_buffer_size())
+            self._listener.unread_pages.set(self, self._socket.get_write_buffer_size())
             self._abort_after(KEEP_ALIVE)
 
     def resume_writing(self) -> None:
         super().resume_writing()
         self.writable.set()
-        self._listener.unread_pages.discard(self._socket)
+        self._listener.unread_pages.discard(self)
         if self.source:
             self.source.resume()
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._framing.close()
-        self._listener.unfinished_heads.discard(self._socket)
-        self._listener.unread_pages.discard(self._socket)
-        if self.source:
-            self.source.client_left()
+        self._listener.unfinished_heads.discard(self)
+        self._listener.unread_pages.discard(self)
+        if source := self.source:
+            self.source = None  # After `drop`, this runs a second time.
+            source.client_left()
         super().connection_lost(exc)
         self._cancel_timer()
+
+    def drop(self) -> None:
+        """The transport reports the loss only in the loop's next turn, after thousands more may be read."""
+        self._socket.abort()
+        self.connection_lost(None)
 
     def force_close(self) -> None:
         """An orderly close waits until the client has read what is left, which it may never do."""
@@ -146,7 +155,7 @@ class ClientConnection(web.RequestHandler):
             # After a body that came apart from its head, aiohttp's parser can hold pipelined requests
             # back until it is fed again.
             super().data_received(b"")
-        elif self._read_ahead or self._has_unfinished_head:
+        elif self._read_ahead or self._unfinished:
             self._catch_up()
 
     def _limit_read_ahead(self, size: int) -> None:
@@ -162,17 +171,24 @@ class ClientConnection(web.RequestHandler):
         if self._has_paused_reading and not self._socket.is_closing():
             self._has_paused_reading = False
             self._socket.resume_reading()
-        self._watch_head()
+        self._time_head()
 
-    def _watch_head(self) -> None:
+    def _count_unfinished(self, received: int) -> None:
         framing = self._framing
-        self._has_unfinished_head = framing.is_in_head
-        if not framing.is_in_head:
-            self._listener.unfinished_heads.discard(self._socket)
-            return
-        self._listener.unfinished_heads.set(self._socket, framing.head_size)
+        if framing.head_size:
+            self._unfinished += received
+        else:
+            # A head that follows a body in the same read may be nearly all of that read.
+            self._unfinished = received if framing.is_in_head else 0
+        if self._unfinished:
+            self._listener.unfinished_heads.set(self, min(self._unfinished, 2 * MAX_HEAD))
+        else:
+            self._listener.unfinished_heads.discard(self)
+
+    def _time_head(self) -> None:
+        framing = self._framing
         # A pipelined head may be waiting for us, so its time starts after the reply before it.
-        if framing.requests <= self._requests_served and not self._is_timing_head:
+        if framing.is_in_head and framing.requests <= self._requests_served and not self._is_timing_head:
             self._abort_after(min(HEAD_TIMEOUT, self._listener.request_timeout))
             self._is_timing_head = True
 
@@ -197,6 +213,8 @@ class ClientConnection(web.RequestHandler):
         if status >= 500:
             log.error("A request failed", exc_info=exc)
             raise ConnectionError("a part of the reply may have been sent")  # aiohttp then hangs up.
+        if exc:
+            exc.__traceback__ = None  # It forms a cycle that keeps the bad bytes until the collector runs.
         if (
             self._framing.is_too_large
             or isinstance(exc, LineTooLong)

@@ -1,6 +1,11 @@
 """Bounds the memory that connections hold together while they wait for their clients."""
 
-import asyncio
+from typing import Protocol
+
+
+class Stalled(Protocol):
+    def drop(self) -> None:
+        """Closes the connection, and frees at once what it holds."""
 
 
 class Stalls:
@@ -9,16 +14,16 @@ class Stalls:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._bytes = 0
-        self._sizes: dict[asyncio.Transport, int] = {}  # The longest stalled comes first.
+        self._sizes: dict[Stalled, int] = {}  # The longest stalled comes first.
 
-    def set(self, transport: asyncio.Transport, size: int) -> None:
+    def set(self, connection: Stalled, size: int) -> None:
         """Counts what a connection holds now. Past the bound, those that stalled first are closed."""
-        self._bytes += size - self._sizes.get(transport, 0)
-        self._sizes[transport] = size
+        self._bytes += size - self._sizes.get(connection, 0)
+        self._sizes[connection] = size
         while self._bytes > self._max_bytes and len(self._sizes) > 1:
             oldest = next(iter(self._sizes))
             self.discard(oldest)
-            oldest.abort()
+            oldest.drop()
 
-    def discard(self, transport: asyncio.Transport) -> None:
-        self._bytes -= self._sizes.pop(transport, 0)
+    def discard(self, connection: Stalled) -> None:
+        self._bytes -= self._sizes.pop(connection, 0)

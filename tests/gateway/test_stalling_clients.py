@@ -85,6 +85,19 @@ async def test_what_stands_between_chunks_is_bounded(backend, proxy, endless):
     assert a.requests == []
 
 
+async def test_unfinished_trailers_count_with_the_heads(backend, proxy, monkeypatch):
+    monkeypatch.setattr(listener, "MAX_UNFINISHED_HEADS", 100_000)
+    gateway = await proxy(await backend())
+    head = request(b"", "Transfer-Encoding: chunked", "Expect: 100-continue", length=False)
+    async with connected(gateway, head) as (oldest, writer):
+        await oldest.readuntil(b"\r\n\r\n")
+        writer.write(b"0\r\n" + lines(4))
+        await gateway.served_by()
+        async with connected(gateway, START_OF_HEAD + lines(4)):
+            await until_closed(oldest)
+    await gateway.until_metric("llmproxy_requests_total", 1, status="499")
+
+
 async def test_unread_pages_are_bounded_together(backend, proxy, monkeypatch):
     monkeypatch.setattr(listener, "MAX_UNREAD_PAGES", 1)
     gateway = await proxy(await backend())
