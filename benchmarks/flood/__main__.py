@@ -27,6 +27,8 @@ from benchmarks.routers import Config, Router, installed_peers, keys_of, read_co
 
 _KEYS = MappingProxyType({"chat": "benchmark-chat", "batch": "benchmark-batch"})
 _OPEN_PER_SERVER = 200
+# With more, the lighter key's requests would reach `hold.max_wait`, and be forwarded whatever their weight.
+_OPEN_PER_SERVER_FOR_SHARES = 100
 
 
 async def _measure(
@@ -87,13 +89,14 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     add(
         "--open",
         type=above_zero(int),
-        help=f"requests that a flooding key keeps open (default: {_OPEN_PER_SERVER} for each server)",
+        help=f"requests that a flooding key keeps open (default: {_OPEN_PER_SERVER} for each server, "
+        f"or {_OPEN_PER_SERVER_FOR_SHARES} with --shares)",
     )
     add("--chat-rate", type=above_zero(float), default=2, help="requests a second (default: %(default)s)")
     add("--shares", type=Path, metavar="CONFIG", help="an llmproxy config, such as benchmarks/two-keys.yaml")
     add_common_arguments(parser, seconds=120, kv_tokens=400_000)
     args = parser.parse_args(words)
-    args.open = args.open or _OPEN_PER_SERVER * args.servers
+    args.open = args.open or (_OPEN_PER_SERVER_FOR_SHARES if args.shares else _OPEN_PER_SERVER) * args.servers
     return args
 
 
