@@ -61,7 +61,10 @@ def _requests_left(args: argparse.Namespace, pool: str, name: str) -> str:
         return ""  # One that has left discovery is listed until its last request ends.
     if not endpoint["drained"]:
         raise CommandError(f"{name} is no longer drained: it was restored, or the gateway restarted")
-    return ", ".join(f"{count} {source}" for source, count in _counts(endpoint).items() if count)
+    left = ", ".join(f"{count} {source}" for source, count in _counts(endpoint).items() if count)
+    if not left and endpoint["running"] is None:
+        print(f"The metrics of {name} cannot be read, so other clients' requests are not counted.")
+    return left
 
 
 def _counts(endpoint: dict[str, Any]) -> dict[str, int]:

@@ -81,8 +81,13 @@ class Catalog:
         """`drawn` is the session's earlier `pool/target`. Without it, `draw` in [0, 1) picks one.
 
         A target that now weighs 0 loses its sessions, but not a request `bound` to it by a stored response.
+        Such a request also stays with the fallback that made the response.
         """
         if model := self._configured.get(name):
+            for fallback in model.fallbacks if bound else ():
+                pool, other = self._place_of(model, fallback.name, fallback.pool)
+                if drawn == f"{pool.name}/{other}":
+                    return Resolution(pool, other, model.criticality, name)
             target = self._choose(model, drawn, draw, bound)
             return Resolution(self._pool_of(model, target), target.name, model.criticality, name)
         for pool in self._exposed:

@@ -1,28 +1,30 @@
 """The life of one inference request, from its arrival to its record."""
 
-import asyncio
-import math
-from time import monotonic
+from collections.abc import Awaitable, Callable
+from functools import partial
 from urllib.parse import quote
 
 from llmproxy.admission.ticket import Ticket
 from llmproxy.clock import RunningClock
 from llmproxy.config.schema import ClientKey
+from llmproxy.fleet.catalog import Resolution
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.amendments import Amendments, amendments_for
 from llmproxy.gateway.attempt import Outcome
 from llmproxy.gateway.auth import Keyring, may_raise_priority
 from llmproxy.gateway.downstream import Downstream
-from llmproxy.gateway.fallbacks import Fallbacks, has_failed, is_unavailable
+from llmproxy.gateway.fallbacks import Fallbacks, is_unavailable
 from llmproxy.gateway.forwarding import Forwarded
+from llmproxy.gateway.headers import OF_OUR_ACCOUNT
 from llmproxy.gateway.ids import new_id, session_id
 from llmproxy.gateway.intake import Body, Intake
 from llmproxy.gateway.judge import Judge, explain
 from llmproxy.gateway.meter import Meter
+from llmproxy.gateway.owners import NOT_STORED
 from llmproxy.gateway.pacing import Pacer
 from llmproxy.gateway.reply import ClientReply
 from llmproxy.gateway.resolve import Resolver
-from llmproxy.gateway.resume.resume import Resume, was_cut
+from llmproxy.gateway.resume.resume import Resume, as_cut
 from llmproxy.gateway.resume.spare import Kept, Spare
 from llmproxy.gateway.retries import Retries
 from llmproxy.gateway.routing import Destination
@@ -34,7 +36,6 @@ from llmproxy.protocol.body import BodyFacts, read_body
 from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.replies import reader_for
 from llmproxy.protocol.replies.reader import Reader
-from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
 from llmproxy.protocol.rewrite import edit_members, rewrite_model
 from llmproxy.protocol.routes import Api, Route
 from llmproxy.state.sessions import Binding, Sessions
@@ -91,23 +92,25 @@ class Call:
         self._key: ClientKey | None = None
         self._retries: Retries | None = None
         self._kept: Kept | None = None
-        self._resume: Resume | None = None
 
     async def serve(self) -> None:
         try:
             self._authenticate()
             await self._read_body()
             await self._resolve_model()
-            if self._key:
-                await self._meter.reserve(self._key, self._client)
-            while lease := await self._admit():  # This also filters, scores and picks.
-                outcome = await self._attempt(lease)
-                if not await self._may_go_on(lease, outcome):
-                    break
-            if self._resume:
-                outcome = self._resume.ending
-                self._meter.take_ending(outcome)
-            self._conclude(outcome)
+            try:
+                if self._key:
+                    await self._meter.reserve(self._key, self._client)
+                while True:
+                    lease = await self._admit()  # This also filters, scores and picks.
+                    outcome = await self._attempt(lease)
+                    if not await self._may_start_over(lease, outcome):
+                        break
+                if self._can_be_cut and not self._reply.can_start_over:
+                    outcome = await self._resume_if_cut(lease, outcome)
+                self._conclude(outcome)
+            finally:
+                self._settle()
         finally:
             self._release()
 
@@ -175,6 +178,8 @@ class Call:
         destination.budget.deposit(self._routing.config.retries.budget)
         self._retries = None
         self._reply.heartbeat_interval = destination.timeouts.commit
+        if destination.is_external:
+            self._reply.not_returned |= OF_OUR_ACCOUNT
         if stream:
             ticket.on_hold = self._reply.start_heartbeats
         must_be_read = stream or self._route.creates_response
@@ -188,25 +193,19 @@ class Call:
             self._first_token,
         )
 
-    async def _admit(self) -> Lease | None:
-        """None when a cut stream finds no endpoint."""
-        while True:
+    async def _admit(self) -> Lease:
+        while self._fallbacks:
             try:
-                if self._fallbacks and not self._resume:
-                    return await self._admit_before_fallback(self._fallbacks)
-                return await self._destination.gate.enter(self._ticket)
+                return await self._admit_before_fallback(self._fallbacks)
             except Refused as refusal:
-                if self._resume:
-                    self._resume.give_up(NotResumable(Obstacle.NO_ENDPOINT, refusal.message))
-                    return None
-                if not (is_unavailable(refusal) and await self._fall_back()):
+                if not (is_unavailable(refusal) and await self._fall_back(self._fallbacks.take())):
                     raise
+        return await self._destination.gate.enter(self._ticket)
 
     async def _admit_before_fallback(self, fallbacks: Fallbacks) -> Lease:
-        due_at = self._sender.first_token_due_at = fallbacks.due_at
         if not fallbacks.is_better_elsewhere:
             try:
-                async with asyncio.timeout(None if due_at == math.inf else due_at - monotonic()):
+                async with fallbacks.until_due():
                     return await self._destination.gate.enter(self._ticket)
             except TimeoutError:
                 if self._ticket.lease:
@@ -214,48 +213,65 @@ class Call:
         raise Refused(503, "no_endpoint", "No endpoint can serve the model now.", retry_after=2)
 
     async def _attempt(self, lease: Lease) -> Outcome:
-        """Makes one attempt and judges it, however it ends."""
+        """Makes one attempt at the whole reply."""
         sender, reply, route, body = self._sender, self._reply, self._route, self._body
-        self._lease = lease
-        try:
-            if self._resume:
-                outcome = await self._resume.attempt(sender, lease)
-            else:
-                # What a stored response says of its own past is no news of the endpoint that returns it.
-                self._reader = reader_for(route.api if route.computes else Api.OTHER)
-                reply.on_delivery = self._delivery_begins
-                if self._routing.config.expose.endpoint_header:
-                    reply.attempt_headers = self._who_answers(lease)
-                if self._facts.stream:
-                    reply.start_heartbeats()
-                message = sender.message(lease, body.data, body.is_changed)
-                outcome = await sender.send(lease, message, self._reader, self._sink, self._facts.stream)
-        except asyncio.CancelledError:
-            if sender.abandoned:
-                self._learn_from(lease, sender.abandoned)
-            raise
-        self._learn_from(lease, outcome)
-        return outcome
+        # What a stored response says of its own past is no news of the endpoint that returns it.
+        reader = self._reader = reader_for(route.api if route.computes else Api.OTHER)
+        reply.on_delivery = self._delivery_begins
+        if self._routing.config.expose.endpoint_header:
+            self._say_who_answers(lease)
+        if self._facts.stream:
+            reply.start_heartbeats()
+        message = sender.message(lease, body.data, body.is_changed)
+        sending = sender.send(lease, message, reader, self._sink, self._facts.stream, self._fallbacks)
+        return await self._judged(lease, sending, partial(self._meter.add, lease, reader))
 
-    async def _may_go_on(self, lease: Lease, outcome: Outcome) -> bool:
-        """Until its first token a request is retried or falls back. After that it can only be resumed."""
+    async def _judged(
+        self, lease: Lease, attempt: Awaitable[Outcome], meter: Callable[[Outcome], None]
+    ) -> Outcome:
+        """Runs an attempt, and meters and judges it however it ends."""
+        self._lease = lease
+        outcome = None
+        try:
+            outcome = await attempt
+            return outcome
+        finally:
+            if outcome := outcome or self._sender.abandoned:
+                meter(outcome)
+                self._learn_from(lease, outcome)
+
+    async def _may_start_over(self, lease: Lease, outcome: Outcome) -> bool:
+        """Until its first token a request is retried, or falls back."""
         if self._reply.can_start_over:
             if outcome.failure and not self._retries:
                 self._retries = self._new_retries()
             if (self._retries and self._retries.grant(lease, outcome)) or (
-                self._fallbacks and has_failed(outcome) and await self._fall_back()
+                self._fallbacks and await self._fall_back(self._fallbacks.take_after(outcome))
             ):
                 self._reply.discard()
                 return True
-        elif not self._resume and self._can_be_cut and was_cut(outcome, self._reader):
-            self._resume = self._new_resume()
         if self._retries:
             self._retries.settle(outcome)
-            self._retries = None
-        return bool(self._resume and await self._resume.grant(lease, outcome))
+        return False
 
-    async def _fall_back(self) -> bool:
-        if not (self._fallbacks and (fallback := self._fallbacks.take())):
+    async def _resume_if_cut(self, lease: Lease, outcome: Outcome) -> Outcome:
+        """After its first token a stream can only be continued. Gives what the client's reply ends with."""
+        if not (cut := as_cut(outcome, self._reader, self._route.api)):
+            return outcome
+        resume = self._new_resume()
+        latest = cut
+        while next_lease := await resume.next_lease(lease, latest):
+            lease = next_lease
+            latest = await self._judged(
+                lease,
+                resume.attempt(self._sender, lease),
+                lambda each: self._meter.add_continuation(each, resume.output_tally()),
+            )
+        self._meter.take_ending(resume.ending)
+        return resume.ending
+
+    async def _fall_back(self, fallback: Resolution | None) -> bool:
+        if fallback is None:
             return False
         self._ticket = self._resolver.redirect(self._ticket, fallback, self._facts)
         self._meter.follow(self._ticket.request)
@@ -273,7 +289,6 @@ class Call:
 
     def _new_resume(self) -> Resume:
         destination = self._destination
-        self._sender.first_token_due_at = math.inf  # Other weights never continue a stream.
         return Resume(
             destination.resume,
             self._route.api,
@@ -284,18 +299,22 @@ class Call:
             destination.gate,
             self._ticket,
             self._new_retries,
+            on_splice=partial(self._record_owner, NOT_STORED),
         )
 
     @property
     def _can_be_cut(self) -> bool:
         return self._facts.stream and self._route.generates
 
-    def _who_answers(self, lease: Lease) -> str:
-        lines = f"X-LLMProxy-Endpoint: {lease.endpoint.name}\r\n"
+    def _say_who_answers(self, lease: Lease) -> None:
+        reply = self._reply
+        reply.attempt_headers = f"X-LLMProxy-Endpoint: {lease.endpoint.name}\r\n"
         if self._fallbacks:
             model, pool = (quote(name, safe="/:@") for name in (self._ticket.request.model, lease.pool.name))
-            lines += f"X-LLMProxy-Model: {model}\r\nX-LLMProxy-Pool: {pool}\r\n"
-        return lines
+            lines = f"X-LLMProxy-Model: {model}\r\nX-LLMProxy-Pool: {pool}\r\n"
+            # A head that goes out with a heartbeat must not name a model that may yet be replaced.
+            reply.attempt_headers += lines if self._fallbacks.is_last else ""
+            reply.content_headers = "" if self._fallbacks.is_last else lines
 
     def _has_somewhere_to_go(self) -> bool:
         if not self._reply.can_start_over and not (self._kept and self._kept.body):
@@ -306,7 +325,7 @@ class Call:
     def _first_token(self, now: float) -> None:
         if self._route.computes:
             self._lease.first_token(now)
-            if not self._resume:
+            if self._record.first_token is None:
                 self._record.first_token = now - self._record.started
             self._judge.convict_suspect()
 
@@ -316,22 +335,18 @@ class Call:
         if self._can_be_cut and self._destination.resume.enabled:
             self._reader.transcript.is_wanted = True
             self._kept = self._shared.spare.keep(self._record.key_name, body, self._reader.transcript)
-        self._record_owner()
+        self._record_owner(self._lease.endpoint.name)
 
-    def _record_owner(self) -> None:
+    def _record_owner(self, endpoint: str) -> None:
         record, response_id = self._record, self._reader.id
         if response_id and self._route.creates_response and self._facts.stores:
-            owner = Binding(record.model, record.pool, record.target, self._lease.endpoint.name)
+            owner = Binding(record.model, record.pool, record.target, endpoint)
             self._resolver.owners.record(
                 response_id, record.key_name, owner, response_id == self._facts.chosen_id
             )
 
     def _learn_from(self, lease: Lease, outcome: Outcome) -> None:
         record, failure, prompt = self._record, outcome.failure, self._facts.prompt
-        if self._resume:
-            self._meter.add_continuation(outcome, self._resume.output_tally())
-        else:
-            self._meter.add(lease, self._reader, outcome)
         if failure:
             record.attempts[-1].failure = failure
             if failure is Failure.CLIENT_LEFT and not self._reply.can_start_over:
@@ -352,9 +367,14 @@ class Call:
             not self._reply.can_start_over or (outcome.is_whole and outcome.status < 500)
         ):
             self._record.error = outcome.failure
+        if self._destination.is_external and outcome.status in (401, 403):
+            # The key that it refused is ours, and its words may quote a part of it.
+            message = f"The service behind the model refused the gateway's key, with status {outcome.status}."
+            raise Refused(502, "upstream_unauthorized", message)
         if outcome.is_whole:
             if not self._reply.can_start_over and not self._facts.stream:
-                self._record_owner()  # A body too large to hold gives its id only at its end.
+                # A body too large to hold gives its id only at its end.
+                self._record_owner(self._lease.endpoint.name)
             self._reply.finish()
         elif outcome.failure is Failure.CLIENT_LEFT:
             self._client.cut()
@@ -363,16 +383,15 @@ class Call:
         else:
             self._reply.fail(explain(outcome))
 
+    def _settle(self) -> None:
+        self._meter.settle()
+        if self._ticket.lease:
+            self._ticket.lease.release()
+        del self._sender  # It refers back to the call, and a cycle would wait for the collector.
+
     def _release(self) -> None:
         self._body.drop()
-        if hasattr(self, "_meter"):
-            self._meter.settle()
         if self._kept:
             self._kept.release()
-        if hasattr(self, "_ticket") and self._ticket.lease:
-            self._ticket.lease.release()
         if self._key:
             self._shared.keyring.leave(self._key)
-        # These refer back to the call, and a cycle would wait for the collector.
-        self._resume = None
-        vars(self).pop("_sender", None)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from time import monotonic
+from typing import Protocol
 
 from llmproxy.config.schema import Timeouts
 from llmproxy.fleet.health import Health
@@ -13,15 +14,27 @@ _LAST_WORDS = 1.0
 _LONGEST_CHECK_INTERVAL = 1.0
 
 
+class Patience(Protocol):
+    @property
+    def due_at(self) -> float:
+        """A stream that has no token by then gives way to a fallback."""
+
+
 class Deadlines:
-    def __init__(self, timeouts: Timeouts, streams: bool, has_somewhere_to_go: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        timeouts: Timeouts,
+        streams: bool,
+        has_somewhere_to_go: Callable[[], bool],
+        patience: Patience | None,
+    ) -> None:
         self.streams = streams
         self.has_output = False
         self.sent_at = 0.0
-        self.first_token_due_at = math.inf
         self.paused_at = 0.0  # Since when the client has not been reading, or 0.
         self._timeouts = timeouts
         self._has_somewhere_to_go = has_somewhere_to_go
+        self._patience = patience
         self._end_by = math.inf
 
     def expect_end(self) -> None:
@@ -45,7 +58,7 @@ class Deadlines:
             return Failure.RESET, "it has stopped listening and sends nothing"
         if self.streams and health.is_frozen(now, heard_at) and self._has_somewhere_to_go():
             return Failure.RESET, "it fails its probes and sends nothing"
-        if self.streams and now >= self.first_token_due_at and not self.has_output:
+        if self.streams and self._patience and not self.has_output and now >= self._patience.due_at:
             return Failure.OVERDUE, "no token came before the fallback's `after`"
         limit, since = self._limit(heard_at)
         if limit == "idle" and self.streams and "idle" not in timeouts.model_fields_set:
@@ -63,8 +76,8 @@ class Deadlines:
         due = since + float(getattr(self._timeouts, limit))
         # The first token may come meanwhile, and bring a shorter limit with it.
         latest = now + min(self._timeouts.idle, self._timeouts.commit, _LONGEST_CHECK_INTERVAL)
-        if self.first_token_due_at > now:
-            latest = min(latest, self.first_token_due_at)
+        if self._patience and not self.has_output and (due_at := self._patience.due_at) > now:
+            latest = min(latest, due_at)
         return min(due if due > now else latest, latest, self._end_by)
 
     def _limit(self, heard_at: float) -> tuple[str, float]:

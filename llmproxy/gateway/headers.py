@@ -24,6 +24,8 @@ NOT_RETURNED = (
     | {b"x-llmproxy-endpoint", b"x-llmproxy-model", b"x-llmproxy-pool"}
     | {b"access-control-" + name for name in _CORS}
 )
+# What someone else's service says of the operator's account with it is not for the operator's clients.
+OF_OUR_ACCOUNT = frozenset(b"set-cookie openai-organization openai-project anthropic-organization-id".split())
 
 
 def end_to_end(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]) -> bytes:

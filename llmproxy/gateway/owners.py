@@ -8,6 +8,8 @@ from time import monotonic
 from llmproxy.config.schema import Auth
 from llmproxy.state.sessions import Binding, Sessions, state_key
 
+NOT_STORED = ""  # This stands for the endpoint of a resumed response, which no server has whole.
+
 
 class Owners:
     def __init__(self, auth: Auth, sessions: Sessions) -> None:

@@ -39,12 +39,13 @@ class ClientReply:
     ) -> None:
         self.phase = Phase.HELD
         self.attempt_headers = ""  # Our header lines about the current attempt.
+        self.content_headers = ""  # Those that are true only once it delivers content.
         self.on_delivery: Callable[[], None] | None = None  # Called just before the first content goes.
         self.heartbeat_interval = 0.0
         self.check_at = 0.0
         self._client = client
         self._route = route
-        self._not_returned = not_returned
+        self.not_returned = not_returned
         self._watchdog = watchdog
         self._feed: Feed | None = None
         self._head: Head | None = None
@@ -182,12 +183,13 @@ class ClientReply:
             self.on_delivery()
         if before is Phase.HELD:
             assert self._head is not None
+            self.attempt_headers += self.content_headers
             self._begin(self._head, data)
         else:
             self._client.send_piece(data)
 
     def _begin(self, head: Head, first: bytes) -> None:
-        dropped, length = self._not_returned, head.length
+        dropped, length = self.not_returned, head.length
         if head.was_decoded or head.is_event_stream:
             dropped, length = dropped | DIGESTS, None
         if head.was_decoded:

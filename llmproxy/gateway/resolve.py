@@ -9,7 +9,7 @@ from llmproxy.fleet.catalog import UNLISTED, Resolution
 from llmproxy.fleet.topology import parse_place
 from llmproxy.gateway.auth import capped, check_model
 from llmproxy.gateway.fallbacks import Fallbacks
-from llmproxy.gateway.owners import Owners
+from llmproxy.gateway.owners import NOT_STORED, Owners
 from llmproxy.gateway.routing import Routing
 from llmproxy.protocol.body import BodyFacts
 from llmproxy.protocol.errors import Refused, quoted
@@ -100,6 +100,8 @@ class Resolver:
         """Without client keys an unknown id is sent on, for the back end to judge."""
         owner = self._sessions.response_owner(state_key(record.key_name, response), record.started)
         if owner:
+            if owner.endpoint == NOT_STORED:
+                raise _no_response(response, "Its server failed while it streamed, so it was not stored.")
             destination = self.routing.destinations.get(owner.pool)
             if not destination or owner.endpoint not in destination.gate.pool.by_name:
                 raise _no_response(response, "The endpoint that held it has left its pool.")
@@ -123,7 +125,7 @@ class Resolver:
             )
         if key:
             check_model(key, name)
-        if self._catalog.is_weighted(name):
+        if owner or self._catalog.is_weighted(name):
             bindings = [owner] if owner else self._sessions.bindings(session_key, record.started)
             drawn = next((f"{b.pool}/{b.target}" for b in bindings if b.model == name), "")
             # The draw comes from a hash, so a session's concurrent first requests agree, on every replica.

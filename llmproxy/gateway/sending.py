@@ -1,12 +1,11 @@
 """Makes one request's attempts on one pool's endpoints."""
 
 import asyncio
-import math
 from collections.abc import Callable
 
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.attempt import Attempt, Outcome
-from llmproxy.gateway.deadlines import Deadlines
+from llmproxy.gateway.deadlines import Deadlines, Patience
 from llmproxy.gateway.forwarding import Forwarded
 from llmproxy.gateway.pacing import Pacer
 from llmproxy.gateway.routing import Destination
@@ -26,7 +25,6 @@ class Sender:
         on_first_token: Callable[[float], None],
     ) -> None:
         self.abandoned: Outcome | None = None  # Of an attempt that was cancelled.
-        self.first_token_due_at = math.inf  # A stream that has none by then gives way to a fallback.
         self._destination = destination
         self._forwarded = forwarded
         self._watchdog = watchdog
@@ -35,10 +33,15 @@ class Sender:
         self._on_first_token = on_first_token
 
     async def send(
-        self, lease: Lease, message: list[bytes], reader: Reader, sink: Sink, streams: bool
+        self,
+        lease: Lease,
+        message: list[bytes],
+        reader: Reader,
+        sink: Sink,
+        streams: bool,
+        patience: Patience | None = None,
     ) -> Outcome:
-        deadlines = Deadlines(self._destination.timeouts, streams, self._has_somewhere_to_go)
-        deadlines.first_token_due_at = self.first_token_due_at
+        deadlines = Deadlines(self._destination.timeouts, streams, self._has_somewhere_to_go, patience)
         attempt = Attempt(lease, reader, sink, deadlines, self._watchdog, self._pacer, self._on_first_token)
         try:
             await attempt.exchange(self._destination.connector, lease.endpoint.spec, message)

@@ -79,6 +79,61 @@ async def test_fallbacks_are_tried_in_order_and_the_last_error_is_passed_on(flee
     assert len(spare.requests) == 2
 
 
+async def test_a_slow_model_is_not_left_for_a_fallback_that_is_down(fleet):
+    held = Held()
+    gateway, main, spare = await fleet(SMALL | {"after": "100ms"}, pool={"max_in_flight": 1}, script=held)
+    await spare.stop()
+    await until_state(gateway, "spare", "ejected")
+    running_and_queued = asyncio.gather(*(gateway.served_by(stream=True) for _ in range(2)))
+    await arrived(1, main)
+    await asyncio.sleep(0.5)
+    held.release()
+    assert await running_and_queued == ["main", "main"]
+
+
+async def test_a_misspelt_fallback_does_not_hide_the_real_error(fleet):
+    gateway, _, _ = await fleet(
+        {"name": "smal", "pool": "spare"}, script=replying(429, {"error": {"code": "own"}})
+    )
+    assert await error_of(await gateway.chat()) == (429, "own")
+
+
+async def test_a_head_that_goes_out_early_names_no_model_that_may_be_replaced(fleet):
+    async def ping_and_hang(received):
+        await received.start_stream()
+        await received.send(b": ping\n\n")
+        await received.hang()
+
+    gateway, _, spare = await fleet(SMALL | {"after": "1s"}, script=ping_and_hang)
+    reply = await gateway.chat(stream=True)
+    assert (reply.headers.get("X-LLMProxy-Model", "small"), len(spare.requests)) == ("small", 1)
+
+
+async def test_a_response_of_a_fallback_is_continued_there(fleet):
+    gateway, main, spare = await fleet(script=replying(503))
+    spare.script = replying(200, {"id": "resp_1", "status": "completed"})
+    await gateway.http.post("/v1/responses", json={"model": "m", "input": "Hi"})
+    main.requests.clear()
+    follow_up = {"model": "m", "input": "More", "previous_response_id": "resp_1"}
+    assert (await gateway.http.post("/v1/responses", json=follow_up)).status == 200
+    assert (main.requests, spare.requests[1].json["model"]) == ([], "small")
+
+
+async def test_a_service_that_refuses_our_key_is_passed_by_and_never_quoted(backend, proxy):
+    refusing = replying(401, {"error": {"message": "Incorrect API key: their-k..."}})
+    main, theirs = await backend("main", script=replying(503)), await backend("theirs", script=refusing)
+    pools = {"main": pool_of(main), "provider": pool_of(theirs, external=True, api_key="their-key")}
+    pools["spare"] = pool_of(await backend("spare", models=("small",)))
+    provider = {"name": "their-model", "pool": "provider"}
+    models = {
+        "m": {"pool": "main", "fallbacks": [provider, SMALL]},
+        "last": {"targets": [{"name": "m", "pool": "main"}], "fallbacks": [provider]},
+    }
+    gateway = await proxy(pools=pools, models=models)
+    assert await gateway.served_by() == "spare"
+    assert await error_of(await gateway.chat(model="last")) == (502, "upstream_unauthorized")
+
+
 async def test_a_key_gets_only_the_fallbacks_that_it_may_use(fleet):
     keys = [{"name": "all", "key": "k1"}, {"name": "one", "key": "k2", "models": ["m"]}]
     gateway, _, spare = await fleet(script=replying(500), auth={"keys": keys})
@@ -129,6 +184,14 @@ async def test_a_target_that_cannot_serve_loses_its_share_until_it_is_back(split
     await canary.start()
     await until_state(gateway, "canary", "ready")
     assert Counter([await gateway.served_by(f"Question {number}") for number in range(40)])["canary"] > 8
+
+
+async def test_a_busy_target_is_stood_in_for_and_a_faulty_one_is_not(split):
+    gateway, canary = split
+    canary.script = replying(503)
+    assert {await gateway.served_by(f"Question {number}") for number in range(20)} == {"stable"}
+    canary.script = replying(500)
+    assert {(await gateway.chat(f"Question {number}")).status for number in range(20)} == {200, 500}
 
 
 async def test_a_conversation_with_no_session_keeps_its_target(split):

@@ -121,3 +121,27 @@ async def test_nothing_is_resumed_for_a_client_that_has_left(cutting):
     await relay.backends[0].requests[0].closed.wait()
     await gateway.until_metric("llmproxy_in_flight_requests", 0)
     assert [len(each.requests) for each in relay.backends] == [1, 0, 0]
+
+
+@pytest.mark.parametrize("status", [401, 404, 429])
+async def test_a_server_that_refuses_to_take_over_is_passed_by(cutting, status):
+    gateway, relay = await cutting()
+    relay.backends[1].script = lambda received: received.reply(status=status)
+    body = body_for(Api.CHAT)
+    got = await ask(gateway, Api.CHAT, body, "e4")
+    assert canonical(got.stream) == canonical(await relay.uncut(Api.CHAT, body))
+
+
+async def test_an_aborted_message_is_cut_if_it_cannot_go_on(cutting):
+    gateway, relay = await cutting()
+    relay.edit = lambda stream, earlier: stream.replace(b'"max_tokens"', b"null")
+    got = await ask(gateway, Api.MESSAGES, body_for(Api.MESSAGES, stop_sequences=["END"]))
+    assert (got.is_cut, b"message_stop" in got.stream) == (True, False)
+
+
+async def test_a_resumed_response_is_known_not_to_be_stored(cutting):
+    gateway, _ = await cutting()
+    got = await ask(gateway, Api.RESPONSES, body_for(Api.RESPONSES), "e6")
+    created = json.loads(split_events(got.stream)[0].partition(b"data: ")[2])
+    reply = await gateway.http.get(f"/v1/responses/{created['response']['id']}")
+    assert (reply.status, "was not stored" in await reply.text()) == (404, True)

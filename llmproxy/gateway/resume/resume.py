@@ -29,13 +29,22 @@ from llmproxy.upstream.failure import Failure
 
 RESUMED = "resumed"
 _LOCAL_ENDING = Outcome(None, "", 200, True, True, 0.0, None, None)
+# Another server may do what one refuses, as during a rolling upgrade.
+_OF_ONE_SERVER = (Obstacle.UNSUPPORTED, Obstacle.MISMATCH, Obstacle.OTHER_WEIGHTS, Obstacle.NO_ENDPOINT)
+_MAX_REFUSALS = 3
 
 
-def was_cut(outcome: Outcome, reader: Reader) -> bool:
-    """For a stream that has delivered output. A proxy in front of an engine may end a cut one properly."""
+def as_cut(outcome: Outcome, reader: Reader, api: Api) -> Outcome | None:
+    """If a stream that has delivered output was cut, gives what it ends with unless it is resumed."""
     if outcome.failure is None:
-        return not reader.may_end_here
-    return outcome.failure is not Failure.CLIENT_LEFT and reader.has_output
+        # A proxy in front of an engine may end a cut stream properly. But some servers end every stream so,
+        # and therefore it passes as it is unless it can be resumed.
+        return None if reader.may_end_here else outcome
+    if outcome.failure is Failure.CLIENT_LEFT or not reader.has_output:
+        return None
+    # Messages has no word for an abort, so its own ending would look whole.
+    is_hidden = outcome.failure is Failure.ABORTED and api is Api.MESSAGES
+    return outcome._replace(is_whole=False) if is_hidden else outcome
 
 
 class _AttemptFailed(Exception):
@@ -58,9 +67,8 @@ class _Questions:
         if outcome.failure:
             raise _AttemptFailed(outcome)
         if outcome.status >= 300 or (answer := parse_object(collector.body)) is None:
-            raise NotResumable(
-                Obstacle.UNSUPPORTED, f"the server answered {path} with status {outcome.status}"
-            )
+            obstacle = Obstacle.NO_ENDPOINT if outcome.status == 429 else Obstacle.UNSUPPORTED
+            raise NotResumable(obstacle, f"the server answered {path} with status {outcome.status}")
         return answer
 
 
@@ -78,6 +86,7 @@ class Resume:
         gate: Gate,
         ticket: Ticket,
         new_retries: Callable[[], Retries],
+        on_splice: Callable[[], None],
     ) -> None:
         self._config = config
         self._api = api
@@ -88,43 +97,46 @@ class Resume:
         self._gate = gate
         self._ticket = ticket
         self._new_retries = new_retries
+        self._on_splice = on_splice
         self._retries = new_retries()
         self._continuation: Continuation | None = None
         self._cuts = 0
         self._weights: str | None = None
         self._has_delivered = True  # In the last attempt.
-        self._has_given_up = False
-        self.ending = _LOCAL_ENDING  # What the client's reply ends with, once nothing more is granted.
+        self._refusal: NotResumable | None = None  # It ended the last attempt.
+        self._refusals = 0
+        self.ending = _LOCAL_ENDING  # What the client's reply ends with, once no attempt follows.
 
-    async def grant(self, lease: Lease, outcome: Outcome) -> bool:
-        """Says whether another attempt follows. The outcome has been judged."""
-        if self._has_given_up:
-            return False
+    async def next_lease(self, last: Lease, outcome: Outcome) -> Lease | None:
+        """Admits the attempt that follows this judged one, if any does."""
         if self._cuts and outcome.failure in (None, Failure.CLIENT_LEFT):
             self.ending = outcome
-            return False
+            return None
         try:
-            if self._has_delivered:
-                return await self._after_cut(lease, outcome)
-            if self._retries.grant(lease, outcome):
-                return True
-            raise NotResumable(Obstacle.NO_ENDPOINT, f"no endpoint took the stream over: {outcome.detail}")
+            if self._refusal:
+                self._after_refusal(last, self._refusal)
+            elif not self._has_delivered:
+                self._after_failure(last, outcome)
+            elif not await self._after_cut(last, outcome):
+                return None
+            return await self._gate.enter(self._ticket)
         except NotResumable as refusal:
-            self.give_up(refusal)
+            self._give_up(refusal)
         except Refused as error:
-            self.give_up(NotResumable(Obstacle.MEMORY, error.message))
-        return False
+            self._give_up(NotResumable(Obstacle.NO_ENDPOINT, error.message))
+        return None
 
     async def attempt(self, sender: Sender, lease: Lease) -> Outcome:
         continuation = self._continuation
         assert continuation is not None
         splicer = Splicer(continuation, self._sink, self._splice_begins)
+        self._refusal = None
         try:
             outcome = await self._continue(continuation, splicer, sender, lease)
         except _AttemptFailed as failed:
             outcome = failed.outcome
         except NotResumable as refusal:
-            self.give_up(refusal)
+            self._refusal = refusal
             outcome = _LOCAL_ENDING._replace(
                 failure=Failure.REJECTED, detail=refusal.detail, has_output=False
             )
@@ -135,14 +147,24 @@ class Resume:
         """Measures what the client has had, from all servers."""
         return (self._continuation or self._first).output_tally()
 
-    def give_up(self, refusal: NotResumable) -> None:
+    def _give_up(self, refusal: NotResumable) -> None:
         """The reply then ends as it would with no resuming, unless it lacked only its last events."""
-        self._has_given_up = True
         if self._continuation and self._continuation.is_finished:
             self._end_locally(self._continuation)
         else:
             self._ticket.record.resumes += (str(refusal.obstacle),)
             self._ticket.record.resume_obstacle = refusal.detail
+
+    def _after_refusal(self, lease: Lease, refusal: NotResumable) -> None:
+        self._refusals += 1
+        self._ticket.avoid += (lease.endpoint,)
+        may_go_on = refusal.obstacle in _OF_ONE_SERVER and self._refusals < _MAX_REFUSALS
+        if self._has_delivered or not (may_go_on and self._gate.untried(self._ticket)):
+            raise refusal
+
+    def _after_failure(self, lease: Lease, outcome: Outcome) -> None:
+        if not self._retries.grant(lease, outcome):
+            raise NotResumable(Obstacle.NO_ENDPOINT, f"no endpoint took the stream over: {outcome.detail}")
 
     async def _after_cut(self, lease: Lease, outcome: Outcome) -> bool:
         ticket = self._ticket
@@ -212,6 +234,7 @@ class Resume:
     def _splice_begins(self) -> None:
         """Until now the client could still be given the failure's own events."""
         self._reply.discard()
+        self._on_splice()
         self._ticket.record.resumes += (RESUMED,)
         failure = self.ending.failure or Failure.RESET
         self.ending = self.ending._replace(failure=failure, is_whole=False)

@@ -8,6 +8,7 @@ from typing import Concatenate, ParamSpec, Protocol, TypeVar
 from llmproxy.gateway.intake import Intake
 from llmproxy.gateway.turns import Turns
 from llmproxy.gateway.workers import Workers
+from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.resume.continuation import MAX_OUTPUT
 from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
 
@@ -41,7 +42,10 @@ class Kept:
             await asyncio.sleep(0)
             if self.body is None:
                 raise NotResumable(Obstacle.MEMORY, "the request or its reply was too large to keep")
-            return await self._spare.workers.run(self.key_name, work, self.body, *args, **kw)
+            try:
+                return await self._spare.workers.run(self.key_name, work, self.body, *args, **kw)
+            except Refused as error:
+                raise NotResumable(Obstacle.MEMORY, error.message) from None
 
     def release(self) -> None:
         self._spare.release(self)
