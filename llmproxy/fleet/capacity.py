@@ -23,6 +23,11 @@ class CacheCapacity:
         self._queries = self._hits = 0.0
         self._new_queries = 0.0
 
+    @property
+    def is_lower_bound(self) -> bool:
+        """Whether the cache has proved larger than reported, and its end has not been found yet."""
+        return self.factor > 1 and self.survival > 0.5
+
     def record_prompt(self, tokens: float, predicted: float, evicted: float) -> None:
         """`evicted` are the tokens beyond the predicted ones that the endpoint was sent earlier."""
         self._sent += tokens

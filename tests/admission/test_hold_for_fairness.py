@@ -1,6 +1,7 @@
 """Batch jobs that flood the engines, in virtual time."""
 
 import asyncio
+import random
 
 import pytest
 
@@ -9,6 +10,7 @@ from llmproxy.protocol.errors import Refused
 from tests.admission.crowds import (
     every_second,
     finished,
+    hit_rate,
     in_virtual_time,
     keep_open,
     of,
@@ -17,6 +19,7 @@ from tests.admission.crowds import (
     text,
     were_held,
 )
+from tests.support.virtual_fleet import Server, VirtualFleet
 
 
 async def flood(**options):
@@ -140,3 +143,20 @@ async def test_an_engine_that_others_fill_holds_nobody():
         fleet.start(bypass())
     keep_open(fleet, 20, "batch")
     assert were_held(await fleet.run_for(30)) == []
+
+
+@in_virtual_time
+async def test_long_conversations_wait_for_their_caches_when_every_engine_is_full():
+    async def converse(fleet):
+        history = [text(20_000)]
+        while True:
+            history.append(text(100))
+            await fleet.ask(list(history), random.randint(20, 200))
+
+    fleet = VirtualFleet([Server(max_num_seqs=2, kv_tokens=1_000_000) for _ in range(3)])
+    for _ in range(18):
+        fleet.start(converse(fleet))
+    await fleet.run_for(60)
+    turns = await fleet.run_for(120)
+    assert len(were_held(turns)) > len(turns) / 2
+    assert hit_rate(turns) > 0.97

@@ -50,8 +50,11 @@ class Level:
         return running < max(self.limit * _SHORT_SHARE, 2)
 
     def is_quiet(self, now: float) -> bool:
-        """Whether the engine has had no queue of late."""
+        """Whether nobody has waited for the engine of late, in its queue or in ours."""
         return now - self._queued_at > _QUIET
+
+    def record_waiter(self, now: float) -> None:
+        self._queued_at = now
 
     def record_scrape(self, endpoint: Endpoint, waiting: int, now: float) -> None:
         was_reached = self._reached_at >= self._scraped_at

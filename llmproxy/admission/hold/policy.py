@@ -22,12 +22,15 @@ _WARM = 0.75  # The share of its prompt that a request must have cached to go ho
 # These are shares of a cache. The gap between them is room for admitted conversations to grow.
 _STAY_UP_TO = 1.0
 _ENTER_UP_TO = 0.9
+_MOVE_UP_TO = 0.5  # A conversation gives up a history that is still cached only for a cache this empty.
 _SHORT = 1 / 8  # Of the typical prompt.
 _CROWDED = 0.75
 _CROWDED_FOR = 10.0
 _LINE_LASTS = 1.0
 # After this long in line for its home, a conversation does better on an endpoint that has no queue.
 _WAIT_FOR_HOME = 2.0
+# A move computes its cached tokens again, which delays others too. So it also waits this many times as long.
+_MOVE_CHARGE = 4
 _MAX_MODELS = 1024
 
 
@@ -77,7 +80,7 @@ class HoldPolicy:
             if self._pool.cache.working_set(endpoint, now - LONGEST_PAUSE) > _CROWDED * endpoint.cache_tokens:
                 self._crowded_at = now
         self._pool.cache.is_crowded = now - self._crowded_at < _CROWDED_FOR
-        self._detector.revise(self._pool.cache.is_crowded, now)
+        self._detector.revise(self._pool.cache.is_crowded and self._knows_a_cache_size(), now)
         self._pool.is_short_of_cache = self._detector.is_thrashing
         self.is_engaged = self._detector.is_thrashing or now - self._limited_at < _CROWDED_FOR
         if self._detector.is_thrashing:
@@ -98,16 +101,19 @@ class HoldPolicy:
             return verdict
         fair = self._for_fairness(request, verdict.allowed, now)
         if fair.home and not fair.allowed:
-            spare = self._spare(candidates, fair.home, now)
+            spare = self._spare(request, candidates, fair.home, now)
             if is_short_of_cache:
-                spare = [endpoint for endpoint in spare if self._fits(request, endpoint, _ENTER_UP_TO, now)]
+                spare = self._that_fit(request, spare, _ENTER_UP_TO, now)
             fair = fair._replace(allowed=spare)
         return verdict._replace(allowed=fair.allowed) if fair.allowed else fair
 
     def record_hold(
         self, request: Request, candidates: Sequence[Endpoint], verdict: Verdict, now: float
     ) -> None:
-        self._home_lines.place(request, verdict.home, now)
+        # One that waits for the cache has left the working set, so it must not keep others in it.
+        self._home_lines.place(request, verdict.home if verdict.reason is Reason.FAIRNESS else None, now)
+        if verdict.home:
+            self._level(verdict.home).record_waiter(now)
         if verdict.reason is Reason.FAIRNESS:
             if len(self._line_at) >= _MAX_MODELS:
                 self._line_at.clear()
@@ -123,6 +129,10 @@ class HoldPolicy:
 
     # Holding for the cache.
 
+    def _knows_a_cache_size(self) -> bool:
+        """Until then nobody is held, since that would hide the hits from which the size is learned."""
+        return any(each.metrics and not each.capacity.is_lower_bound for each in self._pool.endpoints)
+
     def _for_the_cache(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Verdict:
         cache = self._pool.cache
         tokens = request.prompt_tokens
@@ -134,10 +144,18 @@ class HoldPolicy:
             # A turn that adds a long tool result is still at home where most of the turn before is cached.
             enough = _WARM * min(tokens, max(*expected, tokens / 2))
             warm = [endpoint for endpoint, has in zip(candidates, expected, strict=True) if has >= enough]
-            if homes := [endpoint for endpoint in warm if self._fits(request, endpoint, _STAY_UP_TO, now)]:
+            if homes := self._that_fit(request, warm, _STAY_UP_TO, now):
                 return Verdict(homes)
-        with_room = [endpoint for endpoint in candidates if self._fits(request, endpoint, _ENTER_UP_TO, now)]
-        return Verdict(with_room, Reason.CACHE)
+        if home := self._cache_home(request, candidates):
+            at_home = self._that_fit(request, [home], _ENTER_UP_TO, now)
+            allowed = at_home or self._that_fit(request, candidates, _MOVE_UP_TO, now)
+            return Verdict(allowed, Reason.CACHE, home)
+        return Verdict(self._that_fit(request, candidates, _ENTER_UP_TO, now), Reason.CACHE)
+
+    def _that_fit(
+        self, request: Request, endpoints: Sequence[Endpoint], share: float, now: float
+    ) -> list[Endpoint]:
+        return [endpoint for endpoint in endpoints if self._fits(request, endpoint, share, now)]
 
     def _fits(self, request: Request, endpoint: Endpoint, share: float, now: float) -> bool:
         """Whether the endpoint's working set, with this request, stays within that share of its cache."""
@@ -167,24 +185,35 @@ class HoldPolicy:
             with_room = [each for each in homes if self._level(each).has_room_for_short(each, longest_short)]
         return Verdict(with_room, Reason.FAIRNESS, homes[0] if len(homes) == 1 else None, is_short)
 
-    def _spare(self, candidates: Sequence[Endpoint], home: Endpoint, now: float) -> Sequence[Endpoint]:
+    def _spare(
+        self, request: Request, candidates: Sequence[Endpoint], home: Endpoint, now: float
+    ) -> Sequence[Endpoint]:
         """Where a conversation may move while its home is full. Otherwise a new endpoint would stay empty."""
-        if self._home_lines.longest_wait(home, now) < _WAIT_FOR_HOME:
-            return [endpoint for endpoint in candidates if not endpoint.load]
-        quiet = [endpoint for endpoint in candidates if self._level(endpoint).is_quiet(now)]
         idle = [endpoint for endpoint in candidates if not endpoint.load]
+        (cached,) = self._pool.cache.warmth([home], request.blocks).expected
+        patience = _WAIT_FOR_HOME + _MOVE_CHARGE * cached * home.prefill.pace.seconds_per_token
+        if self._home_lines.longest_wait(home, now) < patience:
+            return idle
+        quiet = [endpoint for endpoint in candidates if self._level(endpoint).is_quiet(now)]
         return [endpoint for endpoint in quiet if self._level(endpoint).has_room(endpoint, now)] or idle
 
     def _homes(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
-        """A place that frees up elsewhere is not worth the loss of a conversation's cache."""
-        expected = self._pool.cache.warmth(candidates, request.blocks).expected
-        most = max(expected)
-        is_own = self._pool.cache.history(candidates, request.blocks).own > request.prompt_tokens / 2
-        if is_own and most > request.prompt_tokens / 2:
-            return [candidates[expected.index(most)]]
+        if home := self._cache_home(request, candidates):
+            return [home]
         return [
             endpoint for endpoint in candidates if endpoint.name == request.session_endpoint
         ] or candidates
+
+    # For both reasons.
+
+    def _cache_home(self, request: Request, candidates: Sequence[Endpoint]) -> Endpoint | None:
+        """A place that frees up elsewhere is not worth the loss of a conversation's cache."""
+        expected = self._pool.cache.warmth(candidates, request.blocks).expected
+        most = max(expected)
+        half = request.prompt_tokens / 2
+        if most > half and self._pool.cache.history(candidates, request.blocks).own > half:
+            return candidates[expected.index(most)]
+        return None
 
     def _level(self, endpoint: Endpoint) -> Level:
         if endpoint not in self._levels:
