@@ -47,12 +47,11 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
     if boundary := boundary_of(content_type):
         return _read_form(body, boundary)
     fields = _load_object(body)
-    limit = fields.get("max_completion_tokens") or fields.get("max_tokens") or fields.get("max_output_tokens")
     facts = BodyFacts(
         model=_name(fields.get("model"), "model"),
         stream=bool(fields.get("stream")),
         prompt=read_prompt(fields, route.api, len(body)) if route.computes else Prompt(),
-        max_tokens=limit if type(limit) is int and 0 < limit < _MAX_OUTPUT_TOKENS else 0,
+        max_tokens=_output_limit(fields, route.api),
         sequences=_count_sequences(fields, route),
         priority=_integer(fields.get("priority")),
         is_json=True,
@@ -65,6 +64,16 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
         facts.stores = fields.get("store") is None or _is_true(fields["store"])
         facts.stores |= _is_true(fields.get("background"))
     return facts
+
+
+def _output_limit(fields: dict[str, Any], api: Api) -> int:
+    """An engine ignores another API's name for the limit, so a budget that trusted it could be escaped."""
+    limit = fields.get("max_output_tokens" if api is Api.RESPONSES else "max_tokens")
+    if api is Api.CHAT:
+        limit = fields.get("max_completion_tokens") or limit
+    if type(limit) is not int:
+        limit = _integer(limit) or 0
+    return limit if 0 < limit < _MAX_OUTPUT_TOKENS else 0
 
 
 def _switches(options: object) -> dict[str, Any] | None:

@@ -71,14 +71,22 @@ def form(*parts):
     return b"".join(parts) + b"--b0undary--\r\n"
 
 
-@pytest.mark.parametrize("limit", ["max_tokens", "max_completion_tokens", "max_output_tokens"])
-def test_the_facts_of_a_json_body(limit):
-    body = json.dumps({"model": "m", "stream": True, limit: 9, "previous_response_id": "r"}).encode()
-    facts = read_body(body, "", find_route("/v1/responses"))
+def test_the_facts_of_a_json_body():
+    body = json.dumps({"model": "m", "stream": True, "max_output_tokens": 9, "previous_response_id": "r"})
+    facts = read_body(body.encode(), "", find_route("/v1/responses"))
     assert (facts.model, facts.stream, facts.max_tokens, facts.previous_response) == ("m", True, 9, "r")
 
 
-@pytest.mark.parametrize("limit", ["-1", "1e400", '"9"', "true", "9" * 30])
+@pytest.mark.parametrize(
+    ("path", "limit"),
+    [("/v1/chat/completions", 1), ("/v1/completions", 2), ("/v1/messages", 2), ("/v1/responses", 3)],
+)
+def test_each_api_has_its_own_name_for_the_limit(path, limit):
+    body = b'{"max_completion_tokens": 1, "max_tokens": 2, "max_output_tokens": 3}'
+    assert read_body(body, JSON, find_route(path)).max_tokens == limit
+
+
+@pytest.mark.parametrize("limit", ["-1", "1e400", '"nine"', "[9]", "9" * 30])
 def test_an_odd_limit_is_left_for_the_back_end_to_judge(limit):
     assert read_body(b'{"max_tokens": %b}' % limit.encode(), JSON, CHAT).max_tokens == 0
 

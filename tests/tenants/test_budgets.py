@@ -132,3 +132,19 @@ def test_a_bucket_refills_evenly_and_never_beyond_its_limit():
 )
 def test_times_are_written_as_openai_writes_them(seconds, text):
     assert go_duration(seconds) == text
+
+
+@pytest.mark.parametrize(
+    ("path", "limits"),
+    [
+        ("/v1/completions", {"max_completion_tokens": 1, "max_tokens": 500}),
+        ("/v1/messages", {"max_completion_tokens": 1, "max_tokens": 500}),
+        ("/v1/responses", {"max_tokens": 1, "max_output_tokens": 500}),
+        ("/v1/chat/completions", {"max_tokens": "500"}),
+        ("/v1/chat/completions", {"max_tokens": 500.0}),
+    ],
+)
+async def test_the_limit_that_the_engine_obeys_is_the_one_reserved(proxy, backend, path, limits):
+    gateway = await proxy(await backend(), auth=auth(tokens_per_minute=100))
+    reply = await gateway.http.post(path, json=chat_body(**limits), headers=TEAM)
+    assert reply.status == 429 and "can never fit" in await reply.text()
