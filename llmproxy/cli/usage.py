@@ -18,7 +18,11 @@ _HEADINGS = {
     "output_tokens": "OUTPUT",
     "estimated_requests": "ESTIMATED",
 }
-_NOT_TEXT = re.compile(r'[ "]*(?:[=+@-]|\.?\d[\d.,:/%eE +-]*$)')
+_FORMULA = r"[=+@-]"
+_NUMBER = r"[$€£(]?\.?\d[\d.,:/%e )+-]*$"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t?ember|t|ober)?"
+_DATE = rf"(?:\d+[ /-]?{_MONTH}[\d ,/-]*|{_MONTH}[ /-]?\d[\d ,/-]*)$"
+_NOT_TEXT = re.compile(rf'[ "]*(?:{_FORMULA}|{_NUMBER}|{_DATE}|(?:true|false)$)', re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

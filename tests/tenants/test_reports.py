@@ -30,7 +30,10 @@ async def test_usage_prints_a_table_json_and_csv(with_admin, backend, llmproxy):
     assert "No requests" in (await llmproxy(*command, "--until", "10m"))[1]
 
 
-@pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@sum", '=A1,"x"', "007", "1e5", "2026-03-01"])
+@pytest.mark.parametrize(
+    "name",
+    ["=1+1", "+1", "-1", "@sum", '=A1,"x"', "007", "1e5", "2026-03-01", "TRUE", "march-1", "1-Dec", "$5"],
+)
 async def test_a_keys_name_stays_text_in_a_spreadsheet(with_admin, backend, llmproxy, name):
     gateway = await with_admin(await backend(), auth={"keys": [{"name": name, "key": "secret-team"}]})
     await gateway.chat(headers=TEAM)
