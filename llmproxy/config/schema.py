@@ -137,6 +137,7 @@ class Auth(Section):
 
 class Metering(Section):
     exact: bool = False
+    calibrate: bool = True
 
 
 class Cors(Section):

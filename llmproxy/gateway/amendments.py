@@ -39,7 +39,7 @@ def amendments_for(
 ) -> Amendments | None:
     """By default there are none."""
     members: dict[str, object] = {}
-    if config.metering.exact and _lacks_usage(route, facts):
+    if config.metering.exact and lacks_usage(route, facts):
         options = {**(facts.stream_options or {}), "include_usage": True}
         options.pop("continuous_usage_stats", None)  # It would now put usage into every event.
         members["stream_options"] = options
@@ -56,7 +56,7 @@ def amendments_for(
     return Amendments(members, facts) if members else None
 
 
-def _lacks_usage(route: Route, facts: BodyFacts) -> bool:
+def lacks_usage(route: Route, facts: BodyFacts) -> bool:
     """The other APIs report usage unasked."""
     options = facts.stream_options
     is_optional = facts.stream and route.api in (Api.CHAT, Api.COMPLETIONS)

@@ -9,9 +9,10 @@ from llmproxy.clock import RunningClock
 from llmproxy.config.schema import ClientKey
 from llmproxy.fleet.catalog import Resolution
 from llmproxy.fleet.lease import Lease
-from llmproxy.gateway.amendments import Amendments, amendments_for
+from llmproxy.gateway.amendments import Amendments, amendments_for, lacks_usage
 from llmproxy.gateway.attempt import Outcome
 from llmproxy.gateway.auth import Keyring, may_raise_priority
+from llmproxy.gateway.calibration import Calibration
 from llmproxy.gateway.downstream import Downstream
 from llmproxy.gateway.fallbacks import Fallbacks, is_unavailable
 from llmproxy.gateway.forwarding import Forwarded
@@ -51,6 +52,7 @@ class Shared:
         self.sessions = sessions
         self.accounts = accounts
         self.keyring = Keyring()
+        self.calibration = Calibration()
         self.workers = Workers()
         self.watchdog = Watchdog(clock)
         self.pacer = Pacer()
@@ -222,6 +224,8 @@ class Call:
             self._say_who_answers(lease)
         if self._facts.stream:
             reply.start_heartbeats()
+        if self._key and self._may_calibrate:
+            self._meter.calibrate(self._shared.calibration, sender, lease, body.data)
         message = sender.message(lease, body.data, body.is_changed)
         sending = sender.send(lease, message, reader, self._sink, self._facts.stream, self._fallbacks)
         return await self._judged(lease, sending, partial(self._meter.add, lease, reader))
@@ -305,6 +309,13 @@ class Call:
     @property
     def _can_be_cut(self) -> bool:
         return self._facts.stream and self._route.generates
+
+    @property
+    def _may_calibrate(self) -> bool:
+        metering = self._routing.config.metering
+        if metering.exact or not metering.calibrate or self._destination.is_external:
+            return False
+        return lacks_usage(self._route, self._facts)
 
     def _say_who_answers(self, lease: Lease) -> None:
         reply = self._reply

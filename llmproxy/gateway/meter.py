@@ -3,7 +3,9 @@
 from llmproxy.config.schema import ClientKey
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.attempt import Outcome
+from llmproxy.gateway.calibration import Calibration, PromptCount
 from llmproxy.gateway.downstream import Downstream
+from llmproxy.gateway.sending import Sender
 from llmproxy.protocol.body import BodyFacts
 from llmproxy.protocol.replies.facts import Usage
 from llmproxy.protocol.replies.reader import Reader
@@ -19,9 +21,12 @@ _NO_TOKENS = Usage(0, 0, None)
 _BYTES_PER_TOKEN = 4
 # With a tool or reasoning parser vLLM sends nothing until a character is whole, which may take four tokens.
 _MOST_TOKENS_PER_EVENT = 4
+_MOST_EVENTS_PER_TOKEN = 2  # A tool parser may send a call's name and its arguments apart.
 
 
 class Meter:
+    _count: PromptCount | None = None  # Few requests have their prompts counted by the engine.
+
     def __init__(
         self, accounts: Accounts, route: Route, facts: BodyFacts, request: Request, record: RequestRecord
     ) -> None:
@@ -55,6 +60,11 @@ class Meter:
         if reservation.is_demoted:
             self._request.demote()
 
+    def calibrate(self, calibration: Calibration, sender: Sender, lease: Lease, body: bytes) -> None:
+        """Call it before each attempt whose reply will report no usage."""
+        self._count = PromptCount(self._estimates, self._request.key_name, self._facts.prompt)
+        calibration.count_if_due(self._count, sender, lease, body)
+
     def add(self, lease: Lease, reader: Reader, outcome: Outcome) -> None:
         """Takes an attempt at the whole reply, however it ended. It replaces those before it."""
         failure, usage, error = outcome.failure, outcome.usage, outcome.error
@@ -70,7 +80,7 @@ class Meter:
         elif usage and (is_whole or (reader.finished and usage.output)):
             self._usage = usage
             self._is_estimated = False
-            self._estimates.observe(self._facts.prompt, reader, usage)
+            self._estimates.observe(self._request.key_name, self._facts.prompt, reader, usage)
         elif outcome.heard_at or not has_left:  # Otherwise the client left before anything was sent.
             self._usage = self._estimate(lease, reader, usage)
             self._is_estimated = True
@@ -123,8 +133,11 @@ class Meter:
         return (prompt + output, 0) if facts.max_tokens else (prompt, output)
 
     def _prompt_tokens(self) -> int:
-        prompt = self._facts.prompt
-        return self._estimates.prompt.estimate(prompt) if prompt.plain else self._request.prompt_tokens
+        if self._count and self._count.tokens:
+            return self._count.tokens
+        if self._facts.prompt.plain:
+            return self._estimates.prompt_tokens(self._request.key_name, self._facts.prompt)
+        return self._request.prompt_tokens
 
     def _estimate(self, lease: Lease, reader: Reader, partial: Usage | None) -> Usage:
         """`partial` is what the engine had reported when the reply broke off."""
@@ -136,7 +149,10 @@ class Meter:
     def _output_tokens(self, reader: Reader) -> int:
         facts = self._facts
         limit = facts.max_tokens * facts.sequences
-        output = self._estimates.output.estimate(reader.output_tally())
+        tally = reader.output_tally()
+        output = self._estimates.output.estimate(tally)
+        if tally.events > _MOST_EVENTS_PER_TOKEN * limit:
+            limit = 0  # The engine has not kept to it, so it says nothing about the output.
         if reader.runs_in_background and not reader.finished:
             return limit or max(output, USUAL_OUTPUT)
         # A reply that ran into its limit has just that many tokens, however they were sent. The limit of

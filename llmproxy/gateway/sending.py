@@ -12,6 +12,7 @@ from llmproxy.gateway.routing import Destination
 from llmproxy.gateway.sink import Sink
 from llmproxy.gateway.watchdog import Watchdog
 from llmproxy.protocol.replies.reader import Reader
+from llmproxy.upstream.fetch import Page, fetch_reply
 
 
 class Sender:
@@ -63,3 +64,8 @@ class Sender:
     async def ask(self, lease: Lease, path: str, body: bytes, sink: Sink) -> Outcome:
         """The answer takes no longer than a first token, so it has a stream's time limits."""
         return await self.send(lease, self.message(lease, body, True, path), Reader(), sink, True)
+
+    async def ask_aside(self, lease: Lease, path: str, body: bytes, timeout: float) -> Page:
+        """This is no attempt, so it may outlast the request and has no bearing on it."""
+        message = self.message(lease, body, True, path)
+        return await fetch_reply(self._destination.connector, lease.endpoint.spec, message, timeout)

@@ -83,6 +83,7 @@ class Gateway:
         await asyncio.gather(*handlers, return_exceptions=True)
         await self.server.shutdown(timeout=0.1)
         await self._tasks.close()
+        await self._shared.calibration.close()
         self._shared.workers.close()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:

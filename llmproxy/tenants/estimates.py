@@ -1,6 +1,7 @@
 """Counts tokens without a tokenizer, for replies that report no usage. It learns from those that do."""
 
 import string
+from collections.abc import Sequence
 from operator import mul
 
 from llmproxy.protocol.prompt import Prompt
@@ -32,6 +33,7 @@ _OUTLIER = 3.0  # A sample counts as no more than this many standard deviations 
 # After the first replies only a few are learned from, which keeps the cost off most requests.
 _LEARN_ALL_UNTIL = 64
 _THEN_EVERY = 64
+_MAX_KEYS = 256  # Further keys of a model are estimated by what all keys have taught.
 
 # No tokenizer averages this many bytes for a token, so such events hold several.
 _MERGED_EVENT_SIZE = 12
@@ -42,17 +44,23 @@ _SMOOTHING = 0.1
 class PromptTokens:
     """The weights are fitted by a Kalman filter, which is least squares taken one sample at a time."""
 
-    def __init__(self) -> None:
-        self._weights = [weight for weight, _ in _PRIORS]
+    def __init__(self, weights: Sequence[float] = ()) -> None:
+        self.samples = 0
+        self._weights = list(weights) or [weight for weight, _ in _PRIORS]
         self._covariance = [
             [deviation**2 * (row == column) for column in range(len(_PRIORS))]
             for row, (_, deviation) in enumerate(_PRIORS)
         ]
 
+    def fork(self) -> "PromptTokens":
+        """The copy starts from the same weights, but is as ready to change them as a new one."""
+        return PromptTokens(self._weights)
+
     def estimate(self, prompt: Prompt) -> int:
         return max(round(sum(map(mul, self._weights, _features(prompt)))), 1)
 
     def observe(self, prompt: Prompt, tokens: int) -> None:
+        self.samples += 1
         features = _features(prompt)
         expected = sum(map(mul, self._weights, features))
         spread = [sum(map(mul, row, features)) for row in self._covariance]
@@ -106,13 +114,25 @@ class ModelEstimates:
     """What is known of one model in one pool."""
 
     def __init__(self) -> None:
-        self.prompt = PromptTokens()
         self.output = OutputTokens()
         self.reports_cached = False  # Its engines have reported a cache hit.
         self.usual_output = 0.0  # Of the requests that set no limit on it.
+        self.next_count_at = 0.0  # Before then, its engines are not asked to count a prompt.
         self._reports = 0
+        self._prompts = PromptTokens()
+        # Teams write differently, and one that writes German must not raise the bill of one that does not.
+        self._prompts_by_key: dict[str, PromptTokens] = {}
 
-    def observe(self, prompt: Prompt, reader: Reader, usage: Usage) -> None:
+    def prompt_tokens(self, key: str, prompt: Prompt) -> int:
+        return self._prompts_by_key.get(key, self._prompts).estimate(prompt)
+
+    def is_new_to(self, key: str) -> bool:
+        """Says whether the key's estimate still has much to learn."""
+        if own := self._prompts_by_key.get(key):
+            return own.samples < _LEARN_ALL_UNTIL
+        return len(self._prompts_by_key) < _MAX_KEYS
+
+    def observe(self, key: str, prompt: Prompt, reader: Reader, usage: Usage) -> None:
         """Learns from a reply that reported its usage."""
         if usage.cached:
             self.reports_cached = True
@@ -120,7 +140,14 @@ class ModelEstimates:
         if self._reports <= _LEARN_ALL_UNTIL or not self._reports % _THEN_EVERY:
             self.output.observe(reader.output_tally().size, usage.output)
             if prompt.plain:
-                self.prompt.observe(prompt, usage.prompt)
+                self.observe_prompt(key, prompt, usage.prompt)
+
+    def observe_prompt(self, key: str, prompt: Prompt, tokens: int) -> None:
+        if key and key not in self._prompts_by_key and len(self._prompts_by_key) < _MAX_KEYS:
+            self._prompts_by_key[key] = self._prompts.fork()
+        if own := self._prompts_by_key.get(key):
+            own.observe(prompt, tokens)
+        self._prompts.observe(prompt, tokens)
 
     def observe_unlimited_output(self, tokens: float) -> None:
         self.usual_output += (tokens - self.usual_output) * _SMOOTHING

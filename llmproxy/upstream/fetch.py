@@ -46,11 +46,15 @@ async def fetch(
     head = connector.head(
         spec, method, target, f"Accept-Encoding: identity\r\nUser-Agent: llmproxy\r\n{length}\r\n"
     )
+    return await fetch_reply(connector, spec, [head], timeout)
+
+
+async def fetch_reply(connector: Connector, spec: EndpointSpec, message: list[bytes], timeout: float) -> Page:
     try:
         async with asyncio.timeout(timeout):
             while True:
                 reply = _Collector()
-                await reply.exchange(connector, spec, [head])
+                await reply.exchange(connector, spec, message)
                 if reply.failure is not Failure.STALE:
                     break
     except TimeoutError:

@@ -147,3 +147,11 @@ async def test_the_estimate_of_prompts_learns_from_replies_that_report_usage(wit
     await gateway.http.post(PATHS[Api.CHAT], json=chat_body("hello " * 250, stream=True))
     after = await metered(gateway, 7)
     assert after["prompt_tokens"] - before["prompt_tokens"] == pytest.approx(540, rel=0.05)
+
+
+@pytest.mark.parametrize("limit", ["max_output_tokens", "max_completion_tokens"])
+async def test_a_limit_that_the_engine_ignores_does_not_hide_output(with_admin, backend, limit):
+    stream = event(" word") * 29 + event(" word", "length") + DONE
+    gateway = await with_admin(await backend(script=lambda received: received.stream(stream)))
+    await gateway.chat(stream=True, **{limit: 1})
+    assert (await metered(gateway))["output_tokens"] == 30
