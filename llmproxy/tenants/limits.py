@@ -8,7 +8,6 @@ limit: a claim is decided when its report comes back, and yields to all that was
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Protocol
@@ -50,7 +49,7 @@ class Limits:
         self.bus: Bus | None = None
         self.has_news = asyncio.Event()  # It is set until `take_report` is called.
         self._peers: dict[bytes, _Peer] = {}
-        self._peer_reported = asyncio.Event()
+        self._report_arrived = asyncio.Event()
         self._claims: dict[_Claim, None] = {}  # These are undecided, the oldest first.
         self._claimed: dict[Tenant, Amount] = {}  # their sums
         self._news: defaultdict[Tenant, dict[str, float]] = defaultdict(dict)  # with unreported charges
@@ -79,26 +78,11 @@ class Limits:
         bus = self.bus
         if not (bus and bus.up and self._peers and (max_concurrent or amount.requests)):
             return self._reserve_now(tenant, amount, max_concurrent)
-        claim = None
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(bus.timeout):
-                    while shortfall := self._shortfall_behind_claims(tenant, amount, max_concurrent):
-                        if shortfall.name != MAX_CONCURRENT:
-                            return shortfall
-                        # A client's next request can overtake the news that its last one has ended.
-                        await self._peer_reported.wait()
-                    claim = self._open_claim(tenant, amount, max_concurrent)
-                    await claim.decided.wait()
-        except asyncio.CancelledError:
-            if claim:
-                self._withdraw(claim)
-            raise
-        if claim and claim.decided.is_set():
-            return claim.shortfall
-        if claim:
-            self._close_claim(claim)
-        return self._reserve_now(tenant, amount, max_concurrent)
+            async with asyncio.timeout(bus.timeout):
+                return await self._reserve_in_order(tenant, amount, max_concurrent)
+        except TimeoutError:
+            return self._reserve_now(tenant, amount, max_concurrent)
 
     def settle(self, tenant: Tenant, held: Amount, cost: Amount) -> None:
         charged = tenant.settle(held, cost, monotonic())
@@ -106,6 +90,39 @@ class Limits:
             unreported = self._note_change(tenant)
             for name, charge in charged.items():
                 unreported[name] = unreported.get(name, 0) + charge
+
+    async def _reserve_in_order(
+        self, tenant: Tenant, amount: Amount, max_concurrent: int | None
+    ) -> Shortfall | None:
+        while True:
+            shortfall = self._shortfall_behind_claims(tenant, amount, max_concurrent)
+            if shortfall is None:
+                if await self._claim(tenant, amount, max_concurrent):
+                    return None
+            elif self._is_in_doubt(tenant, shortfall):
+                await self._report_arrived.wait()
+            else:
+                return shortfall
+
+    def _is_in_doubt(self, tenant: Tenant, shortfall: Shortfall) -> bool:
+        """Says whether the next reports may take back a refusal, or shorten its wait."""
+        if shortfall.name == MAX_CONCURRENT:
+            return True  # A client's next request can overtake the news that its last one has ended.
+        if tenant in self._claimed:
+            return True
+        # Peers report their undecided claims as held. If that overdraws a budget, some are about to lose.
+        is_overdrawn = any(bucket.remaining < 0 for bucket in tenant.buckets.values())
+        return is_overdrawn and tenant.held_by_peers.requests > 0
+
+    async def _claim(self, tenant: Tenant, amount: Amount, max_concurrent: int | None) -> bool:
+        """Gives True if the amount is now held."""
+        claim = self._open_claim(tenant, amount, max_concurrent)
+        try:
+            await claim.decided.wait()
+        except asyncio.CancelledError:
+            self._withdraw(claim)
+            raise
+        return claim.shortfall is None
 
     def _reserve_now(self, tenant: Tenant, amount: Amount, max_concurrent: int | None) -> Shortfall | None:
         now = monotonic()
@@ -178,6 +195,7 @@ class Limits:
             self._close_claim(claim)
             claim.shortfall = self._reserve_now(claim.tenant, claim.amount, claim.max_concurrent)
             claim.decided.set()
+        self._wake_waiters()
 
     def apply_report(self, sender: bytes, report: Report, sent_at: float, *, is_history: bool) -> None:
         """The charges of a report from before we joined are passed over, since what is owed includes them."""
@@ -194,8 +212,7 @@ class Limits:
             _set_held(peer, dict.fromkeys(peer.held, NOTHING) | held if report.whole else held)
             if not is_alive:
                 self._forget(sender)
-        self._peer_reported.set()
-        self._peer_reported.clear()
+        self._wake_waiters()
 
     def apply_budgets(self, tenant: Tenant, rows: BudgetRows, sent_at: float, *, is_history: bool) -> None:
         now = monotonic()
@@ -217,6 +234,10 @@ class Limits:
         cutoff = monotonic() - PEER_LIFETIME
         for sender in [sender for sender, peer in self._peers.items() if peer.heard_at <= cutoff]:
             self._forget(sender)
+
+    def _wake_waiters(self) -> None:
+        self._report_arrived.set()
+        self._report_arrived.clear()
 
     def _forget(self, sender: bytes) -> None:
         peer = self._peers.pop(sender)
