@@ -10,6 +10,7 @@ MAX_VALUES = 4_000_000
 # An object or an array takes the memory of about this many plain values.
 CONTAINER_VALUES = 3
 _SLICE = 2**20
+_NOT_COUNTED = bytes(byte for byte in range(256) if byte not in b"{[,:")
 
 
 def has_too_many_values(text: bytes) -> bool:
@@ -27,8 +28,9 @@ def has_too_many_values(text: bytes) -> bool:
 
 def _count_values(text: bytes) -> int:
     """A member's name counts as a value. Punctuation within strings makes the count too high."""
-    containers = text.count(b"{") + text.count(b"[")
-    return text.count(b",") + text.count(b":") + containers * CONTAINER_VALUES
+    marks = text.translate(None, _NOT_COUNTED)  # One pass over a long text is quicker than four.
+    containers = marks.count(b"{") + marks.count(b"[")
+    return len(marks) - containers + containers * CONTAINER_VALUES
 
 
 def _outside_strings(text: bytes) -> Iterator[bytes]:
