@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
 from llmproxy.admission.candidates import candidates_for, usable, with_room, with_slow_start
 from llmproxy.admission.contracts import PreSchedule, Ready
 from llmproxy.admission.hold.policy import HoldPolicy, Reason, Verdict
+from llmproxy.admission.line import Waiter
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import Criticality
@@ -22,6 +24,15 @@ from llmproxy.state.sessions import Binding, Sessions
 from llmproxy.telemetry.records import Attempt
 
 _RECHECK = 0.1
+
+
+class _HeldFor(NamedTuple):
+    """Held requests that are equal in this stand in one line."""
+
+    candidates: Hashable
+    reason: Reason | None
+    home: Endpoint | None
+    is_short: bool
 
 
 class Gate:
@@ -41,7 +52,7 @@ class Gate:
         self._sessions = sessions
         self._on_plugin_error = on_plugin_error
         self._recheck: asyncio.TimerHandle | None = None
-        pool.on_capacity.append(partial(queue.advance, pool))
+        pool.on_capacity.append(self._capacity_changed)
 
     def set_holding(self, enabled: bool) -> None:
         """A policy that stays on keeps what it has learned."""
@@ -52,7 +63,11 @@ class Gate:
     def scraped(self, endpoint: Endpoint) -> None:
         if self._policy:
             self._policy.record_scrape(endpoint, monotonic())
-            self._queue.advance(self.pool)
+            self._queue.advance(self.pool, partial(_wants_a_place_on, endpoint))
+
+    def _capacity_changed(self, endpoint: Endpoint | None) -> None:
+        if self.pool in self._queue.waiting:
+            self._queue.advance(self.pool, partial(_gains_from_release, endpoint) if endpoint else None)
 
     async def enter(self, ticket: Ticket) -> Lease:
         """Only a request's first attempt in the pool is pre-scheduled."""
@@ -217,7 +232,9 @@ class Gate:
 
     def _recheck_now(self) -> None:
         self._recheck = None
-        self._queue.advance(self.pool)
+        self._queue.advance(self.pool, lambda _: False)
+        if any(self.pool.held.values()):
+            self._recheck_soon()  # They may have been passed over.
 
     # Scheduling.
 
@@ -279,9 +296,21 @@ def _waits_for(ticket: Ticket) -> Hashable:
     return model, request.pinned, offered, ticket.avoid
 
 
-def _held_for(ticket: Ticket, verdict: Verdict) -> Hashable:
-    """Held requests that are equal in this stand in one line."""
-    return _waits_for(ticket), verdict.reason, verdict.home, verdict.is_short
+def _held_for(ticket: Ticket, verdict: Verdict) -> _HeldFor:
+    return _HeldFor(_waits_for(ticket), verdict.reason, verdict.home, verdict.is_short)
+
+
+def _wants_a_place_on(endpoint: Endpoint, waiter: Waiter) -> bool:
+    """Room in a cache comes with time instead, so no event concerns those who wait for that."""
+    wants = waiter.wants
+    if not (isinstance(wants, _HeldFor) and wants.reason is Reason.FAIRNESS):
+        return False
+    return wants.home in (endpoint, None) and endpoint.serves(waiter.request.model)
+
+
+def _gains_from_release(endpoint: Endpoint, waiter: Waiter) -> bool:
+    """An endpoint that has fallen idle takes any request."""
+    return _wants_a_place_on(endpoint, waiter) if endpoint.load else endpoint.serves(waiter.request.model)
 
 
 def _home(bindings: list[Binding], request: Request) -> str:

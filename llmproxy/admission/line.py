@@ -48,6 +48,7 @@ class _Group:
 
 class Line:
     def __init__(self) -> None:
+        self.looks_earned_at = 0.0  # When the queue will have earned what its failed attempts have cost.
         self._groups: dict[Hashable, _Group] = {}
         self._arrivals = count()
         self._virtual_time: dict[int, float] = {}  # By rank.

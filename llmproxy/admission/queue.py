@@ -6,14 +6,20 @@ takes what it waited for there and then, so no newcomer can slip in between the 
 
 import asyncio
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from time import monotonic
 
 from llmproxy.admission.line import Attempt, Line, Waiter
 from llmproxy.config.schema import Queue
 from llmproxy.fleet.pool import Pool
 from llmproxy.protocol.errors import Refused
 from llmproxy.scheduling.request import Request
+
+# A pool has a held group for each endpoint, and each attempt looks at every endpoint. To let all groups try
+# at every event would cost the cube of the pool's size. This many looks take about a tenth of a core.
+_LOOKS_PER_SECOND = 5000
+_BURST = 0.2  # So many seconds' worth may be spent at once, which a small pool never needs.
 
 
 @dataclass(slots=True)
@@ -53,29 +59,45 @@ class WaitQueue:
         waiter = Waiter(request, attempt, wants, True, asyncio.get_running_loop().create_future())
         return self._make_room(waiter) and await self._wait(waiter, timeout)
 
-    def advance(self, pool: Pool) -> None:
-        """Lets the pool's waiters try, in their order."""
+    def advance(self, pool: Pool, is_concerned: Callable[[Waiter], bool] | None = None) -> None:
+        """Lets the pool's waiters try, in their order.
+
+        While attempts cost too much, it passes over the held ones that this event does not concern.
+        """
         if not (line := self._lines.get(pool)):
             return
+        now = monotonic()
+        if line.looks_earned_at < now + _BURST:
+            is_concerned = None
+        failures = 0
         for waiter in line.turns():
-            try:
-                wants = waiter.attempt()
-            except Exception as error:  # It belongs to the waiter, not to whoever freed the room.
-                self._remove(waiter, was_served=False)
-                waiter.turn.set_exception(error)
-                continue
-            if wants is None:
-                self._remove(waiter, was_served=True)
-                waiter.turn.set_result(True)
-            elif wants != waiter.wants:
-                line.regroup(waiter, wants)
+            if is_concerned is None or not waiter.is_held or is_concerned(waiter):
+                self._let_try(waiter, line)
+                failures += not waiter.turn.done()
+        if is_concerned is None:
+            looks = failures * len(pool.by_name)
+            line.looks_earned_at = max(line.looks_earned_at, now) + looks / _LOOKS_PER_SECOND
+
+    def _let_try(self, waiter: Waiter, line: Line) -> None:
+        try:
+            wants = waiter.attempt()
+        except Exception as error:  # It belongs to the waiter, not to whoever freed the room.
+            self._remove(waiter, was_served=False)
+            waiter.turn.set_exception(error)
+            return
+        if wants is None:
+            self._remove(waiter, was_served=True)
+            waiter.turn.set_result(True)
+        elif wants != waiter.wants:
+            line.regroup(waiter, wants)
 
     async def _wait(self, waiter: Waiter, timeout: float) -> bool:
         self._add(waiter)
         timer = asyncio.get_running_loop().call_later(timeout, self._time_out, waiter)
         try:
             if waiter.is_held:
-                self.advance(waiter.request.pool)  # Its place may be ahead of one that does not fit.
+                # Its place may be ahead of one that does not fit.
+                self.advance(waiter.request.pool, lambda each: each is waiter)
             await asyncio.wait((waiter.turn,))
             return waiter.turn.result()
         finally:

@@ -59,8 +59,8 @@ class Pool:
         self.returning: tuple[Endpoint, ...] = ()
         # Called when an endpoint's state has changed, with the state before.
         self.on_state: list[Callable[[Endpoint, State], None]] = []
-        # Called when a waiting request may be able to go on.
-        self.on_capacity: list[Callable[[], None]] = []
+        # Called when a waiting request may be able to go on, with the endpoint if only that one has changed.
+        self.on_capacity: list[Callable[[Endpoint | None], None]] = []
         self._staging = False
         self._serving: dict[str, Serving] = {}
 
@@ -175,7 +175,7 @@ class Pool:
             self.leaving.remove(endpoint)
             endpoint.prefixes.clear()
         for callback in self.on_capacity:
-            callback()
+            callback(endpoint)
 
     def models_changed(self, endpoint: Endpoint | None = None) -> None:
         """Takes in the model list of one member, or of all. A list is replaced and never edited."""
@@ -205,7 +205,7 @@ class Pool:
     def changed(self) -> None:
         self._serving.clear()
         for callback in self.on_capacity:
-            callback()
+            callback(None)
 
     def _find_returning(self) -> None:
         self.returning = tuple(endpoint for endpoint in self.by_name.values() if endpoint.health.returning)

@@ -34,7 +34,7 @@ class Outbox:
     def watch(self, pool: Pool) -> None:
         pool.cache.on_prompt.append(partial(self._prompt_sent, pool.name))
         pool.cache.on_withdrawal.append(partial(self._prompt_withdrawn, pool.name))
-        pool.on_capacity.append(self.changed.set)  # A request that ends changes our load.
+        pool.on_capacity.append(lambda _: self.changed.set())  # A request that ends changes our load.
 
     def add(self, entry: Entry) -> None:
         if len(self._entries) < MAX_ENTRIES or entry.id in self._entries:

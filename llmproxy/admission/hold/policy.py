@@ -164,8 +164,10 @@ class HoldPolicy:
         cache = self._pool.cache
         # A conversation that only waits for its turn still needs its cache, so its pause has ended.
         since = now - self._home_lines.longest_wait(endpoint, now) - self._detector.window
-        added = request.prompt_tokens - cache.in_working_set(endpoint, request.blocks, since)
-        return cache.working_set(endpoint, since) + added <= share * endpoint.cache_tokens
+        room = share * endpoint.cache_tokens - cache.working_set(endpoint, since)
+        if room < 0:
+            return False  # Most endpoints end here, which saves a search of each for the prompt.
+        return request.prompt_tokens - cache.in_working_set(endpoint, request.blocks, since) <= room
 
     # Holding for fairness.
 
@@ -216,6 +218,6 @@ class HoldPolicy:
         return None
 
     def _level(self, endpoint: Endpoint) -> Level:
-        if endpoint not in self._levels:
-            self._levels[endpoint] = Level()
-        return self._levels[endpoint]
+        if (level := self._levels.get(endpoint)) is None:
+            level = self._levels[endpoint] = Level()
+        return level
