@@ -2,7 +2,12 @@
 
 import pytest
 
+from llmproxy.admission.ticket import Ticket
 from llmproxy.fleet.health import State
+from llmproxy.protocol.model_list import ListedModel
+from llmproxy.protocol.prompt import hash_blocks
+from llmproxy.sim.tokens import TOKEN_BYTES
+from llmproxy.telemetry.records import RequestRecord
 from tests.admission.crowds import (
     CACHE_TOKENS,
     agent,
@@ -16,7 +21,8 @@ from tests.admission.crowds import (
     text,
     were_held,
 )
-from tests.support.virtual_fleet import Server, VirtualFleet
+from tests.support.fleet import make_request
+from tests.support.virtual_fleet import Server, Turn, VirtualFleet, now
 
 FITS = 14
 TOO_MANY = 40
@@ -27,6 +33,17 @@ async def measure(agents, **options):
     turns = await fleet.run_for(120)
     fleet.stop()
     return turns
+
+
+async def ask_in_vain(fleet, messages):
+    """Takes a request to an engine that turns it down at once."""
+    blocks = hash_blocks(messages)[::-1]
+    request = make_request(fleet.pool, blocks=blocks, prompt_tokens=sum(map(len, messages)) // TOKEN_BYTES)
+    turn = Turn(None, RequestRecord("", "POST", request.path, started=now()))
+    lease = await fleet.replicas[0].gate.enter(Ticket(request, turn.record, b"", minted=True))
+    lease.turned_down()
+    lease.release()
+    return turn
 
 
 @in_virtual_time
@@ -67,6 +84,25 @@ async def test_a_short_or_critical_request_passes_the_crowd(request_):
     turns = await fleet.run_for(20)
     assert fleet.pool.held["cache"] > 10
     assert were_held(of("passing", turns)) == []
+
+
+@pytest.mark.parametrize("max_model_len", [None, 20_000])
+@in_virtual_time
+async def test_a_prompt_that_no_engine_can_take_is_not_held(max_model_len):
+    fleet = await crowd(TOO_MANY)
+    for endpoint in fleet.pool.endpoints:
+        endpoint.models = {"x": ListedModel(None, max_model_len, {"id": "x"})}
+    assert fleet.pool.held["cache"] > 10
+    assert were_held([await ask_in_vain(fleet, [text((max_model_len or CACHE_TOKENS) + 1000)])]) == []
+
+
+@in_virtual_time
+async def test_a_prompt_that_no_engine_can_take_does_not_end_the_hold():
+    fleet = await crowd(TOO_MANY)
+    await ask_in_vain(fleet, [text(2_000_000)])
+    turns = await fleet.run_for(20)
+    assert fleet.pool.held["cache"] > 10
+    assert hit_rate(turns) > 0.8
 
 
 @in_virtual_time

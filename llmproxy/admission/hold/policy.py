@@ -88,14 +88,16 @@ class HoldPolicy:
                 lease.renew(now - self._detector.window / 2, now)
 
     def record_arrival(self, request: Request, candidates: Sequence[Endpoint], now: float) -> None:
-        if request.blocks and candidates:
+        if candidates and _takes_cache(request, candidates):
             history = self._pool.cache.history(candidates, request.blocks)
             self._detector.record_arrival(request.prompt_tokens, history, now)
 
     def decide(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Verdict:
         if not all(endpoint.metrics for endpoint in candidates):
             return Verdict(candidates)  # Without fresh gauges, waiting would be a guess.
-        is_short_of_cache = self._detector.is_thrashing and bool(request.blocks) and not request.is_underway
+        is_short_of_cache = (
+            self._detector.is_thrashing and not request.is_underway and _takes_cache(request, candidates)
+        )
         verdict = self._for_the_cache(request, candidates, now) if is_short_of_cache else Verdict(candidates)
         if not (verdict.allowed and self._is_backlogged(request, candidates, now)):
             return verdict
@@ -221,3 +223,19 @@ class HoldPolicy:
         if (level := self._levels.get(endpoint)) is None:
             level = self._levels[endpoint] = Level()
         return level
+
+
+def _takes_cache(request: Request, candidates: Sequence[Endpoint]) -> bool:
+    """A prompt that no engine can take is about to be refused, so it needs no room.
+
+    Held, it would block its line until an endpoint fell idle. Counted, it would make all others look short.
+    Any other prompt is done with at the first candidate, so the size of the pool does not matter.
+    """
+    return bool(request.blocks) and any(
+        request.prompt_tokens <= _longest_prompt(endpoint, request.model) for endpoint in candidates
+    )
+
+
+def _longest_prompt(endpoint: Endpoint, model: str) -> int:
+    listed = endpoint.models.get(model) if endpoint.models else None
+    return (listed and listed.max_tokens) or endpoint.kv_tokens
