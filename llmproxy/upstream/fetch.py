@@ -54,7 +54,7 @@ async def fetch_reply(connector: Connector, spec: EndpointSpec, message: list[by
         async with asyncio.timeout(timeout):
             while True:
                 reply = _Collector()
-                await reply.exchange(connector, spec, message)
+                await reply.exchange(connector, spec, message.copy())  # An exchange empties its message.
                 if reply.failure is not Failure.STALE:
                     break
     except TimeoutError:

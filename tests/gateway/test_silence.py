@@ -103,7 +103,7 @@ async def test_a_back_ends_keep_alives_are_no_progress(backend, proxy, filler):
     ],
 )
 def test_the_default_idle_limit_waits_for_an_engine_that_computes(chosen, computed_at, now, is_cut):
-    deadlines = Deadlines(Timeouts(**chosen), True, lambda: True)
+    deadlines = Deadlines(Timeouts(**chosen), True, lambda: True, patience=None)
     deadlines.has_output = True
     health = Health(make_pool().config.ejection)
     health.progressed(computed_at)
