@@ -117,11 +117,13 @@ class Gate:
         """Records the decision that `admit` would make now, and sends and counts nothing."""
         request = ticket.request
         candidates = candidates_for(ticket, monotonic())
-        decision, kept = self._filter(ticket, with_room(request, candidates) or candidates)
-        if self._policy and self._policy.is_engaged and _may_be_held(request):
-            verdict = self._policy.decide(request, kept, request.now)
+        policy = self._policy if self._policy and self._policy.is_engaged and _may_be_held(request) else None
+        choice = self._worth_waiting_for(request, candidates) if policy else with_room(request, candidates)
+        decision, kept = self._filter(ticket, choice or candidates)
+        if policy and choice:
+            verdict = policy.decide(request, kept, request.now)
             if not verdict.allowed or self._queue.has_waiters(self.pool, _held_for(ticket, verdict)):
-                ticket.record.hold_reason = str(verdict.reason)
+                ticket.record.hold_reason = str(verdict.reason or "")
             kept = self._keep_allowed(decision, kept, verdict)
         self._pick(ticket, decision, kept)
 
@@ -156,13 +158,15 @@ class Gate:
     def _try_past_hold(self, ticket: Ticket, is_in_line: bool) -> Hashable | None:
         """Gives what the request must wait for, or None when it need not wait here."""
         request, policy = ticket.request, self._policy
-        candidates = with_room(request, candidates_for(ticket, monotonic()))
+        candidates = self._worth_waiting_for(request, candidates_for(ticket, monotonic()))
         if not (policy and policy.is_engaged and candidates):
-            if is_in_line:
-                self._try_lease(ticket)
+            self._let_go(ticket, is_in_line)
             return None
         decision, kept = self._filter(ticket, candidates)
         verdict = policy.decide(request, kept, request.now)
+        if verdict.lacks_only_room:
+            self._let_go(ticket, is_in_line)
+            return None
         wants = _held_for(ticket, verdict)
         if verdict.allowed and (is_in_line or not self._queue.has_waiters(self.pool, wants)):
             policy.record_end_of_hold(request)
@@ -173,6 +177,15 @@ class Gate:
         self._set_held(ticket, verdict.reason)
         self._recheck_soon()
         return wants
+
+    def _let_go(self, ticket: Ticket, is_in_line: bool) -> None:
+        """One that has waited takes its lease now, so that no newcomer gets there first."""
+        if is_in_line:
+            self._try_lease(ticket)
+
+    def _worth_waiting_for(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
+        """While caches are short, a full endpoint counts too. Otherwise a cap would let the line loose."""
+        return candidates if self.pool.is_short_of_cache else with_room(request, candidates)
 
     def _keep_allowed(
         self, decision: Decision, kept: Sequence[Endpoint], verdict: Verdict

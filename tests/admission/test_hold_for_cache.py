@@ -57,6 +57,27 @@ async def test_a_crowd_keeps_its_throughput_and_nobody_starves():
     assert max(turn.record.held for turn in held) <= 55.001
 
 
+@pytest.mark.parametrize("cap", [3, 10])
+@in_virtual_time
+async def test_a_crowd_that_reaches_max_in_flight_is_held_within_it(cap):
+    fleet = await crowd(TOO_MANY, max_in_flight=cap)
+    loads = []
+    fleet.replicas[0].gate.on_pick = [lambda _, endpoint: loads.append(endpoint.in_flight)]
+    turns = await fleet.run_for(60)
+    assert hit_rate(turns) > 0.8
+    assert max(loads) <= cap
+
+
+@in_virtual_time
+async def test_at_max_in_flight_stale_metrics_leave_only_the_wait_for_room():
+    fleet = await crowd(TOO_MANY, max_in_flight=3)
+    assert fleet.pool.held["cache"] > 10
+    fleet.unscraped = {"A", "B"}
+    await fleet.run_for(1)
+    assert fleet.pool.held == {"cache": 0, "fairness": 0}
+    assert fleet.pool.in_flight == 6
+
+
 @in_virtual_time
 async def test_nothing_is_held_while_there_is_room():
     fleet = await crowd(FITS)

@@ -47,6 +47,11 @@ class Verdict(NamedTuple):
     home: Endpoint | None = None  # The one endpoint that it waits for, if no other would do.
     is_short: bool = False  # Short requests have a line of their own.
 
+    @property
+    def lacks_only_room(self) -> bool:
+        """Nothing holds the request, but every candidate is at `max_in_flight`."""
+        return not (self.allowed or self.reason)
+
 
 class HoldPolicy:
     type_name = "hold"  # It has this name among the filters of an explained decision.
@@ -93,6 +98,17 @@ class HoldPolicy:
             self._detector.record_arrival(request.prompt_tokens, history, now)
 
     def decide(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Verdict:
+        """Never allows an endpoint that is at `max_in_flight`."""
+        verdict = self._decide(request, candidates, now)
+        if self._pool.max_in_flight is None or not verdict.allowed:
+            return verdict
+        allowed = [endpoint for endpoint in verdict.allowed if not endpoint.full]
+        if allowed or verdict.reason or len(verdict.allowed) == len(candidates):
+            return verdict._replace(allowed=allowed)
+        # Its cache is on full endpoints. Waiting for any free place would send it where it has none.
+        return Verdict((), Reason.FAIRNESS, verdict.allowed[0] if len(verdict.allowed) == 1 else None)
+
+    def _decide(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Verdict:
         if not all(endpoint.metrics for endpoint in candidates):
             return Verdict(candidates)  # Without fresh gauges, waiting would be a guess.
         is_short_of_cache = (
