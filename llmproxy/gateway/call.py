@@ -5,64 +5,45 @@ from functools import partial
 from urllib.parse import quote
 
 from llmproxy.admission.ticket import Ticket
-from llmproxy.clock import RunningClock
 from llmproxy.config.schema import ClientKey
 from llmproxy.fleet.catalog import Resolution
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.amendments import Amendments, amendments_for, lacks_usage
 from llmproxy.gateway.attempt import Outcome
-from llmproxy.gateway.auth import Keyring, may_raise_priority
-from llmproxy.gateway.calibration import Calibration
+from llmproxy.gateway.auth import may_raise_priority
 from llmproxy.gateway.downstream import Downstream
+from llmproxy.gateway.editor import BodyEditor
 from llmproxy.gateway.fallbacks import Fallbacks, is_unavailable
 from llmproxy.gateway.forwarding import Forwarded
 from llmproxy.gateway.headers import OF_OUR_ACCOUNT
 from llmproxy.gateway.ids import new_id, session_id
-from llmproxy.gateway.intake import Body, Intake
+from llmproxy.gateway.intake import Body
 from llmproxy.gateway.judge import Judge, explain
 from llmproxy.gateway.meter import Meter
 from llmproxy.gateway.owners import NOT_STORED
-from llmproxy.gateway.pacing import Pacer
 from llmproxy.gateway.reply import ClientReply
 from llmproxy.gateway.resolve import Resolver
 from llmproxy.gateway.resume.resume import Resume, as_cut
-from llmproxy.gateway.resume.spare import Kept, Spare
+from llmproxy.gateway.resume.spare import Kept
 from llmproxy.gateway.retries import Retries
 from llmproxy.gateway.routing import Destination
 from llmproxy.gateway.sending import Sender
+from llmproxy.gateway.shared import Shared
 from llmproxy.gateway.sink import Sink
-from llmproxy.gateway.watchdog import Watchdog
-from llmproxy.gateway.workers import Workers
 from llmproxy.protocol.body import BodyFacts, read_body
 from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.replies import reader_for
 from llmproxy.protocol.replies.reader import Reader
-from llmproxy.protocol.rewrite import edit_members, rewrite_model
 from llmproxy.protocol.routes import Api, Route
-from llmproxy.state.sessions import Binding, Sessions
+from llmproxy.state.sessions import Binding
 from llmproxy.telemetry.records import RequestRecord
-from llmproxy.tenants.accounts import Accounts
 from llmproxy.upstream.failure import Failure
-
-
-class Shared:
-    """What all calls use, and a reload leaves in place."""
-
-    def __init__(self, sessions: Sessions, accounts: Accounts, clock: RunningClock) -> None:
-        self.sessions = sessions
-        self.accounts = accounts
-        self.keyring = Keyring()
-        self.calibration = Calibration()
-        self.workers = Workers()
-        self.watchdog = Watchdog(clock)
-        self.pacer = Pacer()
-        self.intake = Intake(self.watchdog)
-        self.spare = Spare(self.intake, self.workers)
 
 
 class Call:
     # Each of these is set by its step of `serve`.
     _facts: BodyFacts
+    _editor: BodyEditor
     _ticket: Ticket
     _fallbacks: Fallbacks | None
     _amendments: Amendments | None
@@ -123,11 +104,11 @@ class Call:
             self._key = key
 
     async def _read_body(self) -> None:
-        await self._body.read(self._record.key_name)
+        body, workers, key_name = self._body, self._shared.workers, self._record.key_name
+        await body.read(key_name)
         content_type = self._client.headers.get("Content-Type", "")
-        self._facts = await self._shared.workers.run(
-            self._record.key_name, read_body, self._body.data, content_type, self._route
-        )
+        self._facts = await workers.run(key_name, read_body, body.data, content_type, self._route)
+        self._editor = BodyEditor(body, content_type, workers, key_name)
 
     async def _resolve_model(self) -> None:
         routing, headers, facts, record = self._routing, self._client.headers, self._facts, self._record
@@ -142,35 +123,26 @@ class Call:
         )
         self._fallbacks = self._resolver.fallbacks(self._ticket.request, facts, self._key)
         self._client.own_headers += f"{session_header}: {session}\r\n"
-        request, body, workers = self._ticket.request, self._body, self._shared.workers
+        request = self._ticket.request
         if not self._fallbacks:
             facts.prompt.blocks = ()  # The request has its own, and these would be held until the reply ends.
         if request.model != facts.model:
-            await self._rewrite_model()
+            await self._editor.set_model(request.model)
         if facts.chosen_id and await self._resolver.owners.is_taken(facts.chosen_id, record.key_name):
             # The engine would overwrite the other key's response. This one gets a fresh id instead.
-            body.replace(await workers.run(record.key_name, edit_members, body.data, {"request_id": None}))
+            await self._editor.set_members({"request_id": None})
         if (facts.priority or 0) < 0 and not may_raise_priority(self._key):
-            body.replace(await workers.run(record.key_name, edit_members, body.data, {"priority": 0}))
+            await self._editor.set_members({"priority": 0})
         self._amendments = amendments_for(routing.config, self._route, facts, self._key)
         if self._amendments:
             await self._amend(self._amendments)
         self._meter = Meter(self._shared.accounts, self._route, facts, request, record)
         self._enter_pool()
 
-    async def _rewrite_model(self) -> None:
-        body, content_type = self._body, self._client.headers.get("Content-Type", "")
-        request, workers = self._ticket.request, self._shared.workers
-        body.replace(
-            await workers.run(request.key_name, rewrite_model, body.data, content_type, request.model)
-        )
-
     async def _amend(self, amendments: Amendments) -> None:
-        body, destination = self._body, self._routing.destinations[self._ticket.request.pool.name]
+        destination = self._routing.destinations[self._ticket.request.pool.name]
         if changes := amendments.changes_for(destination.is_external):
-            body.replace(
-                await self._shared.workers.run(self._record.key_name, edit_members, body.data, changes)
-            )
+            await self._editor.set_members(changes)
         self._sink = amendments.sink_for(self._reply)
 
     def _enter_pool(self) -> None:
@@ -279,7 +251,7 @@ class Call:
             return False
         self._ticket = self._resolver.redirect(self._ticket, fallback, self._facts)
         self._meter.follow(self._ticket.request)
-        await self._rewrite_model()
+        await self._editor.set_model(self._ticket.request.model)
         if self._amendments:
             await self._amend(self._amendments)
         self._enter_pool()

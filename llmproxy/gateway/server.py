@@ -9,7 +9,7 @@ from aiohttp import web
 
 from llmproxy.clock import RunningClock
 from llmproxy.config.schema import Auth
-from llmproxy.gateway.call import Call, Shared
+from llmproxy.gateway.call import Call
 from llmproxy.gateway.cors import cors_headers
 from llmproxy.gateway.downstream import AlreadySent, Downstream
 from llmproxy.gateway.ids import request_id
@@ -17,6 +17,7 @@ from llmproxy.gateway.listener import Listener
 from llmproxy.gateway.reply import ClientReply
 from llmproxy.gateway.resolve import Resolver
 from llmproxy.gateway.routing import Routing
+from llmproxy.gateway.shared import Shared
 from llmproxy.protocol.errors import Refused, quoted
 from llmproxy.protocol.routes import find_route
 from llmproxy.state.sessions import Sessions
