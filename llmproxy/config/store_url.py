@@ -20,6 +20,10 @@ _FORMS = (
     "write redis://[[USER]:PASSWORD@]HOST[:PORT][/DB] or redis+sentinel://HOST[:PORT],.../SERVICE[/DB], "
     "with rediss for TLS, and percent-encode any / ? # in a password"
 )
+CLUSTER_MODE = (
+    "it is in cluster mode, which llmproxy does not support; point state.url at a single server "
+    "(cluster-enabled no), or at Sentinel for failover"
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,10 @@ def parse_store_url(text: str) -> StoreUrl:
     tls = url.scheme.startswith("rediss")
     sentinel = url.scheme.endswith("+sentinel")
     if len(urls) > 1 and not sentinel:
-        raise ValueError("several hosts can only be sentinels: redis+sentinel://HOST,HOST/SERVICE")
+        raise ValueError(
+            "several hosts can only be sentinels: redis+sentinel://HOST,HOST/SERVICE; "
+            "cluster mode is not supported"
+        )
     default_port = _SENTINEL_PORT if sentinel else _SERVER_PORT
     service, db = _service_and_db(url, sentinel)
     username, password = _login(url)

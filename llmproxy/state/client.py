@@ -3,13 +3,14 @@
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from redis.asyncio import ConnectionPool, Redis, SSLConnection
 from redis.asyncio.sentinel import Sentinel, SentinelManagedSSLConnection
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
-from llmproxy.config.store_url import StoreUrl
+from llmproxy.config.store_url import CLUSTER_MODE, StoreUrl
 from llmproxy.errors import CommandError
 
 # This is short, so that a frozen sentinel leaves time to ask the next one.
@@ -43,6 +44,8 @@ class Client:
             "socket_timeout": None,
             "socket_connect_timeout": _CONNECT_TIMEOUT,
         }
+        # A server in cluster mode may refuse to select another database, so it is asked its mode in this one.
+        self._database_zero: Redis | None = None
         self._sentinels = [_sentinel(url, *address, common) for address in url.hosts if url.service]
         if url.service:
             finder = Sentinel([])
@@ -53,6 +56,7 @@ class Client:
         else:
             [(host, port)] = url.hosts
             self._redis = Redis.from_pool(ConnectionPool(host=host, port=port, **server))
+            self._database_zero = Redis.from_pool(ConnectionPool(host=host, port=port, **server | {"db": 0}))
 
     async def run(self, commands: Sequence[Sequence[Any]]) -> list[Any]:
         pipeline = self._redis.pipeline(transaction=False)
@@ -60,19 +64,34 @@ class Client:
             pipeline.execute_command(*command)
         try:
             replies: list[Any] = await pipeline.execute(raise_on_error=False)
+            for reply in replies:
+                if isinstance(reply, Exception):
+                    raise reply
+        except ResponseError as error:
+            raise OSError(CLUSTER_MODE if await self._is_in_cluster_mode() else str(error)) from None
         except (RedisError, ValueError) as error:  # A reply in another protocol raises ValueError.
             raise OSError(str(error) or type(error).__name__) from None
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise OSError(str(reply))
         return replies
+
+    async def _is_in_cluster_mode(self) -> bool:
+        """A cluster refuses commands with any of five errors, and none of them names the mode.
+
+        Every user may say HELLO, whereas INFO and CLUSTER need a permission.
+        """
+        if self._database_zero is None:
+            return False
+        try:
+            fields = await self._database_zero.execute_command("HELLO")  # type: ignore[no-untyped-call]
+        except RedisError:
+            return False
+        return (b"mode", b"cluster") in pairwise(fields)
 
     async def drop_idle_connections(self) -> None:
         with suppress(RedisError, OSError):
             await self._redis.connection_pool.disconnect(inuse_connections=False)
 
     async def close(self) -> None:
-        for client in (self._redis, *self._sentinels):
+        for client in filter(None, (self._redis, self._database_zero, *self._sentinels)):
             with suppress(RedisError, OSError):
                 await client.connection_pool.disconnect()
 
