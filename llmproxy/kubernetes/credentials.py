@@ -16,6 +16,7 @@ import orjson
 from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
+from llmproxy.config.tls import empty_client_context
 from llmproxy.kubernetes.errors import KubernetesError
 from llmproxy.kubernetes.kubeconfig import Cluster, ExecPlugin, Settings, User, find_settings
 
@@ -102,8 +103,7 @@ def _ca_certificates(cluster: Cluster) -> str:
 
 
 def _tls_context(cluster: Cluster) -> ssl.SSLContext:
-    # From Python 3.13, `create_default_context` is strict and refuses the CAs of many older clusters.
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls = empty_client_context()
     if cluster.insecure_skip_tls_verify:
         tls.check_hostname = False
         tls.verify_mode = ssl.CERT_NONE
