@@ -14,6 +14,7 @@ from llmproxy.admission.contracts import PreSchedule
 from llmproxy.config.errors import ConfigError, suggest, under, validate
 from llmproxy.config.loading import ConfigSource
 from llmproxy.config.schema import Config, PoolConfig, SchedulerConfig, Tls
+from llmproxy.config.tls import client_context
 from llmproxy.config.values import Section
 from llmproxy.discovery.contract import Discovery
 from llmproxy.fleet.pool import Extractor
@@ -135,7 +136,7 @@ def build_stages(build: Builder, spec: object) -> Stages:
 
 def _upstream_tls(ca: Path) -> ssl.SSLContext:
     try:
-        return ssl.create_default_context(cafile=ca)
+        return client_context(ca)
     except OSError as error:
         raise ConfigError(f"cannot load {ca} ({error.strerror}); name a file of PEM certificates") from None
 

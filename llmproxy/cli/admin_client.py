@@ -4,6 +4,7 @@ import argparse
 import os
 from typing import Any
 
+from llmproxy.config.tls import client_context
 from llmproxy.errors import CommandError
 from llmproxy.telemetry.printable import printable
 
@@ -33,7 +34,13 @@ def call_admin(args: argparse.Namespace, method: str, path: str, **query: str) -
     try:
         # HTTP_PROXY is ignored, because that proxy would see the key and has a loopback of its own.
         reply = httpx.request(
-            method, url + path, params=query, headers=headers, timeout=_TIMEOUT, trust_env=False
+            method,
+            url + path,
+            params=query,
+            headers=headers,
+            timeout=_TIMEOUT,
+            trust_env=False,
+            verify=client_context(),
         )
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         raise CommandError(f"cannot reach {url}: {error}; is the gateway running with --admin?") from None

@@ -61,6 +61,7 @@ class Pool:
         self.on_state: list[Callable[[Endpoint, State], None]] = []
         # Called when a waiting request may be able to go on, with the endpoint if only that one has changed.
         self.on_capacity: list[Callable[[Endpoint | None], None]] = []
+        self.on_members: list[Callable[[], None]] = []  # Called when discovery has set the members.
         self._staging = False
         self._serving: dict[str, Serving] = {}
 
@@ -130,6 +131,8 @@ class Pool:
         self.models_changed()
         for endpoint, earlier in moves:
             self._announce(endpoint, earlier)
+        for callback in self.on_members:
+            callback()
 
     def _new_endpoint(self, spec: EndpointSpec) -> Endpoint:
         endpoint = Endpoint(spec, self.config, self.pace)

@@ -23,6 +23,7 @@ from llmproxy.protocol.routes import find_route
 from llmproxy.state.sessions import Sessions
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry import metrics
+from llmproxy.telemetry.inbound import read_inbound
 from llmproxy.telemetry.recorder import Recorder
 from llmproxy.telemetry.records import CLIENT_LEFT, RequestRecord
 from llmproxy.tenants.accounts import Accounts
@@ -139,6 +140,7 @@ class Gateway:
         if client.speaks_anthropic:
             client.own_headers += f"request-id: {record.id}\r\n"
         if config.tracing:
+            record.inbound = read_inbound(client.request)
             record.traceparent = client.headers.get("traceparent", "")[:_LOGGED_PATH]
         if config.cors.origins:
             client.own_headers += cors_headers(config, client.headers, client.method == "OPTIONS")

@@ -11,6 +11,7 @@ from redis.asyncio.sentinel import Sentinel, SentinelManagedSSLConnection
 from redis.exceptions import RedisError, ResponseError
 
 from llmproxy.config.store_url import CLUSTER_MODE, StoreUrl
+from llmproxy.config.tls import client_context
 from llmproxy.errors import CommandError
 
 # This is short, so that a frozen sentinel leaves time to ask the next one.
@@ -111,7 +112,7 @@ def _sentinel(url: StoreUrl, host: str, port: int, common: dict[str, Any]) -> Re
 
 def _tls_context(options: dict[str, str]) -> ssl.SSLContext:
     try:
-        context = ssl.create_default_context(cafile=options.get("ssl_ca_certs"))
+        context = client_context(options.get("ssl_ca_certs"))
     except (OSError, ValueError) as error:
         raise CommandError(f"state.url: cannot load ssl_ca_certs: {error}") from None
     if certificate := options.get("ssl_certfile"):

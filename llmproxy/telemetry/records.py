@@ -9,6 +9,7 @@ from itertools import chain
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.protocol.replies.facts import Usage
 from llmproxy.scheduling.scheduler import Decision
+from llmproxy.telemetry.inbound import Inbound
 from llmproxy.upstream.failure import Failure
 
 RECENT_REQUESTS = 1000
@@ -31,6 +32,7 @@ class RequestRecord:
     started: float = field(default_factory=time.monotonic)
     attempts: list[Attempt] = field(default_factory=list)
     traceparent: str = ""  # The client's header.
+    inbound: Inbound | None = None  # It is set only while tracing is on.
     key_name: str = ""
     model: str = ""  # As the client named it, if that name is known to us.
     pool: str = ""

@@ -7,6 +7,7 @@ import ssl
 from collections import deque
 from time import monotonic
 
+from llmproxy.config.tls import client_context
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.upstream.connection import Connection
 from llmproxy.upstream.failure import ConnectError, Failure
@@ -55,7 +56,7 @@ class Connector:
     async def open(self, spec: EndpointSpec) -> Connection:
         try:
             if spec.tls and self._tls is None:
-                self._tls = await asyncio.to_thread(ssl.create_default_context)  # reads the CA store
+                self._tls = await asyncio.to_thread(client_context)  # reads the CA store
             tls, name = (self._tls, spec.server_name or spec.host) if spec.tls else (None, None)
             async with asyncio.timeout(self.connect_timeout):
                 _, connection = await asyncio.get_running_loop().create_connection(

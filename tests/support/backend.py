@@ -121,6 +121,7 @@ class Backend:
     def __init__(self, name, script=answer, models=("m",), metrics=None, health=200, api_key=None):
         self.name, self.script, self.models, self.health, self.api_key = name, script, models, health, api_key
         self.metrics = vllm_metrics() if metrics is None else metrics
+        self.pages = {"/kv_event_sources": 404}  # These are polled too.
         self.requests, self.polls = [], []
         self.port, self._server, self._writers, self._tasks = 0, None, set(), set()
 
@@ -171,9 +172,8 @@ class Backend:
             writer.close()
 
     async def _respond(self, received):
-        page = {"/health": self.health, "/metrics": self.metrics, "/v1/models": self.models}.get(
-            received.target
-        )
+        pages = {"/health": self.health, "/metrics": self.metrics, "/v1/models": self.models, **self.pages}
+        page = pages.get(received.target)
         (self.requests if page is None else self.polls).append(received)
         with suppress(ConnectionError):
             if self.api_key and received.headers.get("authorization") != f"Bearer {self.api_key}":

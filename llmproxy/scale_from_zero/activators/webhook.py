@@ -2,12 +2,12 @@
 
 import asyncio
 import re
-import ssl
 from typing import Annotated
 
 import httpx
 from pydantic import AfterValidator, SecretStr
 
+from llmproxy.config.tls import client_context
 from llmproxy.config.urls import parse_http_url
 from llmproxy.config.values import Duration, Key
 from llmproxy.scale_from_zero.activators.contract import ActivationError, ActivationTarget
@@ -67,7 +67,7 @@ class WebhookActivator:
 def _client() -> httpx.AsyncClient:
     """This blocks while it reads the CA store, so it is called in a thread."""
     return httpx.AsyncClient(
-        headers={"User-Agent": "llmproxy"}, verify=ssl.create_default_context(), timeout=None, trust_env=False
+        headers={"User-Agent": "llmproxy"}, verify=client_context(), timeout=None, trust_env=False
     )
 
 
