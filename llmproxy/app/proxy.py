@@ -21,8 +21,8 @@ from llmproxy.gateway.routing import Routing
 from llmproxy.gateway.server import Gateway
 from llmproxy.monitor.poller import Pollers
 from llmproxy.scale_from_zero.lifecycle import Scaling
+from llmproxy.state.deployment import Deployment
 from llmproxy.state.sessions import Sessions
-from llmproxy.state.store import Store
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry import metrics
 from llmproxy.telemetry.logs import Logs
@@ -65,18 +65,16 @@ class Proxy:
         self.runners: dict[str, PoolRunner] = {}
         self._tasks = Tasks()
         self.recorder.page.sources.append(self._metrics)
-        self._store: Store | None = None  # `_optional_services` sets it if there are replicas.
+        self.deployment = Deployment(plan.config.state)
         self.services = list(self._optional_services(plan.config))
-        self.scaling = Scaling(self.queue, self._store)
+        self.scaling = Scaling(self.queue, self.deployment.store)
 
     def _optional_services(self, config: Config) -> Iterator[Service]:
         """Each is imported only when it is used, because two need extras and all would slow the start."""
-        if config.state.url:
+        if store := self.deployment.store:
             from llmproxy.state.replica import Replica
 
-            replica = Replica(config.state, self.sessions, self.accounts, self.recorder)
-            self._store = replica.store
-            yield replica
+            yield Replica(config.state, store, self.sessions, self.accounts, self.recorder)
         if config.tracing:
             from llmproxy.telemetry.tracing import Tracer
 
@@ -99,6 +97,7 @@ class Proxy:
         self._logs.configure(self.plan.config.log)
         await self._listen()
         self._tasks.keep_running(self._clock.tick_forever)
+        await self.deployment.start()
         self._switch(self.plan, await self._prepare(self.plan))
         for service in self.services:
             await service.start()
@@ -150,6 +149,7 @@ class Proxy:
         await self.scaling.close()
         for service in self.services:
             await service.close()
+        await self.deployment.close()
 
     async def _listen(self) -> None:
         address = self.plan.config.listen

@@ -150,11 +150,11 @@ class LeaderElection:
             raise StoreDown
         sent_at = monotonic()
         if sent_at - self._last_sent_at > _RENEW_DEADLINE:
-            self._member_since = store.to_store_time(sent_at)
+            self._member_since = store.to_shared_time(sent_at)
             self._in_sync_since = math.inf
         heartbeat = Heartbeat(v=1, since=self._member_since, pools=reports).model_dump_json().encode()
         # We date it ourselves. A frozen store runs the command when it thaws, and it must not look new then.
-        dated = b"%d %b" % (store.to_store_time(sent_at) // 1000, heartbeat)
+        dated = b"%d %b" % (store.to_shared_time(sent_at) // 1000, heartbeat)
         ttl_ms = int(_HEARTBEAT_TTL * 1000)
         command = ("EVAL", _EXCHANGE_SCRIPT, 1, store.key("scaling"), store.replica_id, dated, ttl_ms)
         [stored] = await store.run(command)

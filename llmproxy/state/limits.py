@@ -103,7 +103,7 @@ class LimitsBus:
         whole = leaving or now >= self._heartbeat_due_at
         if whole:
             self._heartbeat_due_at = now + _HEARTBEAT
-        report = self._limits.take_report(self._store.to_store_time(now), whole=whole, leaving=leaving)
+        report = self._limits.take_report(self._store.to_shared_time(now), whole=whole, leaving=leaving)
         if not self._names:
             return
         data = orjson.dumps(vars(report), default=tuple)

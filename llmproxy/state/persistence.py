@@ -67,12 +67,12 @@ class Persistence:
         store = self._store
         rows_by_kind: dict[Kind, list[str | bytes | int]] = {}
         for entry in entries:
-            at = store.to_store_time(entry.written)
+            at = store.to_shared_time(entry.written)
             rows_by_kind.setdefault(entry.kind, []).extend((entry.key.hex(), at, wire.write_value(entry, at)))
         commands: list[Command] = []
         for kind, rows in rows_by_kind.items():
             local = self._sessions.maps[kind]
-            now = store.to_store_time(monotonic())
+            now = store.to_shared_time(monotonic())
             ttl = int(local.ttl * 1e6)
             commands.append(("EVAL", _SAVE_SCRIPT, 1, store.key(kind), now, ttl, local.capacity, *rows))
         return commands

@@ -94,7 +94,7 @@ class Publisher:
         if load != self._last_load or now >= self._heartbeat_due_at or leaving:
             self._last_load = load
             self._heartbeat_due_at = now + _HEARTBEAT
-            commands += self._load_commands(wire.write_load(load, self._store.to_store_time(now), leaving))
+            commands += self._load_commands(wire.write_load(load, self._store.to_shared_time(now), leaving))
         try:
             if commands:
                 await self._store.run(*commands)

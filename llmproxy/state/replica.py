@@ -35,12 +35,12 @@ _FIRST_RETRY_DELAY = 0.005
 
 class Replica:
     def __init__(
-        self, config: schema.State, sessions: Sessions, accounts: Accounts, recorder: Recorder
+        self, config: schema.State, store: Store, sessions: Sessions, accounts: Accounts, recorder: Recorder
     ) -> None:
         self._sessions = sessions
         self._recall_timeout = config.timeout
         self._tasks = Tasks()
-        self.store = Store(config)
+        self.store = store
         self._peers = Peers()
         self._persistence = Persistence(self.store, sessions)
         # Whenever changes may have been lost, in either direction, the stored keys make up for them.
@@ -76,7 +76,6 @@ class Replica:
         self._tasks.keep_running(self._usage.save_forever)
         with suppress(TimeoutError):
             async with asyncio.timeout(_START_TIMEOUT):
-                await self.store.start()
                 if self.store.up:
                     await self._subscriber.caught_up.wait()
                     await self._limits.until_joined()
@@ -88,7 +87,6 @@ class Replica:
                 await self._limits.leave()
                 await self._usage.save()
                 await self._publisher.leave()
-        await self.store.close()
 
     def publish(self, entry: Entry) -> None:
         self.outbox.add(entry)

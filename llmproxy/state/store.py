@@ -6,7 +6,6 @@ It knows nothing of what is stored, so that anything which replicas must agree o
 import asyncio
 import logging
 import math
-import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import monotonic
@@ -15,6 +14,7 @@ from typing import Any
 from llmproxy.config import schema
 from llmproxy.config.store_url import parse_store_url
 from llmproxy.errors import CommandError
+from llmproxy.state.bus import BusDown, new_member_id
 from llmproxy.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -37,12 +37,12 @@ return {checks, redis.call('TIME')}
 """
 
 
-class StoreDown(Exception):
+class StoreDown(BusDown):
     """The commands may or may not have run."""
 
 
 class Store:
-    def __init__(self, config: schema.State) -> None:
+    def __init__(self, config: schema.State, member: str = "") -> None:
         try:
             self._url = parse_store_url(config.url.get_secret_value() if config.url else "")
         except ValueError as error:
@@ -53,7 +53,7 @@ class Store:
             raise CommandError(
                 "state.url needs the redis package; in llmproxy's source, run: pip install '.[valkey]'"
             ) from None
-        self.replica_id = secrets.token_hex(8)
+        self.replica_id = member or new_member_id()
         self.errors = 0
         # Each is called when the store turns out to have lost data: it was emptied, restarted or failed over.
         self.on_data_loss: list[Callable[[], None]] = []
@@ -79,16 +79,16 @@ class Store:
     def key(self, name: str) -> str:
         return self._prefix + name
 
-    def to_store_time(self, moment: float) -> int:
+    def to_shared_time(self, moment: float) -> int:
         """Converts from our monotonic clock to microseconds on the store's, which all replicas share.
 
         This works only once the store has been up.
         """
         return int((moment + self._clock_offset) * 1e6)
 
-    def to_local_time(self, store_time: int) -> float:
-        """Reverses `to_store_time`, but never gives a moment in the future."""
-        return min(store_time / 1e6 - self._clock_offset, monotonic())
+    def to_local_time(self, shared_time: int) -> float:
+        """Reverses `to_shared_time`, but never gives a moment in the future."""
+        return min(shared_time / 1e6 - self._clock_offset, monotonic())
 
     async def start(self) -> None:
         """Returns after the first attempt to connect, whatever came of it. If cancelled, attempts go on."""

@@ -32,7 +32,7 @@ LoadRow = tuple[str, str, _Amount, _Amount]  # pool, endpoint, requests, uncache
 class Clock(Protocol):
     """Converts between our monotonic clock and the store's, as `Store` does."""
 
-    def to_store_time(self, moment: float) -> int: ...
+    def to_shared_time(self, moment: float) -> int: ...
 
     def to_local_time(self, store_time: int) -> float: ...
 
@@ -133,7 +133,7 @@ def read_value(kind: Kind, key: bytes, data: bytes, clock: Clock) -> Entry:
 
 
 def _entry_row(entry: Entry, clock: Clock) -> tuple[Kind, str, int, orjson.Fragment]:
-    return entry.kind, entry.key.hex(), clock.to_store_time(entry.written), orjson.Fragment(entry.value)
+    return entry.kind, entry.key.hex(), clock.to_shared_time(entry.written), orjson.Fragment(entry.value)
 
 
 def _checked_entry(kind: Kind, key: bytes, value: object, written: float) -> Entry:
