@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 
 from llmproxy.config import schema
-from llmproxy.config.store_url import parse_store_url
+from llmproxy.config.store_url import CLUSTER_MODE, parse_store_url
 from llmproxy.errors import CommandError
 from llmproxy.state.bus import BusDown, new_member_id
 from llmproxy.tasks import Tasks
@@ -55,6 +55,7 @@ class Store:
             ) from None
         self.replica_id = member or new_member_id()
         self.errors = 0
+        self.cause = ""  # Why it was last found to be down.
         # Each is called when the store turns out to have lost data: it was emptied, restarted or failed over.
         self.on_data_loss: list[Callable[[], None]] = []
         # Each is called after an outage, with the moment from which our writes may have been lost.
@@ -121,15 +122,14 @@ class Store:
 
     def _mark_down(self, cause: str) -> None:
         self.errors += 1
-        # Only the first failure of an outage is logged.
-        if self.up or not self._first_check_done.is_set():
+        is_newly_a_cluster = cause == CLUSTER_MODE and self.cause != CLUSTER_MODE
+        if cause != CLUSTER_MODE:
             for secret in filter(None, (self._url.password, self._url.options.get("sentinel_password"))):
                 cause = cause.replace(secret, "***")
-            log.warning(
-                "The store at %s is down, so this replica routes alone: %s",
-                self._url,
-                cause[:_MAX_LOGGED_CAUSE],
-            )
+        self.cause = cause[:_MAX_LOGGED_CAUSE]
+        # Only the first failure of an outage is logged, unless a later one shows that waiting will not help.
+        if self.up or not self._first_check_done.is_set() or is_newly_a_cluster:
+            log.warning("The store at %s is down, so this replica routes alone: %s", self._url, self.cause)
         self._up.clear()
 
     async def _check_forever(self) -> None:
@@ -150,7 +150,9 @@ class Store:
                 await self._client.drop_idle_connections()  # They may lead to a server that was replaced.
 
     async def _check(self) -> None:
-        command = ("EVAL", _CHECK_SCRIPT, 1, self.key(f"replica:{self.replica_id}"))
+        # The script uses only the first key. With the others, it fails on a cluster as our commands would.
+        keys = [self.key(name) for name in (f"replica:{self.replica_id}", "events", "load")]
+        command = ("EVAL", _CHECK_SCRIPT, len(keys), *keys)
         timeout = self._timeout if self.up else max(self._timeout, _CONNECT_TIMEOUT)
         sent_at = monotonic()
         [(check_count, (seconds, microseconds))] = await self._send([command], timeout)
