@@ -8,6 +8,7 @@ from llmproxy.admin.history import History
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.fleet.problems import is_misconfigured, problems_of
 from llmproxy.protocol.errors import Refused, quoted
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,10 @@ def describe_endpoint(pool: Pool, endpoint: Endpoint, history: History) -> dict[
         "url": endpoint.url,
         "state": endpoint.state,
         "reason": _reason(endpoint) or None,
+        "health": endpoint.health.state,
+        "health_reason": endpoint.health.reason or None,
+        "problems": problems_of(endpoint),
+        "misconfigured": is_misconfigured(endpoint),
         "drained": _OPERATOR in endpoint.holds,
         "saturated": endpoint.saturated,
         "in_flight": endpoint.in_flight,
@@ -56,6 +61,8 @@ def describe_endpoint(pool: Pool, endpoint: Endpoint, history: History) -> dict[
 def _reason(endpoint: Endpoint) -> str:
     if endpoint.holds:
         return f"held by {' and '.join(endpoint.holds)}"
+    if is_misconfigured(endpoint) and endpoint.state is State.READY:
+        return "misconfigured"
     return "on trial" if endpoint.health.on_trial else endpoint.health.reason
 
 

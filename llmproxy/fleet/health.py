@@ -10,6 +10,7 @@ import math
 from enum import StrEnum
 
 from llmproxy.config.schema import Ejection
+from llmproxy.fleet.access import Access
 
 _FAILED_PROBES = 2
 _FIRST_SHARE = 0.1
@@ -31,6 +32,8 @@ class Health:
         self.rules = rules
         self.state = State.STARTING
         self.reason = "not probed yet"  # why it is not ready
+        self.access = Access()
+        self.problems: dict[str, str] = {}  # By topic. Only `fleet.problems` reads and writes them.
         self.on_trial = False
         self.returning = False  # on trial, or not yet back at its full share
         self.progress_at = float("-inf")  # when the engine was last seen to compute, for anyone

@@ -2,11 +2,14 @@
 
 A 500 alone does not tell a sick server from a poisonous request. It is held against the endpoint only
 once another has served the same request, or when the server itself says that its engine is down.
+Likewise, a 401 or a 404 is the client's own until another endpoint has served the same request.
 """
 
 from time import monotonic
 
+from llmproxy.fleet.access import DENIED
 from llmproxy.fleet.lease import Lease
+from llmproxy.fleet.problems import REFUSALS, report, tracking_access
 from llmproxy.gateway.attempt import Outcome
 from llmproxy.protocol.errors import Refused
 from llmproxy.upstream.failure import Failure
@@ -24,11 +27,27 @@ def needs_second_opinion(outcome: Outcome) -> bool:
     return outcome.failure is Failure.SERVER_ERROR and not is_admitted and not outcome.has_output
 
 
+def refuses_our_key(lease: Lease, outcome: Outcome) -> bool:
+    """A pool's key replaces the client's, so the client cannot have caused this."""
+    config = lease.pool.config
+    return outcome.status == 401 and config.api_key is not None and not config.external
+
+
+def may_be_misconfigured(lease: Lease, outcome: Outcome) -> bool:
+    """Whether a client error may instead come of the endpoint's key or path."""
+    health = lease.endpoint.health
+    if outcome.failure or lease.pool.config.external:
+        return False
+    is_repeated = health.rejections >= health.rules.failures
+    return refuses_our_key(lease, outcome) or health.access.may_be_to_blame(outcome.status, is_repeated)
+
+
 class Judge:
     """One request's."""
 
     def __init__(self) -> None:
         self._suspect: tuple[Lease, str] | None = None
+        self._refusals: tuple[tuple[Lease, int], ...] = ()  # Each has its status.
 
     def judge(self, lease: Lease, outcome: Outcome) -> None:
         now, health = monotonic(), lease.endpoint.health
@@ -36,12 +55,15 @@ class Judge:
         status = outcome.error.status if outcome.error and outcome.status < 300 else outcome.status
         if failure is None and status < 400:
             health.succeeded(now)
+            self._served_by(lease, now)
         elif failure is Failure.BUSY or status == 429:
             lease.pool.pass_over(lease.endpoint, now + _BUSY_FOR)
         elif failure is None:
             health.rejections = health.rejections + 1 if status in _REJECTIONS else 0
             if health.rejections >= health.rules.failures:
                 lease.pool.pass_over(lease.endpoint, now + _BUSY_FOR)
+            if may_be_misconfigured(lease, outcome):
+                self._refused_by(lease, outcome, now)
         elif needs_second_opinion(outcome):
             self._suspect_of(lease, outcome, now)
         elif failure not in _NOT_ITS_FAULT and not lease.predates_trial:
@@ -59,6 +81,22 @@ class Judge:
                 lease.endpoint.health.failed(detail, now)
                 lease.pool.refresh(lease.endpoint)
 
+    def _served_by(self, lease: Lease, now: float) -> None:
+        access = lease.endpoint.health.access
+        if not access.has_served:
+            with tracking_access(lease.pool, lease.endpoint):
+                access.served(now)
+        for refuser, status in self._refusals:
+            # A fallback's pool has other keys and models, so its reply proves nothing.
+            if refuser.pool is lease.pool:
+                _convict_of_refusing(refuser, status, now)
+        self._refusals = ()
+
+    def _refused_by(self, lease: Lease, outcome: Outcome, now: float) -> None:
+        self._refusals += ((lease, outcome.status),)
+        with tracking_access(lease.pool, lease.endpoint) as access:
+            access.postpone_trial(now)
+
     def _suspect_of(self, lease: Lease, outcome: Outcome, now: float) -> None:
         health = lease.endpoint.health
         health.server_error_at = now
@@ -66,6 +104,21 @@ class Judge:
         may_be_bad_request = outcome.error is not None and outcome.error.may_be_bad_request
         if len(lease.pool.by_name) == 1 and not may_be_bad_request and not lease.predates_trial:
             health.record_5xx(outcome.detail, now)  # No second opinion can ever be had.
+
+
+def _convict_of_refusing(lease: Lease, status: int, now: float) -> None:
+    with tracking_access(lease.pool, lease.endpoint) as access:
+        access.refused(lease.started_at, now)
+    if access.is_refusing:
+        report(lease.pool, lease.endpoint, REFUSALS, _refusal_problem(status))
+
+
+def _refusal_problem(status: int) -> str:
+    if status in DENIED:
+        cure = "Start it with the same API key as the others, and set that as the pool's api_key"
+    else:
+        cure = "Check the port and the path in its URL, and the name of its model"
+    return f"It answered with status {status} to a request that another endpoint then served. {cure}."
 
 
 def _blame(lease: Lease, outcome: Outcome, now: float) -> None:

@@ -7,7 +7,7 @@ from llmproxy.admission.ticket import Ticket
 from llmproxy.fleet.health import State
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.attempt import Outcome
-from llmproxy.gateway.judge import needs_second_opinion
+from llmproxy.gateway.judge import may_be_misconfigured, needs_second_opinion, refuses_our_key
 from llmproxy.upstream.failure import Failure
 
 _FIRST_TOKENS = 20.0
@@ -51,6 +51,8 @@ class Retries:
     def grant(self, lease: Lease, outcome: Outcome) -> bool:
         """The outcome has been judged, so the endpoint's state already reflects it."""
         ticket, endpoint, failure = self._ticket, lease.endpoint, outcome.failure
+        if may_be_misconfigured(lease, outcome):
+            return self._grant_after_refusal(lease, outcome)
         if failure in _FINAL:
             return False
         # A stale connection says nothing against the endpoint, so a session stays on it.
@@ -79,6 +81,20 @@ class Retries:
     def settle(self, last: Outcome) -> None:
         if self._was_charged and last.failure is None:
             self._budget.deposit(1)
+
+    def _grant_after_refusal(self, lease: Lease, outcome: Outcome) -> bool:
+        """No engine has worked on the request, so this is free of budget."""
+        ticket = self._ticket
+        access = lease.endpoint.health.access
+        others = [each for each in self._gate.untried(ticket) if each.health.access is not access]
+        if not refuses_our_key(lease, outcome):
+            others = [each for each in others if each.health.access.is_likelier_than(access)]
+        self._attempts_left -= 1
+        if not others or self._attempts_left <= 0:
+            return False
+        ticket.avoid += (lease.endpoint,)
+        ticket.request.is_underway = True
+        return True
 
     def _could_help(self, outcome: Outcome, has_others: bool) -> bool:
         if outcome.failure is Failure.TIMEOUT:

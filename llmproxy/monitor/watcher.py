@@ -4,7 +4,6 @@ Probes and scrapes run in separate loops, so that a hung metrics page cannot loo
 """
 
 import asyncio
-import logging
 import random
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,16 +16,14 @@ from llmproxy.clock import RunningClock
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.monitor.advice import DENIED, NO_SUCH_PAGE
+from llmproxy.monitor.diagnosis import Diagnosis, passes
 from llmproxy.monitor.poller import HEALTH, METRICS, MODELS, Poller
 from llmproxy.protocol.engine_metrics import EngineMetrics, parse_engine_metrics
 from llmproxy.protocol.model_list import parse_model_list
 from llmproxy.upstream.failure import Failure
 from llmproxy.upstream.fetch import Page
 
-log = logging.getLogger(__name__)
-
-_DENIED = (401, 403)
-_NO_SUCH_PAGE = (404, 405, 501)
 # An engine says that it sleeps through a gauge or through `/is_sleeping`. Each has its own hold.
 _SLEEP_GAUGE_HOLD = "engine"
 _SLEEP_ROUTE_HOLD = "is_sleeping"
@@ -76,7 +73,7 @@ class Watcher:
         self._interval_factor = interval_factor
         self._on_scrape = on_scrape
         self._on_liveness_change = on_liveness_change
-        self._last_warnings: dict[str, str] = {}  # by topic
+        self._diagnosis = Diagnosis(pool, endpoint)
 
         self.passed_probe = False
         self.first_probe_done = asyncio.Event()
@@ -140,6 +137,7 @@ class Watcher:
         self._endpoint.forget_metrics()
         self._pool.hold(self._endpoint, _SLEEP_GAUGE_HOLD, None)
         self._record_sleep(None)
+        self._diagnosis.forget()
 
     def _cancel_expiry(self) -> None:
         if self._expiry:
@@ -162,23 +160,25 @@ class Watcher:
     async def _probe(self) -> None:
         endpoint = self._endpoint
         target = HEALTH
-        page = await self._get(target)
-        if _passes(page) and self._options.check_sleep:
+        page = await self._poller.get(target)
+        if passes(page) and self._options.check_sleep:
             target = "/is_sleeping"
             page = await self._check_sleep()
-        elif self._has_sleep_route and not self._options.check_sleep:
-            self._record_sleep(None)  # A reload has turned the check off.
+        elif not self._options.check_sleep:  # A reload may have turned the check off.
+            self._diagnosis.sleep_checked(None)
+            if self._has_sleep_route:
+                self._record_sleep(None)
         if page.failure is Failure.EXHAUSTED:
             return  # The proxy is out of file descriptors, which says nothing of the endpoint.
         endpoint.health.note_listener(page.failure is not Failure.REFUSED, monotonic())
-        if _passes(page):
-            await self._probe_passed()
+        if passes(page):
+            await self._probe_passed(page)
         else:
             self._probe_failed(target, page)
-        self.passed_probe = _passes(page)
+        self.passed_probe = passes(page)
         self._pool.refresh(endpoint)
 
-    async def _probe_passed(self) -> None:
+    async def _probe_passed(self, page: Page) -> None:
         endpoint = self._endpoint
         # Requests that wait although this endpoint is ready are waiting for it to list their model.
         model_awaited = self._options.fast and endpoint.state is State.READY
@@ -186,7 +186,7 @@ class Watcher:
         if is_due or endpoint.health.state is State.STARTING or model_awaited:
             await self._list_models()
         endpoint.health.probe_passed(monotonic())
-        self._clear_warning("health")
+        self._diagnosis.probe_passed(page, has_key=self._poller.has_key)
 
     def _probe_failed(self, target: str, page: Page) -> None:
         endpoint = self._endpoint
@@ -195,20 +195,14 @@ class Watcher:
         endpoint.health.probe_failed(f"{target}: {page}", monotonic())
         if page.failure is Failure.REFUSED:
             endpoint.prefixes.clear()  # The process is gone, and its cache with it.
-        if endpoint.health.state is State.STARTING and not endpoint.holds and not self._options.expect_down:
-            self._warn("health", f"not ready yet ({target}: {page})")
+        self._diagnosis.probe_failed(target, page, is_expected=self._options.expect_down)
 
     async def _check_sleep(self) -> Page:
         """A sleeping engine passes `/health`, yet a request can crash it."""
-        page = await self._get("/is_sleeping")
-        if _passes(page):
+        page = await self._poller.get("/is_sleeping")
+        if passes(page):
             asleep = _parse_is_sleeping(page)
-            if asleep is None:
-                self._warn(
-                    "sleep", f"cannot read /is_sleeping ({page}); start vLLM with VLLM_SERVER_DEV_MODE=1"
-                )
-            else:
-                self._clear_warning("sleep")
+            self._diagnosis.sleep_checked(page if asleep is None else None)
             self._record_sleep(asleep)
         return page
 
@@ -221,20 +215,15 @@ class Watcher:
 
     async def _list_models(self) -> None:
         endpoint = self._endpoint
-        page = await self._get(MODELS)
+        page = await self._poller.get(MODELS)
         self._models_due_at = monotonic() + self._pool.config.monitor.models * self._interval_factor()
         if page.status == 200 and hash(page.body) == self._models_page_hash:
-            self._clear_warning("models")
             return
         models = parse_model_list(page.body, self._pool.models) if page.status == 200 else None
         self._models_page_hash = None if models is None else hash(page.body)
-        if models is not None:
-            self._clear_warning("models")
-        elif endpoint.models:
-            self._warn("models", f"cannot read /v1/models ({page}); keeping its last list")
-            return
-        else:
-            self._warn("models", f"cannot read /v1/models ({page}); taking it to serve any model")
+        self._diagnosis.listed(page, is_readable=models is not None)
+        if models is None and endpoint.models:
+            return  # It keeps its last list.
         if models != endpoint.models:
             endpoint.models = models
             self._pool.models_changed(endpoint)
@@ -242,21 +231,16 @@ class Watcher:
     async def _scrape(self) -> float:
         """Gives the time until the next scrape."""
         interval = self._pool.config.monitor.metrics
-        page = await self._get(METRICS)
+        page = await self._poller.get(METRICS)
         metrics = parse_engine_metrics(page.body) if page.status == 200 else None
+        self._diagnosis.scraped(page, metrics)
         if metrics is None:
             if self._endpoint.state is State.READY:
                 self._endpoint.scrape_errors += 1
-                cause = "no request gauges" if page.status == 200 else page
-                self._warn("metrics", f"cannot read /metrics ({cause}); routing by our own counts")
-            has_no_page = page.status == 200 or page.status in _DENIED + _NO_SUCH_PAGE
+            has_no_page = page.status == 200 or page.status in DENIED + NO_SUCH_PAGE
             return max(interval, _MISSING_PAGE_INTERVAL) if has_no_page else interval
         if metrics.engine == "llamacpp":
             interval = max(interval, _LLAMACPP_INTERVAL)
-        if metrics.kv_use is None and metrics.engine != "llamacpp":
-            self._warn("metrics", "/metrics has no gauge of KV cache use")
-        else:
-            self._clear_warning("metrics")
         self._record_metrics(metrics, interval)
         return interval
 
@@ -303,29 +287,6 @@ class Watcher:
         else:
             self._endpoint.forget_metrics()
             self._pool.hold(self._endpoint, _SLEEP_GAUGE_HOLD, None)
-
-    async def _get(self, target: str) -> Page:
-        page = await self._poller.get(target)
-        if page.status in _DENIED:
-            fix = "check the pool's api_key" if self._poller.has_key else "set api_key or --backend-key"
-            self._warn(f"auth {target}", f"authentication failed on {target} ({page}); {fix}")
-        elif page.status:
-            self._clear_warning(f"auth {target}")
-        return page
-
-    def _warn(self, topic: str, message: str) -> None:
-        """Logs a problem when it begins or changes, and not at every poll."""
-        if self._last_warnings.get(topic) != message:
-            self._last_warnings[topic] = message
-            log.warning("Endpoint %s of pool %s: %s", self._endpoint.name, self._pool.name, message)
-
-    def _clear_warning(self, topic: str) -> None:
-        self._last_warnings.pop(topic, None)
-
-
-def _passes(page: Page) -> bool:
-    """A server that has no such page, or keeps it from us, has still shown that it is running."""
-    return 200 <= page.status < 300 or page.status in _DENIED + _NO_SUCH_PAGE
 
 
 def _parse_is_sleeping(page: Page) -> bool | None:

@@ -1,0 +1,112 @@
+"""Whether requests get in to an endpoint, which they do not if its key or its path is wrong.
+
+Polls only raise a doubt, because a server may keep its pages from us and still serve. Requests settle it.
+An endpoint that is set aside lets the others go first, and still gets what no other can serve.
+"""
+
+import math
+from collections.abc import Sequence
+from enum import Enum, IntEnum, auto
+from typing import Protocol, TypeVar
+
+TRIAL_INTERVAL = 30.0
+DENIED = (401, 403)
+_WRONG_PATH = (404, 405)
+
+
+class Doubt(IntEnum):
+    """What the polls say."""
+
+    NONE = auto()  # It lists its models.
+    SLIGHT = auto()  # It has no list of models, but is like a model server in another way.
+    STRONG = auto()  # It has none of the pages, or wants a key that clients may have.
+    CERTAIN = auto()  # It refuses the pool's key. The polls will show when that ends, so it needs no trials.
+
+
+class Standing(Enum):
+    SOUND = auto()
+    UNKNOWN = auto()  # It gets its share, but is no reason to set a suspect aside.
+    SUSPECT = auto()  # It is set aside if another is sound. A pool whose servers are all alike is unaffected.
+    REFUSING = auto()  # It turned away a request that another served, and is set aside for any other.
+
+
+class Access:
+    """Only keeps the books. Whoever changes the `standing` then tells the pool."""
+
+    def __init__(self) -> None:
+        self.doubt = Doubt.NONE
+        self.has_served = False  # It has served a request since the doubt last changed.
+        self.is_refusing = False
+        self._trial_at = -math.inf
+        self._is_trial_due = False
+        self._cleared_at = -math.inf  # What happened before this moment is not held against it.
+
+    @property
+    def standing(self) -> Standing:
+        if self.is_refusing:
+            return Standing.UNKNOWN if self._is_trial_due else Standing.REFUSING
+        if self.doubt is Doubt.NONE:
+            return Standing.SOUND
+        if self.doubt is Doubt.SLIGHT or self.has_served or self._is_trial_due:
+            return Standing.UNKNOWN
+        return Standing.SUSPECT
+
+    def polled(self, doubt: Doubt, now: float) -> None:
+        if doubt is not self.doubt:
+            self.doubt = doubt
+            self.forget_requests(now)
+            self.postpone_trial(now)
+        is_set_aside = self.is_refusing or doubt is Doubt.STRONG
+        self._is_trial_due = is_set_aside and doubt is not Doubt.CERTAIN and now >= self._trial_at
+
+    def forget_requests(self, now: float) -> None:
+        """For a server that may have been started with other settings."""
+        self.has_served = False
+        self.is_refusing = False
+        self._cleared_at = now
+
+    def served(self, now: float) -> None:
+        self.has_served = True
+        self.is_refusing = False
+        self._cleared_at = now
+
+    def refused(self, sent_at: float, now: float) -> None:
+        """Another endpoint has served a request that this one turned away, which may be long ago."""
+        if sent_at >= self._cleared_at:
+            self.has_served = False
+            self.is_refusing = True
+            self.postpone_trial(now)
+
+    def postpone_trial(self, now: float) -> None:
+        self._trial_at = now + TRIAL_INTERVAL
+        self._is_trial_due = False
+
+    def may_be_to_blame(self, status: int, is_repeated: bool) -> bool:
+        """Whether a client error could come of the key or the path. From one that has served, it cannot."""
+        is_in_doubt = self.doubt is not Doubt.NONE or self.is_refusing or is_repeated
+        return status in DENIED + _WRONG_PATH and is_in_doubt and not self.has_served
+
+    def is_likelier_than(self, other: "Access") -> bool:
+        """Whether a request that the other turned away has a better chance here."""
+        return self.has_served or (self.doubt, self.is_refusing) < (other.doubt, other.is_refusing)
+
+
+class _Health(Protocol):
+    @property
+    def access(self) -> Access: ...
+
+
+class _Member(Protocol):
+    @property
+    def health(self) -> _Health: ...
+
+
+T = TypeVar("T", bound=_Member)
+
+
+def without_set_aside(endpoints: Sequence[T]) -> list[T]:
+    """Never gives none of some."""
+    standings = [endpoint.health.access.standing for endpoint in endpoints]
+    set_aside = (Standing.SUSPECT, Standing.REFUSING) if Standing.SOUND in standings else (Standing.REFUSING,)
+    kept = [each for each, standing in zip(endpoints, standings, strict=True) if standing not in set_aside]
+    return kept or list(endpoints)
