@@ -21,6 +21,7 @@ def summarize(record: RequestRecord) -> dict[str, Any]:
         "path": record.path,
         "key": record.key_name or None,
         "model": record.model or None,
+        "requested_model": record.requested_model or None,
         "target": record.target or None,
         "pool": record.pool or None,
         "endpoint": record.endpoint and record.endpoint.name,
@@ -43,6 +44,7 @@ def summarize(record: RequestRecord) -> dict[str, Any]:
         "resume_obstacle": record.resume_obstacle or None,
         "status": record.status or None,
         "error": record.error or None,
+        "message": _message(record),
     }
 
 
@@ -59,6 +61,13 @@ def explain(record: RequestRecord, cached: dict[str, int] | None = None) -> dict
         for attempt in record.attempts
     ]
     return {**summarize(record), "attempts": attempts}
+
+
+def _message(record: RequestRecord) -> str | None:
+    """A back end's error may have a shape in which the proxy finds no message."""
+    if record.failed and not record.message:
+        return f"The back end's reply was passed on ({record.error or f'status {record.status}'})."
+    return record.message or None
 
 
 def _decision(decision: Decision, cached: dict[str, int]) -> dict[str, Any]:

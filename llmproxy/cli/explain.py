@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _summary_rows(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
-    model = decision["model"]
+    model = decision.get("requested_model") or decision["model"]
     target = decision["target"]
     yield "Request", f"{decision['id']} to {decision['path']}"
     yield "Model", f"{model}, sent as {target}" if target and target != model else model
@@ -41,6 +41,8 @@ def _summary_rows(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Session", f"moved from {decision['session_endpoint']}" if moved else decision["session"]
     progress = "held" if decision.get("is_held") else "running"
     yield "Outcome", f"{decision['status'] or progress} {decision['error'] or ''}"
+    if message := decision.get("message"):
+        yield "Message", message
     prompt = decision["estimated_prompt_tokens"]
     cached = decision["predicted_cached_tokens"]
     yield "Predicted", f"{cached:,} of about {prompt:,} prompt tokens cached"

@@ -108,6 +108,7 @@ class Call:
         await body.read(key_name)
         content_type = self._client.headers.get("Content-Type", "")
         self._facts = await workers.run(key_name, read_body, body.data, content_type, self._route)
+        self._record.requested_model = self._facts.model
         self._editor = BodyEditor(body, content_type, workers, key_name)
 
     async def _resolve_model(self) -> None:
@@ -308,6 +309,7 @@ class Call:
     def _first_token(self, now: float) -> None:
         if self._route.computes:
             self._lease.first_token(now)
+            self._record.attempts[-1].first_token = now - self._lease.started_at
             if self._record.first_token is None:
                 self._record.first_token = now - self._record.started
             self._judge.convict_suspect()
@@ -365,6 +367,7 @@ class Call:
             raise explain(outcome)
         else:
             self._reply.fail(explain(outcome))
+        self._record.message = self._reply.error_message or (outcome.error.message if outcome.error else "")
 
     def _settle(self) -> None:
         self._meter.settle()

@@ -41,6 +41,7 @@ class ClientReply:
         self.attempt_headers = ""  # Our header lines about the current attempt.
         self.content_headers = ""  # Those that are true only once it delivers content.
         self.on_delivery: Callable[[], None] | None = None  # Called just before the first content goes.
+        self.error_message = ""  # What `fail` told the client.
         self.heartbeat_interval = 0.0
         self.check_at = 0.0
         self._client = client
@@ -82,6 +83,7 @@ class ClientReply:
 
     def fail(self, error: Refused) -> None:
         """Ends with an error that no client can take for a whole reply."""
+        self.error_message = error.message
         if self.phase is Phase.HELD:
             self._client.refuse(error)
         elif self.phase is not Phase.ENDED:

@@ -20,6 +20,7 @@ class Attempt:
     def __init__(self, decision: Decision) -> None:
         self.decision = decision
         self.failure = ""
+        self.first_token: float | None = None  # Seconds since the pick. Only a stream has one.
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +36,7 @@ class RequestRecord:
     inbound: Inbound | None = None  # It is set only while tracing is on.
     key_name: str = ""
     model: str = ""  # As the client named it, if that name is known to us.
+    requested_model: str = ""  # As the client named it. It may be any text, so it is never a label.
     pool: str = ""
     target: str = ""
     stream: bool = False
@@ -58,6 +60,7 @@ class RequestRecord:
     duration: float | None = None  # None while it runs.
     status: int = 0
     error: str = ""  # Our own error's code, or the failure that cut the reply.
+    message: str = ""  # Of the error that the client got. An engine's may quote the request: never log it.
 
     @property
     def failed(self) -> bool:
