@@ -7,6 +7,7 @@ from llmproxy.admission.ticket import Ticket
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Serving
+from llmproxy.fleet.roles import decodes
 from llmproxy.protocol.errors import Refused, quoted
 from llmproxy.scheduling.request import Request
 
@@ -30,8 +31,13 @@ def candidates_for(ticket: Ticket, now: float) -> Sequence[Endpoint]:
         found = [endpoint for endpoint in found if endpoint not in ticket.avoid] or found
     # This comes before room is looked at, since waiting for a sound endpoint beats being turned away.
     if pool.returning or pool.busy_until > now:
-        return [endpoint for endpoint in found if _accepts_new_work(endpoint, now)] or found
+        return accepting_new_work(found, now)
     return found
+
+
+def accepting_new_work(candidates: Sequence[Endpoint], now: float) -> Sequence[Endpoint]:
+    """Gives all of them if none does."""
+    return [endpoint for endpoint in candidates if _accepts_new_work(endpoint, now)] or candidates
 
 
 def with_room(request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
@@ -62,14 +68,15 @@ def _accepts_new_work(endpoint: Endpoint, now: float) -> bool:
 
 
 def _no_endpoint(request: Request) -> Refused:
-    endpoints = request.pool.endpoints
+    endpoints = [endpoint for endpoint in request.pool.endpoints if decodes(endpoint)]
+    kind = "decode endpoints" if request.pool.config.split else "endpoints"
     if request.pinned:
         cause = "the endpoint that holds the stored response is not ready"
     elif not endpoints:
-        cause = "it has no endpoints"
+        cause = f"it has no {kind}"
     elif any(endpoint.state is State.READY for endpoint in endpoints):
-        cause = "none of its ready endpoints lists that model"
+        cause = f"none of its ready {kind} lists that model"
     else:
-        cause = f"its endpoints are {' or '.join(sorted({endpoint.state for endpoint in endpoints}))}"
+        cause = f"its {kind} are {' or '.join(sorted({endpoint.state for endpoint in endpoints}))}"
     message = f"The pool {request.pool.name!r} cannot serve {quoted(request.model)} now: {cause}."
     return Refused(503, "no_endpoint", message, retry_after=2)

@@ -17,6 +17,7 @@ from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.pool import Pool, Serving
+from llmproxy.fleet.roles import decodes
 from llmproxy.protocol.errors import Refused
 from llmproxy.scheduling.request import Request
 from llmproxy.scheduling.scheduler import Decision, Scheduler
@@ -61,7 +62,8 @@ class Gate:
         self.pool.cache.is_crowded &= enabled
 
     def scraped(self, endpoint: Endpoint) -> None:
-        if self._policy:
+        # No request is held for a prefill server, so its queue and its cache are no reason to hold one.
+        if self._policy and decodes(endpoint):
             self._policy.record_scrape(endpoint, monotonic())
             self._queue.advance(self.pool, partial(_wants_a_place_on, endpoint))
 

@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from llmproxy.admission.contracts import PreSchedule
 from llmproxy.config.errors import ConfigError, suggest, under, validate
 from llmproxy.config.loading import ConfigSource
-from llmproxy.config.schema import Config, PoolConfig, SchedulerConfig, Tls
+from llmproxy.config.schema import Config, PoolConfig, SchedulerConfig, Split, Tls
 from llmproxy.config.tls import client_context
 from llmproxy.config.values import Section
 from llmproxy.discovery.contract import Discovery
@@ -21,7 +21,7 @@ from llmproxy.fleet.pool import Extractor
 from llmproxy.registry import Builder
 from llmproxy.scale_from_zero.lifecycle import check_plugins
 from llmproxy.scheduling.contracts import Filter
-from llmproxy.scheduling.presets import PRESETS
+from llmproxy.scheduling.presets import PREFILL_DEFAULT, PRESETS
 from llmproxy.scheduling.scheduler import WeightedScorer
 
 T = TypeVar("T")
@@ -51,6 +51,7 @@ class PoolPlan:
     extractors: Built[list[Extractor]]
     pre_schedule: Built[PreSchedule]
     scheduler: Built[Stages]
+    prefill_scheduler: Built[Stages]  # It is empty in a pool without `split`.
     tls: ssl.SSLContext | None
 
     @property
@@ -60,6 +61,11 @@ class PoolPlan:
     @property
     def plugins(self) -> list[object]:
         """All the plugins whose hooks are called."""
+        return [*self.first_pass_plugins, *self.prefill_scheduler.plugins]
+
+    @property
+    def first_pass_plugins(self) -> list[object]:
+        """Those that are told of a request's own pick, and not of the pick for its prefill."""
         return [*self.extractors.plugins, *self.pre_schedule.plugins, *self.scheduler.plugins]
 
 
@@ -105,8 +111,18 @@ def _plan_pool(config: PoolConfig, folder: Path) -> PoolPlan:
         extractors=build_key("extractors", lambda build, specs: _build_all(build, "extractor", specs)),
         pre_schedule=build_key("pre_schedule", lambda build, spec: build("pre_schedule", spec)),
         scheduler=build_key("scheduler", build_stages),
+        prefill_scheduler=_plan_prefill(config.split, folder),
         tls=tls,
     )
+
+
+def _plan_prefill(split: Split | None, folder: Path) -> Built[Stages]:
+    if split is None:
+        return Built(None, Stages([], []), ())
+    builder = Builder(folder)
+    spec = dict(PREFILL_DEFAULT) if split.scheduler is None else split.scheduler
+    with under("split", "scheduler"):
+        return Built(spec, build_stages(builder, spec), builder.built)
 
 
 def _build_all(build: Builder, kind: str, specs: Sequence[object]) -> list[Any]:

@@ -238,6 +238,25 @@ class SchedulerConfig(Section):
     scorers: tuple[PluginSpec, ...] = ()
 
 
+class Split(Section):
+    """Prefill and decode run on separate servers, whose roles come from the label `llm-d.ai/role`."""
+
+    connector: Literal["nixl", "mooncake", "sglang"] = "nixl"
+    min_uncached: Annotated[int, Field(ge=0)] = 2048
+    # It chooses among the nearest prefill servers, and is written as a pool's `scheduler` is.
+    scheduler: PluginSpec = None
+    lease: Duration = 30  # This is vLLM's `kv_lease_duration`. Only `nixl` has one.
+    bootstrap_port: Annotated[int, Field(gt=0, lt=2**16)] = 8998  # `mooncake` and `sglang` use it.
+    # SGLang's decode servers were started so that they can also compute a prompt.
+    local_prefill: bool = False
+
+    @model_validator(mode="after")
+    def _fits_the_connector(self) -> Self:
+        if self.local_prefill and self.connector != "sglang":
+            raise ValueError("`local_prefill` is for the connector sglang; remove it, as vLLM needs none")
+        return self
+
+
 class PoolConfig(Section):
     discovery: Annotated[tuple[PluginSpec, ...], Field(min_length=1)]
     api_key: Key | None = None
@@ -254,7 +273,14 @@ class PoolConfig(Section):
     ejection: Ejection = Ejection()
     hold: Hold = Hold()
     resume: Resume = Resume()
+    split: Split | None = None
     external: bool = False  # It is someone else's service.
+
+    @model_validator(mode="after")
+    def _splits_only_our_servers(self) -> Self:
+        if self.split and self.external:
+            raise ValueError("someone else's service cannot be split; remove `split` or `external`")
+        return self
 
     @property
     def exposes_models(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from llmproxy.admission.gate import Gate
+from llmproxy.admission.pairing import Pairing
 from llmproxy.config.schema import Config, Resume, Timeouts
 from llmproxy.fleet.catalog import Catalog
 from llmproxy.fleet.topology import Place
@@ -23,6 +24,7 @@ class Destination:
     timeouts: Timeouts
     resume: Resume
     is_external: bool
+    pairing: Pairing | None = None  # Only a pool with `split` has one.
 
 
 class Routing:

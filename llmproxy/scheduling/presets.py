@@ -35,3 +35,12 @@ PRESETS = MappingProxyType(
         "round-robin": {"scorers": ["round-robin"]},
     }
 )
+
+# This chooses among the nearest prefill servers unless `split.scheduler` is set. A prefill has no session,
+# and its request has been admitted, so it is not shed.
+PREFILL_DEFAULT = MappingProxyType(
+    {
+        "filters": ["context-length"],
+        "scorers": [{"type": "prefill-cost", "weight": 1}, {"type": "topology-locality", "weight": 0.25}],
+    }
+)

@@ -57,6 +57,7 @@ class Counts:
     def __init__(self) -> None:
         self.models: dict[tuple[str, str], ModelCounts] = {}  # by pool and model
         self.discovery_errors: Counter[str] = Counter()  # by pool
+        self.splits: Counter[tuple[str, str]] = Counter()  # by pool and result
         self.plugin_errors: Counter[str] = Counter()  # by type
         self.reloads: Counter[str] = Counter()  # by result
         self.reload_error = ""  # Why the latest reload was rejected, if it was.
@@ -71,6 +72,8 @@ class Counts:
         if record.resumes or record.fallbacks:
             counts.resumes.update(record.resumes)
             counts.fallbacks.update(record.fallbacks)
+        if split := record.split:
+            self.splits[split.pool, split.result] += 1
         counts.queued.observe(record.queued)
         if record.endpoint is None:
             counts.unrouted[record.status] += 1
@@ -87,7 +90,9 @@ class Counts:
             counts.cached_tokens[record.key_name] += metered.cached or 0
             counts.estimated_requests[record.key_name] += record.is_estimated
         if record.usage and record.usage.cached is not None:
-            counts.predicted_cached += record.predicted_cached
+            # A split reply reports the hit of its prefill server.
+            prefill = split.prefill if split else None
+            counts.predicted_cached += (prefill.cached or 0) if prefill else record.predicted_cached
             counts.reported_cached += record.usage.cached
 
     def _for_model(self, pool: str, model: str) -> ModelCounts:

@@ -158,6 +158,13 @@ def request_metrics(pools: Sequence[Pool], counts: Counts) -> Iterator[Metric]:
         "pool model result",
         _rows(models, lambda model: model.sessions),
     )
+    yield family(
+        "counter",
+        "splits",
+        "Requests in pools that split prefill from decode. The result is `split`, or why it was not.",
+        "pool result",
+        counts.splits.items(),
+    )
     yield from _recovery_metrics(models)
     yield from _token_metrics(models)
     yield from _latency_metrics(models)

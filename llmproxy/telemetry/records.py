@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import StrEnum
 from itertools import chain
 
 from llmproxy.fleet.endpoint import Endpoint
@@ -21,6 +22,35 @@ class Attempt:
         self.decision = decision
         self.failure = ""
         self.first_token: float | None = None  # Seconds since the pick. Only a stream has one.
+        self.cached: int | None = None  # The predicted cached tokens. Only a prefill leg keeps them here.
+        self.split: SplitRecord | None = None  # Only an attempt in a pool with `split` has one.
+
+
+class SplitResult(StrEnum):
+    """With any but the first, the decode server computed the prompt. The values are metric labels."""
+
+    SPLIT = "split"
+    SHORT = "short"  # The decode server lacked fewer than `min_uncached` tokens.
+    UNSUPPORTED = "unsupported"  # It is a kind of request that cannot be split.
+    NO_ENDPOINT = "no_endpoint"
+    PREFILL_FAILED = "prefill_failed"
+    TRANSFER_FAILED = "transfer_failed"  # The decode server could not read the prefill server's blocks.
+    EXPIRED = "expired"  # The blocks' lease was near its end before the decode server had the request.
+
+
+@dataclass(slots=True)
+class SplitRecord:
+    """Whether one attempt was split, and with whom."""
+
+    pool: str
+    result: SplitResult = SplitResult.SPLIT
+    reason: str = ""  # Why it was not split, as a sentence.
+    prefills: list[Attempt] = field(default_factory=list)
+
+    @property
+    def prefill(self) -> Attempt | None:
+        """The leg whose blocks the decode server was sent to read."""
+        return self.prefills[-1] if self.prefills and self.result is SplitResult.SPLIT else None
 
 
 @dataclass(slots=True, eq=False)
@@ -67,6 +97,14 @@ class RequestRecord:
         """A client that leaves is no failure."""
         refused = self.status >= 400 and self.status != CLIENT_LEFT
         return refused or self.error not in ("", Failure.CLIENT_LEFT)
+
+    @property
+    def split(self) -> SplitRecord | None:
+        """That of the last attempt at the whole reply. An attempt that resumes a stream has none."""
+        for attempt in reversed(self.attempts):
+            if attempt.split:
+                return attempt.split if attempt.split.pool == self.pool else None
+        return None
 
     @property
     def session(self) -> str:
