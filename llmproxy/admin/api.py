@@ -13,6 +13,7 @@ from aiohttp import web
 from llmproxy import __version__
 from llmproxy.admin import decisions, fleet
 from llmproxy.admin.dry_run import dry_run
+from llmproxy.admin.failures import KEPT_FAILURES, Failures, choose_failures
 from llmproxy.admin.history import History
 from llmproxy.admin.usage import usage_report
 from llmproxy.admission.queue import WaitQueue
@@ -28,6 +29,8 @@ from llmproxy.telemetry.recorder import Recorder
 from llmproxy.telemetry.records import RECENT_REQUESTS
 
 _LISTED_DECISIONS = 50
+_LISTED_FAILURES = 100
+_FAILURES_ON_DASHBOARD = 20
 _LONGEST_PROBLEM = 2000
 _COMPLETION_PREFIX = re.compile(r"^(?:chatcmpl|cmpl|embd)-")
 # Each holds a body of up to limits.max_body.
@@ -39,6 +42,7 @@ class Api:
         self._gateway, self._recorder, self._queue = gateway, recorder, queue
         self.pools: Mapping[str, Pool] = {}
         self.history = History(lambda: (endpoint for _, endpoint in fleet.members(self.pools.values())))
+        self.failures = Failures()
         self.workers = Workers()
         self._dry_runs = asyncio.Semaphore(_DRY_RUNS_AT_ONCE)
 
@@ -69,17 +73,26 @@ class Api:
         fleet.set_drained(pool, endpoint, request.match_info["action"] == "drain")
         return _json(fleet.describe_endpoint(pool, endpoint, self.history))
 
-    async def _decisions(self, _: web.Request) -> web.Response:
-        return _json({"decisions": self._latest()})
+    async def _decisions(self, request: web.Request) -> web.Response:
+        only_failed = _is_on("failed", request.query)
+        return _json({"decisions": self._failed(_LISTED_FAILURES) if only_failed else self._latest()})
 
     async def _decision(self, request: web.Request) -> web.Response:
         # A client may choose an id, such as `..`, that no URL's path can carry.
         request_id = request.match_info["id"] or request.query.get("id", "")
         # vLLM makes a completion's id from our request id, and an SDK shows that one more readily.
         recent, bare = self._recorder.recent, _COMPLETION_PREFIX.sub("", request_id)
-        if record := recent.get(request_id) or recent.get(bare):
+        if (
+            record := recent.get(request_id)
+            or recent.get(bare)
+            or self.failures.get(request_id)
+            or self.failures.get(bare)
+        ):
             return _json(decisions.explain(record))
-        message = f"The request {quoted(request_id)} is not among this proxy's last {RECENT_REQUESTS}."
+        message = (
+            f"The request {quoted(request_id)} is not among this proxy's last {RECENT_REQUESTS}, "
+            f"nor among the {KEPT_FAILURES} failures that it keeps."
+        )
         raise Refused(404, "decision_not_found", message)
 
     async def _usage(self, request: web.Request) -> web.Response:
@@ -122,6 +135,7 @@ class Api:
                 "draining": self._gateway.draining,
                 "history": list(self.history.points),
                 "decisions": self._latest(),
+                "failures": self._failed(_FAILURES_ON_DASHBOARD),
                 "keys": self._gateway.accounts.describe_keys(),
             }
         )
@@ -149,6 +163,16 @@ class Api:
     def _latest(self) -> list[dict[str, Any]]:
         latest = islice(self._recorder.recent.newest_first(), _LISTED_DECISIONS)
         return [decisions.summarize(record) for record in latest]
+
+    def _failed(self, limit: int) -> list[dict[str, Any]]:
+        return choose_failures(map(decisions.summarize, self.failures.latest(limit)), limit)
+
+
+def _is_on(name: str, query: Mapping[str, str]) -> bool:
+    value = query.get(name, "0")
+    if value.lower() not in ("", "1", "true", "0", "false"):
+        raise Refused(400, "invalid_query", f"`{name}` cannot be {quoted(value)}; write {name}=1.")
+    return value.lower() not in ("0", "false")
 
 
 def _json(value: object) -> web.Response:

@@ -1,31 +1,54 @@
-"""The last minutes of traffic, for the dashboard's charts."""
+"""The last minutes of traffic, for the dashboard's charts and each endpoint's time to first token.
+
+Requests are counted in steps of the wall clock. Tallies of one step add up, so a process that is given the
+others' tallies has the history of the whole gateway, and keeps it when one of them dies.
+"""
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel, NonNegativeInt
+
+from llmproxy.admin.failures import has_failed
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.telemetry.records import RequestRecord
 
 STEP = 2.0
 _POINTS = 150
-# Each point covers this many steps, so that a few requests a second still draw a line.
+# Each point's rates and times cover this many steps, so that a few requests a second still draw a line.
 _SMOOTHING = 5
-_CACHE_STEPS = 30
-_TTFTS_PER_STEP = 512
+_ENDPOINT_STEPS = 30
+_FEWEST_SAMPLES = 3
+# A step is shown once the others' tallies have had this share of the next step to arrive.
+_SETTLING = 0.15
+
+# How often each time was seen, in microseconds. Times have two significant digits, which bounds its size.
+_Histogram = dict[NonNegativeInt, NonNegativeInt]
 
 
-@dataclass(slots=True)
-class _Bucket:
+class Tally(BaseModel):
     """Counts the requests that ended in one step."""
 
-    started: float
-    requests: int = 0
-    errors: int = 0
-    ttfts: deque[float] = field(default_factory=lambda: deque(maxlen=_TTFTS_PER_STEP))
+    step: int
+    requests: NonNegativeInt = 0
+    errors: NonNegativeInt = 0
+    resumed: NonNegativeInt = 0
+    fell_back: NonNegativeInt = 0
+    first_tokens: _Histogram = {}
+    first_tokens_by_url: dict[str, _Histogram] = {}  # These leave out the time in our own queue.
+    cache_hit_rate: float | None = None  # It is read from the engines, so it does not add up.
+
+    def add(self, other: "Tally") -> None:
+        self.requests += other.requests
+        self.errors += other.errors
+        self.resumed += other.resumed
+        self.fell_back += other.fell_back
+        _add_counts(self.first_tokens, other.first_tokens)
+        for url, histogram in other.first_tokens_by_url.items():
+            _add_counts(self.first_tokens_by_url.setdefault(url, {}), histogram)
 
 
 class _CacheCounts(NamedTuple):
@@ -34,21 +57,65 @@ class _CacheCounts(NamedTuple):
 
 
 class History:
-    def __init__(self, endpoints: Callable[[], Iterable[Endpoint]]) -> None:
-        self.points: deque[dict[str, Any]] = deque(maxlen=_POINTS)
+    def __init__(
+        self, endpoints: Callable[[], Iterable[Endpoint]], clock: Callable[[], float] = time.time
+    ) -> None:
+        self.on_tally: list[Callable[[Tally], None]] = []  # Each is given our own tally when a step ends.
         self._endpoints = endpoints
-        self._bucket = _Bucket(time.monotonic())
-        self._buckets = deque([self._bucket], maxlen=_SMOOTHING)
+        self._clock = clock
+        self._own = Tally(step=self._step_now())
+        self._first_step = self._own.step
+        self._tallies: dict[int, Tally] = {}  # by step
+        self._points: dict[int, dict[str, Any]] = {}  # It holds those that no tally has changed since.
         # The readings of each engine's counters are kept oldest first.
         self._cache: dict[Endpoint, deque[_CacheCounts]] = {}
 
     def add(self, record: RequestRecord) -> None:
-        bucket = self._bucket
-        bucket.requests += 1
-        if record.failed:
-            bucket.errors += 1
-        if record.first_token is not None:
-            bucket.ttfts.append(record.first_token)
+        tally = self._own
+        tally.requests += 1
+        if has_failed(record):
+            tally.errors += 1
+        if "resumed" in record.resumes:
+            tally.resumed += 1
+        if record.fallbacks:
+            tally.fell_back += 1
+        if record.first_token is None:
+            return
+        _observe(tally.first_tokens, record.first_token)
+        for attempt in record.attempts:
+            if attempt.first_token is not None and (endpoint := attempt.decision.chosen):
+                _observe(tally.first_tokens_by_url.setdefault(endpoint.url, {}), attempt.first_token)
+
+    def merge(self, tally: Tally) -> None:
+        """Adds another process's tally. If that machine's clock is off, it counts for the step just ended."""
+        latest = self._step_now() - 1
+        self._add_to_step(tally.step if abs(tally.step - latest) <= 1 else latest, tally)
+
+    def past(self) -> list[Tally]:
+        return list(self._tallies.values())
+
+    def adopt_past(self, tallies: Iterable[Tally]) -> None:
+        """Takes from another process the steps that ended before this one began."""
+        for tally in tallies:
+            if self._first_step - _POINTS <= tally.step < self._first_step:
+                self._tallies[tally.step] = tally
+        self._points.clear()
+
+    @property
+    def points(self) -> list[dict[str, Any]]:
+        end = int(self._clock() / STEP - _SETTLING)
+        steps = [step for step in sorted(self._tallies) if step < end][-_POINTS:]
+        self._points = {step: self._points.get(step) or self._point(step) for step in steps}
+        return list(self._points.values())
+
+    def first_token_p50(self, endpoint: Endpoint) -> float | None:
+        """Gives the median of the last minute's streams, from the pick to the first token."""
+        now = self._step_now()
+        times: _Histogram = {}
+        for tally in self._between(now - _ENDPOINT_STEPS, now):
+            if histogram := tally.first_tokens_by_url.get(endpoint.url):
+                _add_counts(times, histogram)
+        return _quantile(times, 0.5) if sum(times.values()) >= _FEWEST_SAMPLES else None
 
     def cache_hit_rate(self, endpoint: Endpoint) -> float | None:
         """Gives the rate of the last minute, or the rate since its start if the engine was idle."""
@@ -60,29 +127,58 @@ class History:
 
     async def sample_forever(self) -> None:
         while True:
-            await asyncio.sleep(STEP)
-            self.sample()
+            await asyncio.sleep(STEP - self._clock() % STEP)
+            if self._step_now() != self._own.step:  # A timer may fire a little early.
+                self.sample()
 
     def sample(self) -> None:
+        """Ends our own step."""
+        ended = self._own
+        now = self._step_now()
+        self._own = Tally(step=now)
+        for on_tally in self.on_tally:
+            on_tally(ended)
         self._read_caches()
-        buckets = self._buckets
-        seconds = max(time.monotonic() - buckets[0].started, STEP)
-        ttfts = sorted(value for bucket in buckets for value in bucket.ttfts)
         caches = [self._recent_cache(endpoint) for endpoint in self._cache]
-        cache_hits = sum(cache.hits for cache in caches)
-        cache_queries = sum(cache.queries for cache in caches)
-        self.points.append(
-            {
-                "time": round(time.time(), 1),
-                "requests_per_s": round(sum(bucket.requests for bucket in buckets) / seconds, 2),
-                "errors_per_s": round(sum(bucket.errors for bucket in buckets) / seconds, 2),
-                "ttft_p50_s": _quantile(ttfts, 0.5),
-                "ttft_p95_s": _quantile(ttfts, 0.95),
-                "cache_hit_rate": _ratio(cache_hits, cache_queries),
-            }
-        )
-        self._bucket = _Bucket(time.monotonic())
-        buckets.append(self._bucket)
+        total = self._add_to_step(ended.step, ended)
+        total.cache_hit_rate = _ratio(sum(each.hits for each in caches), sum(each.queries for each in caches))
+        self._tallies = {tally.step: tally for tally in self._between(now - _POINTS - _SMOOTHING, now)}
+        for tally in self._tallies.values():
+            if tally.step < now - _ENDPOINT_STEPS:
+                tally.first_tokens_by_url.clear()
+
+    def _step_now(self) -> int:
+        return int(self._clock() / STEP)
+
+    def _between(self, first: int, last: int) -> list[Tally]:
+        return [self._tallies[step] for step in range(first, last + 1) if step in self._tallies]
+
+    def _add_to_step(self, step: int, tally: Tally) -> Tally:
+        total = self._tallies.setdefault(step, Tally(step=step))
+        total.add(tally)
+        for changed in range(step, step + _SMOOTHING):
+            self._points.pop(changed, None)
+        return total
+
+    def _point(self, step: int) -> dict[str, Any]:
+        tallies = self._between(step - _SMOOTHING + 1, step)
+        seconds = (step - tallies[0].step + 1) * STEP
+        times: _Histogram = {}
+        for tally in tallies:
+            _add_counts(times, tally.first_tokens)
+        own = tallies[-1]
+        return {
+            "time": round((step + 1) * STEP, 1),
+            "requests": own.requests,
+            "errors": own.errors,
+            "resumed": own.resumed,
+            "fell_back": own.fell_back,
+            "requests_per_s": round(sum(tally.requests for tally in tallies) / seconds, 2),
+            "errors_per_s": round(sum(tally.errors for tally in tallies) / seconds, 2),
+            "ttft_p50_s": _quantile(times, 0.5),
+            "ttft_p95_s": _quantile(times, 0.95),
+            "cache_hit_rate": own.cache_hit_rate,
+        }
 
     def _read_caches(self) -> None:
         # The mapping is rebuilt, so that endpoints which have left are forgotten.
@@ -91,7 +187,7 @@ class History:
         for endpoint in self._endpoints():
             metrics = endpoint.metrics
             if metrics and metrics.cache_hits is not None and metrics.cache_queries is not None:
-                readings = earlier.get(endpoint) or deque(maxlen=_CACHE_STEPS)
+                readings = earlier.get(endpoint) or deque(maxlen=_ENDPOINT_STEPS)
                 if readings and metrics.cache_queries < readings[-1].queries:
                     readings.clear()  # A counter falls only when the engine has restarted.
                 readings.append(_CacheCounts(metrics.cache_hits, metrics.cache_queries))
@@ -110,5 +206,21 @@ def _ratio(part: float, whole: float) -> float | None:
     return round(min(max(part / whole, 0), 1), 4) if whole > 0 else None
 
 
-def _quantile(ordered: list[float], share: float) -> float | None:
-    return round(ordered[int(len(ordered) * share)], 4) if ordered else None
+def _observe(histogram: _Histogram, seconds: float) -> None:
+    microseconds = max(round(seconds * 1e6), 0)
+    rounded = round(microseconds, 2 - len(str(microseconds)))
+    histogram[rounded] = histogram.get(rounded, 0) + 1
+
+
+def _add_counts(total: _Histogram, more: _Histogram) -> None:
+    for value, count in more.items():
+        total[value] = total.get(value, 0) + count
+
+
+def _quantile(histogram: _Histogram, share: float) -> float | None:
+    to_pass = int(sum(histogram.values()) * share)
+    for microseconds in sorted(histogram):
+        to_pass -= histogram[microseconds]
+        if to_pass < 0:
+            return microseconds / 1e6
+    return None

@@ -66,7 +66,7 @@ class AdminServer:
             await self._runner.cleanup()
             raise cannot_listen(self._address, error, "--admin") from None
         self.url = f"http://{Address(self._address.host, self._runner.addresses[0][1])}"
-        self._recorder.on_end.append(self._api.history.add)
+        self._recorder.on_end += (self._api.history.add, self._api.failures.add)
         self._tasks.keep_running(self._api.history.sample_forever)
         log.info("Dashboard and admin API at %s", self.url)
 
