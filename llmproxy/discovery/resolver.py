@@ -5,6 +5,9 @@ address family behind the other's answer.
 """
 
 import asyncio
+import contextlib
+import copy
+import io
 import ipaddress
 import math
 from collections.abc import Sequence
@@ -16,6 +19,7 @@ import dns.asyncresolver
 import dns.exception
 import dns.name
 import dns.nameserver
+import dns.rcode
 import dns.resolver
 
 from llmproxy.config.values import Address
@@ -26,6 +30,11 @@ SERVER_TIMEOUT = 2.0
 QUERY_TIMEOUT = 5.0
 # Some networks drop AAAA queries, so once one family has answered, the other gets only this long.
 OTHER_FAMILY_WAIT = 1.0
+# EDNS offers a datagram of this size, which is the largest that no usual network has to fragment.
+DATAGRAM_BYTES = 1232
+# This is well within OTHER_FAMILY_WAIT, so that a network that drops TCP does not cost the datagram's answer.
+TCP_CHECK_TIMEOUT = 0.7
+_SMALLEST_RECORD_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,10 @@ class Resolver:
         if nameservers:
             self._client.nameservers = [dns.nameserver.Do53Nameserver(*each) for each in nameservers]
             self._client.domain = dns.name.root
+        self._client_without_edns = copy.copy(self._client)
+        self._client_without_edns.use_edns(False)
+        # Without EDNS, Consul gives three records and no sign that there are more.
+        self._client.use_edns(0, payload=DATAGRAM_BYTES)
 
     def candidates(self, name: str) -> list[str]:
         """Gives the full names to try, in the order that resolv.conf(5) gives."""
@@ -75,7 +88,7 @@ class Resolver:
 
     async def _query_one(self, name: str, kind: str) -> Answer:
         try:
-            answer = await self._client.resolve(name, kind, search=False)
+            answer = await self._resolve(name, kind)
         except (dns.resolver.NXDOMAIN, dns.resolver.NoAnswer):
             return Answer()
         except dns.exception.Timeout:
@@ -83,6 +96,42 @@ class Resolver:
         except (dns.exception.DNSException, OSError) as error:
             return Answer(failure=f"the {kind} query for {name} failed: {error}")
         return Answer(tuple(answer), answer.chaining_result.minimum_ttl)
+
+    async def _resolve(self, name: str, kind: str) -> dns.resolver.Answer:
+        try:
+            answer = await self._client.resolve(name, kind, search=False)
+        except dns.resolver.NoNameservers as error:
+            if not _refuses_edns(error):
+                raise
+            return await self._client_without_edns.resolve(name, kind, search=False)
+        if _may_be_trimmed(answer):
+            # Where TCP is blocked, the datagram is the best answer that there is.
+            with contextlib.suppress(dns.exception.DNSException, OSError):
+                return await self._client.resolve(
+                    name, kind, search=False, tcp=True, lifetime=TCP_CHECK_TIMEOUT
+                )
+        return answer
+
+
+def _refuses_edns(error: dns.resolver.NoNameservers) -> bool:
+    """RFC 6891 has a server that does not know EDNS answer FORMERR. Some answer NOTIMP."""
+    replies = [reply for *_, reply in error.kwargs["errors"] if reply is not None]
+    return any(reply.rcode() in (dns.rcode.FORMERR, dns.rcode.NOTIMP) for reply in replies)
+
+
+def _may_be_trimmed(answer: dns.resolver.Answer) -> bool:
+    """Tells whether a reply is so near a datagram's size that the server may have left records out.
+
+    A server should then set the flag TC, on which the library turns to TCP, but Consul by default does not.
+    Some of its versions measure a reply before they compress the names, so this does too.
+    """
+    if len(answer) * _SMALLEST_RECORD_BYTES > DATAGRAM_BYTES:
+        return False  # No datagram holds so many, so they came over TCP.
+    reply = answer.response
+    uncompressed = io.BytesIO()
+    for records in (*reply.answer, *reply.authority, *reply.additional):
+        records.to_wire(uncompressed)
+    return uncompressed.tell() > DATAGRAM_BYTES / 2
 
 
 def _timed_out(name: str, kind: str) -> Answer:

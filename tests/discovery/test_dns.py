@@ -107,6 +107,29 @@ async def test_an_answer_too_large_for_udp_is_whole(server, follow):
     await follow(source(server)).sees(*(f"10.0.0.{i}:80" for i in range(200)))
 
 
+@pytest.mark.parametrize(("count", "needs_tcp"), [(6, False), (60, True), (200, True)])
+async def test_a_server_that_trims_without_a_sign_gives_every_record(server, follow, count, needs_tcp):
+    server.records = {A: [f"10.0.0.{i}" for i in range(count)]}
+    server.trims = True
+    await follow(source(server)).sees(*(f"10.0.0.{i}:80" for i in range(count)))
+    assert bool(server.tcp_queries) == needs_tcp
+
+
+async def test_a_full_datagram_serves_where_tcp_is_dropped(server, follow):
+    server.records = {A: [f"10.0.0.{i}" for i in range(60)]}
+    server.answers_tcp = False
+    await follow(source(server)).sees(*(f"10.0.0.{i}:80" for i in range(60)))
+    assert server.tcp_queries
+
+
+async def test_a_server_that_refuses_edns_is_asked_without_it(server, follow):
+    server.records = {A: ["10.0.0.1"]}
+    server.knows_edns = False
+    follower = follow(source(server))
+    await follower.sees("10.0.0.1:80")
+    assert not follower.failures
+
+
 async def test_srv_gives_ports_and_a_failing_target_stays(server, follow):
     server.records = {
         SRV: ["0 1 81 a.test.", "0 1 82 a.test.", "1 1 83 b.test."],
@@ -193,7 +216,11 @@ async def test_with_coredns(tmp_path, follow):
             publish(2, *fixed, "vllm IN A 10.0.0.2")
             await plain.sees("10.0.0.2:80")
             await service.sees("10.0.0.2:81")
-            publish(3)
+            # These fit a datagram with room to spare, just fit one, and need TCP.
+            for serial, count in enumerate((6, 60, 200), start=3):
+                publish(serial, *fixed, *(f"vllm IN A 10.0.1.{i}" for i in range(count)))
+                await plain.sees(*(f"10.0.1.{i}:80" for i in range(count)))
+            publish(6)
             await plain.sees()
             await service.sees()
         finally:

@@ -20,6 +20,10 @@ class MockDns(asyncio.DatagramProtocol):
         self.faults = {}
         self.ttl = 30
         self.queries = []
+        self.trims = False  # As Consul does, it cuts a datagram short and does not set the flag TC.
+        self.knows_edns = True
+        self.answers_tcp = True
+        self.tcp_queries = 0
         self.port = None
         self._random = random.Random(0)
 
@@ -32,12 +36,18 @@ class MockDns(asyncio.DatagramProtocol):
 
     def datagram_received(self, data, peer):
         if reply := self._reply(data):
-            self._transport.sendto(reply.to_wire(max_size=512, prefer_truncation=True), peer)
+            size = max(reply.request_payload, 512)
+            if self.trims and reply.answer:
+                reply.answer = [_trimmed(reply.answer[0], size)]
+            self._transport.sendto(reply.to_wire(max_size=size, prefer_truncation=True), peer)
 
     async def serve_tcp(self, reader, writer):
         with contextlib.closing(writer):
             size = int.from_bytes(await reader.readexactly(2))
-            if reply := self._reply(await reader.readexactly(size)):
+            self.tcp_queries += 1
+            if not self.answers_tcp:
+                await reader.read()
+            elif reply := self._reply(await reader.readexactly(size)):
                 writer.write(reply.to_wire(max_size=65535, prepend_length=True))
 
     def _reply(self, data):
@@ -48,7 +58,10 @@ class MockDns(asyncio.DatagramProtocol):
         if fault == "drop":
             return None
         reply = dns.message.make_response(query)
-        if fault:
+        if query.edns >= 0 and not self.knows_edns:
+            reply.use_edns(False)
+            reply.set_rcode(dns.rcode.FORMERR)
+        elif fault:
             reply.set_rcode(dns.rcode.from_text(fault))
         elif records := self.records.get(key):
             shuffled = self._random.sample(records, len(records))
@@ -56,6 +69,13 @@ class MockDns(asyncio.DatagramProtocol):
         elif not any(known == name and values for (known, _), values in self.records.items()):
             reply.set_rcode(dns.rcode.NXDOMAIN)
         return reply
+
+
+def _trimmed(records, size):
+    """Keeps three without EDNS, and with it as many as fit uncompressed."""
+    each = len(records.name.to_wire()) + 10 + len(records[0].to_wire())
+    count = 3 if size == 512 else (size - 64) // each
+    return dns.rrset.from_rdata_list(records.name, records.ttl, list(records)[:count])
 
 
 @contextlib.asynccontextmanager
