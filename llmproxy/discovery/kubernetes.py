@@ -3,6 +3,7 @@
 import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
+from typing import Literal
 
 from llmproxy.config.values import ConfigPath, Name
 from llmproxy.discovery.contract import DiscoveryFailure
@@ -26,6 +27,7 @@ class KubernetesDiscovery:
         kubeconfig: ConfigPath | None = None,
         context: Name | None = None,
         scheme: Scheme = "http",
+        hostname: Literal["pod", "node"] = "pod",
     ) -> None:
         if namespace is not None and not _NAMESPACE.fullmatch(namespace):
             raise ValueError(
@@ -45,6 +47,7 @@ class KubernetesDiscovery:
         self.kubeconfig = kubeconfig
         self.context = context
         self.tls = scheme == "https"
+        self.hostname = hostname
 
     def __str__(self) -> str:
         return f"kubernetes pods {self.selector}" + (f" in {self.namespace}" if self.namespace else "")
@@ -72,6 +75,8 @@ class KubernetesDiscovery:
         )
         if not ready or not status.get("podIP") or metadata.get("deletionTimestamp"):
             return None
+        # A StatefulSet gives each pod a hostname of its own, which hides that pods share a node.
+        own_hostname = spec.get("hostname") if self.hostname == "pod" else None
         return tuple(
             EndpointSpec(
                 status["podIP"],
@@ -79,7 +84,7 @@ class KubernetesDiscovery:
                 name=f"{metadata['name']}-rank-{rank}" if len(self.ports) > 1 else metadata["name"],
                 tls=self.tls,
                 labels=metadata.get("labels") or {},
-                hostname=spec.get("hostname") or spec.get("nodeName") or "",
+                hostname=own_hostname or spec.get("nodeName") or "",
             )
             for rank, port in enumerate(self.ports)
         )

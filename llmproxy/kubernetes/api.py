@@ -23,10 +23,16 @@ REPLY_TIMEOUT = 15.0
 WATCH_SECONDS = 45
 WATCH_GRACE = 10.0
 MAX_OBJECT_BYTES = 64 * 2**20
+# A request that is told to come back later is repeated as often as client-go does, within this many seconds.
+MAX_RETRIES = 10
+MAX_RETRY_WAIT = 15.0
+# A mistaken `Retry-After` must not stop discovery for good.
+MAX_RETRY_AFTER = 300.0
 
 _ADVICE = {
     401: "the token or client certificate is wrong or has expired",
     403: "RBAC does not allow it: bind a Role such as config/kubernetes/base/rbac.yaml in that namespace",
+    429: "the API server is overloaded, or its priority and fairness rules throttle this account",
 }
 
 Json = dict[str, Any]
@@ -50,16 +56,20 @@ class KubernetesApi:
         async with self._request("GET", path, query, REPLY_TIMEOUT) as response:
             return _parse_object(await _read_body(response))
 
-    async def patch(self, path: str, changes: Json) -> Json:
+    async def patch(self, path: str, changes: Json, query: Query | None = None) -> Json:
         """Applies a JSON merge patch and gives the new object."""
-        async with self._request("PATCH", path, None, REPLY_TIMEOUT, orjson.dumps(changes)) as response:
+        async with self._request("PATCH", path, query, REPLY_TIMEOUT, orjson.dumps(changes)) as response:
             return _parse_object(await _read_body(response))
 
     async def watch(self, path: str, query: Query) -> AsyncGenerator[list[Json]]:
-        """Yields the events that arrived together, until the server ends the watch. ERROR events raise."""
+        """Yields the events that arrived together, until the server ends the watch. ERROR events raise.
+
+        The first batch is empty, and says that the watch has begun.
+        """
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": WATCH_SECONDS}
         pending = bytearray()
         async with self._request("GET", path, query, WATCH_SECONDS + WATCH_GRACE) as response:
+            yield []
             async for chunk in response.aiter_bytes():
                 _append_bounded(pending, chunk)
                 if b"\n" in chunk:
@@ -78,18 +88,28 @@ class KubernetesApi:
     async def _request(
         self, method: str, path: str, query: Query | None, read_timeout: float, body: bytes | None = None
     ) -> AsyncIterator[httpx.Response]:
-        """Sends the request, and after a 401 sends it once more with fresh credentials."""
-        for last_try in (False, True):
+        """Sends the request again after a `Retry-After`, and once with fresh credentials after a 401."""
+        deadline = time.monotonic() + MAX_RETRY_WAIT
+        retries = 0
+        has_fresh_credentials = False
+        while True:
             credentials = await self._credentials()
             async with _send(credentials, method, path, query, read_timeout, body) as response:
                 if response.is_success:
                     yield response
                     return
-                if response.status_code == 401:
-                    self._cached = None  # The token may have rotated since it was read.
-                if response.status_code != 401 or last_try:
-                    message = _error_message(await _read_body(response))
-                    raise _status_error(f"{method} {path}", response.status_code, message)
+                message = _error_message(await _read_body(response))
+            status = response.status_code
+            wait = _seconds(response.headers.get("Retry-After")) if status == 429 or status >= 500 else None
+            if status == 401:
+                self._cached = None  # The token may have rotated since it was read.
+            if status == 401 and not has_fresh_credentials:
+                has_fresh_credentials = True
+            elif wait is not None and retries < MAX_RETRIES and time.monotonic() + wait <= deadline:
+                retries += 1
+                await asyncio.sleep(wait)
+            else:
+                raise _status_error(f"{method} {path}", status, message, wait)
 
 
 @asynccontextmanager
@@ -166,8 +186,15 @@ def _parse_object(data: bytearray) -> Json:
 def _parse_event(line: bytearray, path: str) -> Json:
     event = _parse_object(line)
     if event.get("type") == "ERROR" and isinstance(status := event.get("object"), dict):
-        raise _status_error(f"the watch of {path}", status.get("code"), str(status.get("message")))
+        wait = _seconds((status.get("details") or {}).get("retryAfterSeconds"))
+        raise _status_error(f"the watch of {path}", status.get("code"), str(status.get("message")), wait)
     return event
+
+
+def _seconds(retry_after: object) -> float | None:
+    """Like client-go, this reads only whole seconds, and not the header's other form, a date."""
+    text = str(retry_after)
+    return min(float(text), MAX_RETRY_AFTER) if text.isascii() and text.isdigit() else None
 
 
 def _error_message(body: bytearray) -> str:
@@ -177,7 +204,9 @@ def _error_message(body: bytearray) -> str:
         return body[:200].decode(errors="replace")
 
 
-def _status_error(request: str, status: int | None, message: str) -> KubernetesError:
+def _status_error(request: str, status: int | None, message: str, wait: float | None) -> KubernetesError:
     one_line = " ".join(message.split())[:500]
     advice = f"; {_ADVICE[status]}" if status in _ADVICE else ""
-    return KubernetesError(f"Kubernetes answered {request} with {status}: {one_line}{advice}", status)
+    return KubernetesError(
+        f"Kubernetes answered {request} with {status}: {one_line}{advice}", status, wait or 0
+    )

@@ -51,7 +51,9 @@ class _ExecCredential(BaseModel):
 async def load_credentials(kubeconfig: Path | None, context: str | None) -> Credentials:
     try:
         settings = await asyncio.to_thread(find_settings, kubeconfig, context)
-        issued = await _run_plugin(settings.user.exec, settings.cluster) if settings.user.exec else None
+        # As in kubectl, a user's own token or certificate wins, and its plugin is then not run at all.
+        plugin = None if settings.user.has_own_credentials else settings.user.exec
+        issued = await _run_plugin(plugin, settings.cluster) if plugin else None
         return await asyncio.to_thread(_assemble, settings, issued)
     except (ssl.SSLError, UnicodeError) as error:
         raise KubernetesError(
@@ -69,13 +71,23 @@ def _assemble(settings: Settings, issued: _ExecStatus | None) -> Credentials:
         expiry = issued.expiration_timestamp
         expires_at = expiry.timestamp() - _EXPIRY_MARGIN if expiry else math.inf
     else:
-        token = (_read_if_set(user.token_file) or user.token).strip()
+        token = _own_token(user)
         expires_at = time.time() + REREAD_AFTER
     if not (token.isascii() and token.isprintable()):
         raise KubernetesError("the Kubernetes token has characters that no HTTP header can carry; replace it")
     tls = _tls_context(settings.cluster)
     _load_client_certificate(tls, user, issued or _ExecStatus())
     return Credentials(settings.cluster, settings.namespace, tls, token, expires_at)
+
+
+def _own_token(user: User) -> str:
+    """As in kubectl, the file wins while it can be read, because it is the one that rotates."""
+    try:
+        return _read_if_set(user.token_file).strip() or user.token.strip()
+    except OSError:
+        if not user.token:
+            raise
+        return user.token.strip()
 
 
 def _load_client_certificate(tls: ssl.SSLContext, user: User, issued: _ExecStatus) -> None:
@@ -118,8 +130,18 @@ def _plugin_environment(plugin: ExecPlugin, cluster: Cluster) -> dict[str, str]:
     spec: dict[str, object] = {"interactive": False}
     if plugin.provide_cluster_info:
         authority = base64.b64encode(_ca_certificates(cluster).encode()).decode()
-        spec["cluster"] = {"server": cluster.server, "certificate-authority-data": authority}
-    info = orjson.dumps({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}).decode()
+        details = {
+            "server": cluster.server,
+            "tls-server-name": cluster.tls_server_name,
+            "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify,
+            "certificate-authority-data": authority,
+            "proxy-url": cluster.proxy_url,
+            "config": cluster.plugin_config,
+        }
+        spec["cluster"] = {name: value for name, value in details.items() if value}
+    request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
+    # The cluster's `config` is any YAML, which has keys and values that JSON lacks.
+    info = orjson.dumps(request, default=str, option=orjson.OPT_NON_STR_KEYS).decode()
     return {
         **os.environ,
         **{each.name: each.value for each in plugin.env or ()},

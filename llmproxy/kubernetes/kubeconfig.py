@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Base64Str, BaseModel, ConfigDict, Field, Va
 from llmproxy.kubernetes.errors import KubernetesError
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_EXEC_EXTENSION = "client.authentication.k8s.io/exec"
 
 
 def _resolve_path(path: str, info: ValidationInfo) -> str:
@@ -33,6 +34,11 @@ class _Section(BaseModel):
     )
 
 
+class Extension(_Section):
+    name: str = ""
+    extension: Any = Field(None, repr=False)
+
+
 class Cluster(_Section):
     server: str
     certificate_authority: _File = ""
@@ -40,6 +46,12 @@ class Cluster(_Section):
     insecure_skip_tls_verify: bool = False
     tls_server_name: str = ""
     proxy_url: str = Field("", repr=False)
+    extensions: list[Extension] | None = None
+
+    @property
+    def plugin_config(self) -> Any:
+        """Gives what an exec plugin is told about this cluster, such as an audience."""
+        return next((each.extension for each in self.extensions or () if each.name == _EXEC_EXTENSION), None)
 
 
 class Variable(_Section):
@@ -63,6 +75,12 @@ class User(_Section):
     client_key: _File = ""
     client_key_data: Base64Str = Field("", repr=False)
     exec: ExecPlugin | None = None
+
+    @property
+    def has_own_credentials(self) -> bool:
+        has_certificate = self.client_certificate or self.client_certificate_data
+        has_key = self.client_key or self.client_key_data
+        return bool(self.token or self.token_file or (has_certificate and has_key))
 
 
 class _Context(_Section):

@@ -1,8 +1,10 @@
 import asyncio
+import time
 
 import pytest
 
 from llmproxy.discovery.kubernetes import KubernetesDiscovery
+from llmproxy.fleet.topology import TopologyExtractor
 from llmproxy.kubernetes import api, reflector
 from tests.support.kubernetes_mock import mock_kubernetes, pod, write_kubeconfig
 from tests.support.waiting import eventually
@@ -47,6 +49,12 @@ async def test_every_rank_has_the_labels_and_the_hostname(mock, start):
     specs = await start(ports=[81, 82]).sees("a-rank-0", "a-rank-1", "b-rank-0", "b-rank-1")
     seen = [(spec.port, spec.hostname, spec.labels.get("zone")) for spec in specs.values()]
     assert seen == [(81, "own", "z"), (82, "own", "z"), (81, "node", None), (82, "node", None)]
+
+
+async def test_pods_of_a_stateful_set_can_count_as_their_node(mock, start):
+    mock.pods = [pod(name, hostname=name, nodeName="node") for name in ("vllm-0", "vllm-1")]
+    specs = await start(hostname="node").sees("vllm-0", "vllm-1")
+    assert [TopologyExtractor().extract(spec) for spec in specs.values()] == [{"hostname": "node"}] * 2
 
 
 async def test_follows_events_of_any_size_and_reports_only_changes(mock, start):
@@ -128,6 +136,26 @@ async def test_an_outage_keeps_the_set_and_recovery_repeats_it(mock, start):
     mock.refuse = lambda query: None
     await follower.recovers()
     assert follower.sets == [follower.sets[0]] * 2
+
+
+@pytest.mark.parametrize("as_event", [False, True], ids=["status", "event"])
+async def test_a_throttled_watch_waits_as_told_and_goes_on_with_no_list(mock, start, monkeypatch, as_event):
+    monkeypatch.setattr(api, "MAX_RETRY_WAIT", 0)
+    follower = start()
+    await eventually(lambda: mock.watches)
+    throttled_at = time.monotonic()
+    if as_event:
+        mock.send("ERROR", {"code": 429, "details": {"retryAfterSeconds": 1}})
+    else:
+        mock.refuse, mock.retry_after = lambda query: 429 if len(mock.watches) == 2 else None, "1"
+        mock.end_watch()
+    await eventually(lambda: follower.failures)
+    await follower.recovers()
+    assert time.monotonic() - throttled_at >= 0.99
+    mock.send("ADDED", pod("c"))
+    await follower.sees("a", "b", "c")
+    assert "overloaded" in follower.failures[0]
+    assert len(mock.lists) == 1
 
 
 async def test_backs_off_when_only_listing_is_allowed(mock, start, monkeypatch):

@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+import time
 
 import pytest
 import trustme
@@ -12,6 +13,7 @@ from tests.support.kubernetes_mock import encoded, mock_kubernetes, pod, write_k
 from tests.support.programs import free_port
 
 PODS = "/api/v1/namespaces/llm/pods"
+EXEC_VERSION = "client.authentication.k8s.io/v1"
 
 
 @pytest.fixture
@@ -29,8 +31,7 @@ def config(mock, tmp_path):
 
 
 def plugin(code, **keys):
-    version = "client.authentication.k8s.io/v1"
-    return {"exec": {"apiVersion": version, "command": sys.executable, "args": ["-c", code], **keys}}
+    return {"exec": {"apiVersion": EXEC_VERSION, "command": sys.executable, "args": ["-c", code], **keys}}
 
 
 def tokens(mock):
@@ -149,6 +150,37 @@ async def test_a_server_that_is_down_is_named(config):
         await KubernetesApi(config(server=f"https://{address}")).get(PODS)
 
 
+@pytest.mark.parametrize("status", [429, 503])
+async def test_a_request_is_repeated_no_sooner_than_the_server_asks(mock, config, status):
+    times = []
+
+    def refuse_the_first(query):
+        times.append(time.monotonic())
+        return status if len(times) == 1 else None
+
+    mock.refuse, mock.retry_after = refuse_the_first, "1"
+    assert (await KubernetesApi(config()).get(PODS))["items"] == []
+    assert times[1] - times[0] >= 0.99
+
+
+@pytest.mark.parametrize(
+    ("status", "header", "requests", "retry_after"),
+    [
+        pytest.param(429, "0", 11, 0, id="ten retries at most"),
+        pytest.param(429, "60", 1, 60, id="a long wait is left to the caller"),
+        pytest.param(429, "9" * 400, 1, api.MAX_RETRY_AFTER, id="an absurd wait is cut"),
+        pytest.param(429, None, 1, 0, id="no header"),
+        pytest.param(429, "-1", 1, 0, id="no number of seconds"),
+        pytest.param(403, "0", 1, 0, id="not a status that waits"),
+    ],
+)
+async def test_retries_are_bounded(mock, config, status, header, requests, retry_after):
+    mock.refuse, mock.retry_after = lambda query: status, header
+    with pytest.raises(KubernetesError, match=str(status)) as caught:
+        await KubernetesApi(config()).get(PODS)
+    assert (len(mock.requests), caught.value.retry_after) == (requests, retry_after)
+
+
 async def test_a_reply_is_bounded(mock, config, monkeypatch):
     monkeypatch.setattr(api, "MAX_OBJECT_BYTES", 100)
     mock.pods = [pod("a")]
@@ -178,3 +210,61 @@ async def test_the_shipped_role_allows_scaling_and_no_more(cluster):
         with pytest.raises(KubernetesError) as caught:
             await client.patch(scale.removesuffix("/scale"), {"spec": {"replicas": 3}})
         assert caught.value.status == 403
+
+
+@pytest.mark.xdist_group("kubernetes")
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "exec",
+        "token exec",
+        "token broken-exec",
+        "tokenFile exec",
+        "certificate exec",
+        "certificate token",
+        "token tokenFile",
+        "token missing-tokenFile",
+    ],
+)
+async def test_of_several_credentials_the_same_one_counts_as_for_kubectl(cluster, tmp_path, keys):
+    def token_of(account):
+        accounts = "/api/v1/namespaces/default/serviceaccounts"
+        name = cluster.request("POST", accounts, {"metadata": {"generateName": f"{account}-"}})["metadata"]
+        return cluster.request("POST", f"{accounts}/{name['name']}/token", {"spec": {}})["status"]["token"]
+
+    (tmp_path / "token").write_text(token_of("file"))
+    leaf = cluster.ca.issue_cert("client.test", common_name="certificate")
+    issued = {"apiVersion": EXEC_VERSION, "kind": "ExecCredential", "status": {"token": token_of("exec")}}
+    parts = {
+        "token": {"token": token_of("inline")},
+        "tokenFile": {"tokenFile": str(tmp_path / "token")},
+        "missing-tokenFile": {"tokenFile": str(tmp_path / "absent")},
+        "exec": plugin(f"print({json.dumps(issued)!r})", interactiveMode="Never"),
+        "broken-exec": plugin("exit(1)", interactiveMode="Never"),
+        "certificate": {
+            "client-certificate-data": encoded(leaf.cert_chain_pems[0]),
+            "client-key-data": encoded(leaf.private_key_pem),
+        },
+    }
+    user = {name: value for key in keys.split() for name, value in parts[key].items()}
+    path = cluster.kubeconfig("several", user)
+    name = cluster.kubectl("auth", "whoami", "-o", "jsonpath={.status.userInfo.username}", kubeconfig=path)
+    with pytest.raises(KubernetesError, match=f'User "{name}" cannot list'):
+        await KubernetesApi(path).get(PODS)
+
+
+@pytest.mark.xdist_group("kubernetes")
+async def test_an_exec_plugin_is_told_the_same_of_its_cluster_as_by_kubectl(cluster, tmp_path):
+    token = cluster.namespace().token
+    issued = json.dumps({"apiVersion": EXEC_VERSION, "kind": "ExecCredential", "status": {"token": token}})
+    log = f"print(os.environ['KUBERNETES_EXEC_INFO'].strip(), file=open({str(tmp_path / 'log')!r}, 'a'))"
+    user = plugin(f"import os; {log}; print({issued!r})", provideClusterInfo=True, interactiveMode="Never")
+    details = {
+        "tls-server-name": "127.0.0.1",
+        "extensions": [{"name": "client.authentication.k8s.io/exec", "extension": {"audience": "a"}}],
+    }
+    path = write_kubeconfig(tmp_path / "config", cluster.url, cluster.ca, user, **details)
+    cluster.kubectl("get", "--raw", "/version", kubeconfig=path)
+    await KubernetesApi(path).get("/version")
+    by_kubectl, by_us = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    assert by_us == by_kubectl

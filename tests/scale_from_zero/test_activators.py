@@ -156,10 +156,13 @@ def replicas(namespace, scale):
 
 
 @pytest.mark.xdist_group("kubernetes")
-@pytest.mark.parametrize("kind", ["Deployment", "StatefulSet"])
+@pytest.mark.parametrize("kind", ["Deployment", "StatefulSet", "LeaderWorkerSet"])
 async def test_a_workload_is_scaled_up_and_down_under_the_shipped_role(cluster, backend, proxy, kind):  # noqa: F811
     a, namespace = await backend(), cluster.namespace()
-    scale = namespace.add_workload(f"{kind.lower()}s", "vllm")
+    if kind == "LeaderWorkerSet":
+        scale = namespace.add_leader_worker_set("vllm")
+    else:
+        scale = namespace.add_workload(f"{kind.lower()}s", "vllm")
     client = await proxy(**in_cluster(namespace, a.port, "50ms", kind=kind, replicas=2))
     await until_phase(client, "asleep")
     asked = ask(client)

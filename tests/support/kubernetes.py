@@ -33,7 +33,7 @@ class Cluster:
         self.ca = trustme.CA()
         self._token = secrets.token_hex()
         self._numbers = itertools.count()
-        self._admin_config = self.kubeconfig("admin", {"token": self._token})
+        self.admin_config = self.kubeconfig("admin", {"token": self._token})
         tls = ssl.create_default_context(cadata=self.ca.cert_pem.bytes().decode())
         headers = {"Authorization": f"Bearer {self._token}"}
         self._admin = httpx.Client(
@@ -51,8 +51,8 @@ class Cluster:
         assert response.is_success, response.text
         return response.json()
 
-    def kubectl(self, *arguments, stdin=None):
-        own = [f"--kubeconfig={self._admin_config}", f"--cache-dir={self.folder / 'cache'}"]
+    def kubectl(self, *arguments, stdin=None, kubeconfig=None):
+        own = [f"--kubeconfig={kubeconfig or self.admin_config}", f"--cache-dir={self.folder / 'cache'}"]
         done = subprocess.run(
             [require("kubectl"), *own, *map(str, arguments)],
             input=stdin,
@@ -62,6 +62,32 @@ class Cluster:
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    def define(self, api_version, kind, plural, scalable=False, **names):
+        """Adds a custom kind whose objects may hold anything."""
+        group, version = api_version.split("/")
+        scale = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}
+        served = {
+            "name": version,
+            "served": True,
+            "storage": True,
+            "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}},
+            "subresources": {"status": {}, "scale": scale} if scalable else {},
+        }
+        definition = {
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": f"{plural}.{group}"},
+            "spec": {
+                "group": group,
+                "scope": "Namespaced",
+                "names": {"kind": kind, "plural": plural, **names},
+                "versions": [served],
+            },
+        }
+        self.kubectl("apply", "--server-side", "--validate=false", "-f", "-", stdin=json.dumps(definition))
+        _wait(lambda: f'"{plural}"' in self._admin.get(f"/apis/{api_version}").text)
+        _wait(lambda: f'"{group}"' in self._admin.get("/apis").text)
 
     def namespace(self):
         """A new namespace whose `kubeconfig` is a service account that has only the shipped Role."""
@@ -148,6 +174,15 @@ class Namespace:
         spec = {"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": template}
         path = f"/apis/apps/v1/namespaces/{self.name}/{resource}"
         self.cluster.request("POST", path, {"metadata": {"name": name}, "spec": spec})
+        return f"{path}/{name}/scale"
+
+    def add_leader_worker_set(self, name, replicas=0):
+        """The kind has the names and the scale paths of the real one. Gives the path of its scale."""
+        version = "leaderworkerset.x-k8s.io/v1"
+        self.cluster.define(version, "LeaderWorkerSet", "leaderworkersets", scalable=True, shortNames=["lws"])
+        path = f"/apis/{version}/namespaces/{self.name}/leaderworkersets"
+        body = {"apiVersion": version, "kind": "LeaderWorkerSet", "metadata": {"name": name}}
+        self.cluster.request("POST", path, {**body, "spec": {"replicas": replicas}})
         return f"{path}/{name}/scale"
 
 

@@ -44,6 +44,7 @@ class MockKubernetes:
         self.version = 1
         self.requests = []
         self.refuse = lambda query: None  # gives a status to answer with
+        self.retry_after = None  # the header that goes with such a status
         self.port = self.url = None
         self._outbox = asyncio.Queue()
 
@@ -70,7 +71,9 @@ class MockKubernetes:
         self.requests.append(request)
         known = request.headers.get("Authorization") == f"Bearer {self.token}"
         if status := self.refuse(request.query) if known else 401:
-            return web.json_response({"kind": "Status", "code": status, "message": "refused"}, status=status)
+            body = {"kind": "Status", "code": status, "message": "refused"}
+            headers = {} if self.retry_after is None else {"Retry-After": self.retry_after}
+            return web.json_response(body, status=status, headers=headers)
         if "watch" in request.query:
             return await self._stream(request)
         start = int(request.query.get("continue", 0))

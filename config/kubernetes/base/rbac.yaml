@@ -11,9 +11,12 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # Only the `kubernetes` activator needs this rule. Narrow it with resourceNames, or remove it.
+  # Only the `kubernetes` activator needs these two rules. Narrow them with resourceNames, or remove them.
   - apiGroups: [apps]
     resources: [deployments/scale, statefulsets/scale]
+    verbs: [get, patch]
+  - apiGroups: [leaderworkerset.x-k8s.io]
+    resources: [leaderworkersets/scale]
     verbs: [get, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
