@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from llmproxy.admission.gate import Gate
+from llmproxy.admission.pairing import Pairing
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.app.plan import Built, PoolPlan
 from llmproxy.app.plugin_host import PluginHost
@@ -68,6 +69,7 @@ class PoolRunner:
             extractors=_keep_if_unchanged(self._plan.extractors, plan.extractors),
             pre_schedule=_keep_if_unchanged(self._plan.pre_schedule, plan.pre_schedule),
             scheduler=_keep_if_unchanged(self._plan.scheduler, plan.scheduler),
+            prefill_scheduler=_keep_if_unchanged(self._plan.prefill_scheduler, plan.prefill_scheduler),
         )
         self._plan = plan
         config = plan.config
@@ -90,14 +92,23 @@ class PoolRunner:
         timeouts = config.timeouts_of(plan.config)
         self._connector.configure(plan.api_key, plan.tls, timeouts.connect)
         self._gate.plugin = plan.pre_schedule.value
-        self._gate.on_pick = self._plugin_host.hooks(plan.plugins, "picked")
+        self._gate.on_pick = self._plugin_host.hooks(plan.first_pass_plugins, "picked")
         self._gate.scheduler = Scheduler(*plan.scheduler.value, self._plugin_failed)
         self._gate.set_holding(plan.config.holds)
         self._scaling.switch(plan.pre_schedule.plugins)
         self.pool.configure(plan.config)
         self._membership.retire_replaced()
         resume = config.resume_of(plan.config)
-        return Destination(self._gate, self._connector, self._budget, timeouts, resume, plan.config.external)
+        return Destination(
+            self._gate, self._connector, self._budget, timeouts, resume, plan.config.external, self._pairing()
+        )
+
+    def _pairing(self) -> Pairing | None:
+        split, built = self._plan.config.split, self._plan.prefill_scheduler
+        if split is None:
+            return None
+        on_pick = self._plugin_host.hooks(built.plugins, "picked")
+        return Pairing(split, built.value.filters, built.value.scorers, on_pick, self._plugin_failed)
 
     def retire(self) -> None:
         """Takes the place of `switch` when the new config no longer has this pool. `close` follows."""

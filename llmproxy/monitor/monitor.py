@@ -7,6 +7,7 @@ from contextlib import suppress
 from llmproxy.clock import RunningClock
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
+from llmproxy.monitor.differences import compare_forever
 from llmproxy.monitor.external import assume_up, assume_up_forever
 from llmproxy.monitor.poller import Poller, Pollers
 from llmproxy.monitor.watcher import ProbeOptions, Watcher
@@ -35,6 +36,8 @@ class Monitor:
         self._tasks: dict[Endpoint, Tasks] = {}
         self._is_external = False
         self._external_tasks = Tasks()
+        self._comparison = Tasks()
+        self._comparison.keep_running(lambda: compare_forever(pool))
 
     def set_external(self, is_external: bool) -> None:
         """An external pool has no watchers."""
@@ -102,6 +105,7 @@ class Monitor:
         return self._watchers[endpoint].is_up if endpoint in self._watchers else self._is_external
 
     async def close(self) -> None:
+        await self._comparison.close()
         await self._external_tasks.close()
         await asyncio.gather(*(tasks.close() for tasks in self._tasks.values()))
         while self._watchers:

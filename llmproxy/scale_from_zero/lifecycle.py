@@ -14,6 +14,7 @@ from llmproxy.admission.queue import WaitQueue
 from llmproxy.config.errors import ConfigError, suggest, under
 from llmproxy.config.schema import Config
 from llmproxy.fleet.pool import Pool
+from llmproxy.scale_from_zero.activators.contract import ActivationError, ActivationTarget
 from llmproxy.scale_from_zero.activators.vllm_sleep import VllmSleepActivator
 from llmproxy.scale_from_zero.controller import Controller
 from llmproxy.scale_from_zero.election import LeaderElection
@@ -23,6 +24,7 @@ from llmproxy.scale_from_zero.phases import Phase
 from llmproxy.scale_from_zero.plugin import ScaleFromZero
 from llmproxy.state.store import Store
 from llmproxy.telemetry.metrics import family
+from llmproxy.upstream.connector import Connector
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,24 @@ def check_plugins(plugins: Sequence[object], config: Config) -> None:
         fix = suggest(group, config.groups) if config.groups else "add it under the top-level key `groups`"
         with under("group"):
             raise ConfigError(f"there is no group {group!r}; {fix}")
+
+
+def scales_from_zero(plugins: Sequence[object]) -> bool:
+    return _find_plugin(plugins) is not None
+
+
+def find_activator(plugins: Sequence[object]) -> object | None:
+    plugin = _find_plugin(plugins)
+    return plugin.policy.activator if plugin else None
+
+
+async def check_activator(activator: object, pool: Pool, connector: Connector) -> str | None:
+    """Gives what would keep an activator that has `check` from working. It starts and stops nothing."""
+    try:
+        await activator.check(ActivationTarget(pool, connector))  # type: ignore[attr-defined]
+    except ActivationError as error:
+        return str(error)
+    return None
 
 
 class Scaling:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -53,6 +54,16 @@ class CommandActivator:
 
     async def down(self, target: ActivationTarget) -> None:
         await self._run("down", target)
+
+    async def check(self, target: ActivationTarget) -> None:
+        for action, program in self._programs.items():
+            name = program.arguments[0]
+            path = program.folder.absolute() / name if os.sep in name else name
+            if not await asyncio.to_thread(shutil.which, path):
+                fix = "correct its path, which starts from the config's folder, or make it executable"
+                raise ActivationError(
+                    f"the `{action}` command cannot be run", f"{name!r} is no program; {fix}"
+                )
 
     async def _run(self, action: str, target: ActivationTarget) -> None:
         subject = f"the `{action}` command"

@@ -25,7 +25,8 @@ class Activator(Protocol):
     """Calls never overlap. Each must end in bounded time, be idempotent, and fail with ActivationError.
 
     An activator that can tell that the back ends were started, before any is ready, also has the method
-    `async is_up(target) -> bool`.
+    `async is_up(target) -> bool`. One that can test its permissions without starting or stopping anything
+    also has `async check(target)`, which raises ActivationError with the cause and the cure.
     """
 
     async def up(self, target: ActivationTarget) -> None:

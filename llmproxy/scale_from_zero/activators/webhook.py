@@ -12,6 +12,8 @@ from llmproxy.config.urls import parse_http_url
 from llmproxy.config.values import Duration, Key
 from llmproxy.scale_from_zero.activators.contract import ActivationError, ActivationTarget
 
+_CHECK_TIMEOUT = 4.0
+
 
 def _check_url(secret: SecretStr) -> SecretStr:
     text = secret.get_secret_value().strip()
@@ -44,6 +46,23 @@ class WebhookActivator:
 
     async def down(self, target: ActivationTarget) -> None:
         await self._call("down", target)
+
+    async def check(self, target: ActivationTarget) -> None:
+        """Only connects, because any request might start or stop the pool."""
+        for action, secret in self._urls.items():
+            url = httpx.URL(secret.get_secret_value())
+            tls = await asyncio.to_thread(client_context) if url.scheme == "https" else None
+            try:
+                async with asyncio.timeout(min(self._timeout, _CHECK_TIMEOUT)):
+                    _, writer = await asyncio.open_connection(
+                        url.host, url.port or (443 if tls else 80), ssl=tls
+                    )
+            except OSError as error:
+                detail = (
+                    f"{type(error).__name__}; check the host and the port in its URL, and its certificate"
+                )
+                raise ActivationError(f"the `{action}` webhook could not be reached", detail) from None
+            writer.transport.abort()
 
     async def _call(self, action: str, target: ActivationTarget) -> None:
         subject = f"the `{action}` webhook"
