@@ -25,6 +25,7 @@ def summarize(record: RequestRecord) -> dict[str, Any]:
         "target": record.target or None,
         "pool": record.pool or None,
         "endpoint": record.endpoint and record.endpoint.name,
+        "rank": record.rank,
         "session": record.session if record.endpoint else None,
         "session_endpoint": record.session_endpoint or None,
         "pinned": record.pinned,
@@ -50,9 +51,10 @@ def summarize(record: RequestRecord) -> dict[str, Any]:
 
 def explain(record: RequestRecord, cached: dict[str, int] | None = None) -> dict[str, Any]:
     """`cached` is the last attempt's prediction by endpoint. A real request keeps only the chosen one's."""
-    if cached is None:
-        cached = {record.endpoint.name: record.predicted_cached} if record.endpoint else {}
     picks = [attempt for attempt in record.attempts if attempt.decision.chosen]
+    if cached is None:
+        chosen = picks[-1].decision.chosen if picks and record.endpoint else None
+        cached = {chosen.engine_name: record.predicted_cached} if chosen else {}
     attempts = [
         {
             **_decision(attempt.decision, cached if attempt in picks[-1:] else {}),
@@ -74,23 +76,24 @@ def _decision(decision: Decision, cached: dict[str, int]) -> dict[str, Any]:
     filters = list(_filters(decision))
     removed_by = {name: step["type"] for step in filters for name in step["removed"]}
     scored = decision.trail[-1][1] if decision.trail else decision.candidates
-    scores: dict[str, list[float | None]] = {endpoint.name: [] for endpoint in scored}
+    scores: dict[str, list[float | None]] = {endpoint.engine_name: [] for endpoint in scored}
     for given in decision.scores:
         for index, endpoint in enumerate(scored):
             score = None if isinstance(given, str) else 0.0 if given is None else float(given[index])
-            scores[endpoint.name].append(score)
+            scores[endpoint.engine_name].append(score)
     weights = [weighted.weight for weighted in decision.scorers]
     candidates = []
     for endpoint in decision.candidates:
-        own = scores.get(endpoint.name) if decision.chosen else None
+        own = scores.get(endpoint.engine_name) if decision.chosen else None
         total = None if own is None else sum((s or 0) * w for s, w in zip(own, weights, strict=True))
         candidates.append(
             {
                 "endpoint": endpoint.name,
+                "rank": endpoint.rank,
                 "url": endpoint.url,
                 "chosen": endpoint is decision.chosen,
-                "removed_by": removed_by.get(endpoint.name),
-                "predicted_cached_tokens": cached.get(endpoint.name),
+                "removed_by": removed_by.get(endpoint.engine_name),
+                "predicted_cached_tokens": cached.get(endpoint.engine_name),
                 "scores": own,
                 "total": total,
             }
@@ -112,7 +115,7 @@ def _filters(decision: Decision) -> Iterator[dict[str, Any]]:
     before = decision.candidates
     for step, kept in decision.trail:
         staying = set(kept)
-        removed = [endpoint.name for endpoint in before if endpoint not in staying]
+        removed = [endpoint.engine_name for endpoint in before if endpoint not in staying]
         # A branch comes after its own steps, which have told the story.
         if removed or _step_name(step) != "branch":
             yield {"type": _step_name(step), "rule": _rule(step), "removed": removed, "refused": False}

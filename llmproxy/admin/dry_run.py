@@ -39,9 +39,10 @@ async def dry_run(
         message = f"A real request would be held for up to {max_wait:g} s (reason: {record.hold_reason})."
     cached = {}
     for attempt in record.attempts:
-        cached = {each.name: int(request.cached_tokens(each)) for each in attempt.decision.candidates}
+        cached = {each.engine_name: int(request.cached_tokens(each)) for each in attempt.decision.candidates}
         if chosen := attempt.decision.chosen:
-            record.endpoint, record.predicted_cached = chosen, cached[chosen.name]
+            record.endpoint, record.rank = chosen.server, chosen.rank
+            record.predicted_cached = cached[chosen.engine_name]
     record.queued = 0.0
     would_queue = (record.endpoint.full or bool(record.hold_reason)) if record.endpoint else would_wait
     return {**explain(record, cached), "dry_run": True, "would_queue": would_queue, "message": message}

@@ -56,14 +56,16 @@ def with_slow_start(
         due = [each for each in candidates if each.health.on_trial and _accepts_new_work(each, now)]
         if due:
             return due
-    drawn = [each for each in candidates if each.name == home or random.random() < each.health.share(now)]
-    return drawn or candidates
+    servers = dict.fromkeys(each.server for each in candidates)  # A server's ranks are drawn together.
+    drawn = {each for each in servers if each.name == home or random.random() < each.health.share(now)}
+    return [each for each in candidates if each.server in drawn] or candidates
 
 
 def _accepts_new_work(endpoint: Endpoint, now: float) -> bool:
     """It does not while it turns requests away, or while it has its one trial request."""
     health = endpoint.health
-    in_trial = health.on_trial and any(lease.started_at >= health.tried_since for lease in endpoint.leases)
+    leases = endpoint.server.leases
+    in_trial = health.on_trial and any(lease.started_at >= health.tried_since for lease in leases)
     return health.busy_until <= now and not in_trial
 
 

@@ -11,6 +11,7 @@ from llmproxy.admission.contracts import PreSchedule, Ready
 from llmproxy.admission.hold.policy import HoldPolicy, Reason, Verdict
 from llmproxy.admission.line import Waiter
 from llmproxy.admission.queue import WaitQueue
+from llmproxy.admission.ranks import engines_for
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import Criticality
 from llmproxy.fleet.endpoint import Endpoint
@@ -18,6 +19,7 @@ from llmproxy.fleet.health import State
 from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.pool import Pool, Serving
 from llmproxy.fleet.roles import decodes
+from llmproxy.protocol.engine_series import MAX_RANKS
 from llmproxy.protocol.errors import Refused
 from llmproxy.scheduling.request import Request
 from llmproxy.scheduling.scheduler import Decision, Scheduler
@@ -142,7 +144,7 @@ class Gate:
         request = ticket.request
         if not ticket.has_arrived:
             ticket.has_arrived = True
-            policy.record_arrival(request, usable(ticket), monotonic())
+            policy.record_arrival(request, engines_for(request, usable(ticket)), monotonic())
         patience = self.pool.config.hold.max_wait - sum(ticket.held_for.values())
         if patience <= 0 or not _may_be_held(request):
             return
@@ -277,11 +279,12 @@ class Gate:
         request, record = ticket.request, ticket.record
         endpoint = self._pick(ticket, decision, kept)
         ticket.lease = Lease(self.pool, endpoint, request, request.now)
-        record.endpoint = endpoint
+        record.endpoint = endpoint.server
+        record.rank = endpoint.rank
         record.predicted_cached = ticket.lease.cached_tokens
         # Binding at the pick keeps a new session's concurrent requests together. A retry binds anew.
         if request.computes:
-            binding = Binding(request.label, self.pool.name, record.target, endpoint.name)
+            binding = Binding(request.label, self.pool.name, record.target, endpoint.engine_name)
             self._sessions.bind(
                 ticket.session_key, binding, ticket.bindings, ticket.minted, request.now, request.key_name
             )
@@ -293,7 +296,7 @@ class Gate:
         """The session may move while a request waits, so this is asked again at each decision."""
         if not ticket.minted:
             ticket.bindings = self._sessions.bindings(ticket.session_key, now)
-            ticket.request.session_endpoint = _home(ticket.bindings, ticket.request)
+            _set_home(ticket.request, _home(ticket.bindings, ticket.request))
             if not ticket.record.attempts:
                 ticket.record.session_endpoint = ticket.request.session_endpoint
 
@@ -308,7 +311,10 @@ def _waits_for(ticket: Ticket) -> Hashable:
     request = ticket.request
     # Names that no endpoint lists share one line, or a client could make as many lines as waiters.
     model = request.model if not request.model or request.model in request.pool.models else None
-    return model, request.pinned, offered, ticket.avoid
+    # Only a rank that exists changes the candidates, which bounds the number of lines.
+    named = request.named_rank if request.named_rank in range(MAX_RANKS) else None
+    ranks = (request.can_pin_rank, named) if request.pool.has_ranks else None
+    return model, request.pinned, offered, ticket.avoid, ranks
 
 
 def _held_for(ticket: Ticket, verdict: Verdict) -> _HeldFor:
@@ -320,12 +326,23 @@ def _wants_a_place_on(endpoint: Endpoint, waiter: Waiter) -> bool:
     wants = waiter.wants
     if not (isinstance(wants, _HeldFor) and wants.reason is Reason.FAIRNESS):
         return False
-    return wants.home in (endpoint, None) and endpoint.serves(waiter.request.model)
+    is_wanted = wants.home is None or wants.home.server is endpoint.server
+    return is_wanted and endpoint.serves(waiter.request.model)
 
 
 def _gains_from_release(endpoint: Endpoint, waiter: Waiter) -> bool:
     """An endpoint that has fallen idle takes any request."""
-    return _wants_a_place_on(endpoint, waiter) if endpoint.load else endpoint.serves(waiter.request.model)
+    is_busy = all(engine.load for engine in endpoint.engines)
+    return _wants_a_place_on(endpoint, waiter) if is_busy else endpoint.serves(waiter.request.model)
+
+
+def _set_home(request: Request, engine_name: str) -> None:
+    """A session whose rank is gone, or whose client names a rank, still belongs to its server."""
+    request.session_endpoint, request.session_rank = engine_name, None
+    if "#" in engine_name and engine_name not in request.pool.by_name:
+        request.session_endpoint = engine_name.rpartition("#")[0]
+        if request.named_rank is None and (rank := request.pool.find_engine(engine_name)):
+            request.session_rank = rank.rank
 
 
 def _home(bindings: list[Binding], request: Request) -> str:

@@ -1,7 +1,7 @@
 """One back end: what discovery, the monitor and our own requests have told us about it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from llmproxy.config.schema import PoolConfig
@@ -39,6 +39,19 @@ class Endpoint:
         self.state = State.STARTING  # `Pool.refresh` keeps it up to date.
         # None when the list cannot be read. The endpoint is then taken to serve any model.
         self.models: Mapping[str, ListedModel] | None = {}
+        self.in_flight = 0
+
+        # Counters live here so that their series go when the endpoint does.
+        self.requests = defaultdict[tuple[str, int], int](int)  # By model and status.
+        self.ejections = 0
+        self.scrape_errors = 0
+
+        self.rank: int | None = None  # As `X-data-parallel-rank` counts. Only a `Rank` has one.
+        self.ranks: Sequence[Endpoint] = ()  # It is empty unless there are several.
+        self._start_engine(peers)
+
+    def _start_engine(self, peers: Pace) -> None:
+        """Sets what each rank has of its own. On a server with ranks, gauges and loads are their sums."""
         self.metrics: EngineMetrics | None = None  # None unless they are fresh.
         self._last_metrics: EngineMetrics | None = None
         self._scraped_at = 0.0
@@ -52,21 +65,29 @@ class Endpoint:
 
         self.prefill = PrefillQueue(peers)
         self.leases: dict[OpenLease, None] = {}  # The oldest comes first.
-        self.in_flight = 0
+        self.finished = 0
         self.sequences = 0  # A request with `n: 4` is in flight once, but the engine runs it four times.
         self.peer_in_flight = 0  # Other replicas' sequences.
         self.peer_prefill = 0  # Other replicas' uncached tokens.
         self.outside = 0  # Sequences that the engine reports and no replica sent.
         self._peak = self._earlier_peak = 0  # Of all replicas' sequences, in the last two scrape intervals.
 
-        # Counters live here so that their series go when the endpoint does.
-        self.requests = defaultdict[tuple[str, int], int](int)  # By model and status.
-        self.finished = 0
-        self.ejections = 0
-        self.scrape_errors = 0
-
     def __repr__(self) -> str:
-        return f"<Endpoint {self.name} {self.state}>"
+        return f"<Endpoint {self.engine_name} {self.state}>"
+
+    @property
+    def server(self) -> "Endpoint":
+        return self
+
+    @property
+    def engines(self) -> Sequence["Endpoint"]:
+        """Each of these has one cache and one queue."""
+        return self.ranks or (self,)
+
+    @property
+    def engine_name(self) -> str:
+        """Unlike `name`, it tells a server's ranks apart."""
+        return self.name
 
     @property
     def labels(self) -> Mapping[str, str]:
@@ -108,7 +129,7 @@ class Endpoint:
     def record_scrape(self, metrics: EngineMetrics, now: float) -> None:
         last = self._last_metrics
         if metrics.asleep or (last and self._restarted(last, metrics)):
-            self.prefixes.clear()
+            self.forget_cache()
         if last and _computed(last, metrics):
             self.health.progressed(now)
         self.metrics = self._last_metrics = metrics
@@ -124,6 +145,14 @@ class Endpoint:
     def forget_metrics(self) -> None:
         self.metrics = None
         self.outside = 0
+        for rank in self.ranks:
+            rank.forget_metrics()
+
+    def forget_cache(self) -> None:
+        """The engine has lost its cache: it has stopped, restarted or gone to sleep."""
+        self.prefixes.clear()
+        for rank in self.ranks:
+            rank.forget_cache()
 
     def _record_cache(self, last: EngineMetrics | None, metrics: EngineMetrics) -> None:
         self.kv_tokens = metrics.kv_tokens or _ASSUMED_KV_TOKENS

@@ -16,29 +16,35 @@ class Work(Protocol):
     """What a lease must know of its request."""
 
     blocks: Sequence[int]
+    named_rank: int | None
     prompt_tokens: int
     sequences: int
     stream: bool
 
 
 class Lease:
-    def __init__(self, pool: Pool, endpoint: Endpoint, work: Work, now: float) -> None:
+    def __init__(self, pool: Pool, engine: Endpoint, work: Work, now: float) -> None:
+        endpoint = engine.server
         self.pool = pool
         self.endpoint = endpoint
+        self.engine = engine  # One of the endpoint's ranks, or else the endpoint itself.
+        self.pinned_rank = engine.rank if work.named_rank is None else None  # The rank that we ask for.
         self.started_at = now
         self.prompt_tokens = work.prompt_tokens
         self.was_ready = endpoint.state is State.READY
         self._blocks = work.blocks
         self._sequences = work.sequences
         self._renewed_at = now
-        self._behind_peers = endpoint.peer_prefill > 0
-        self._match = pool.cache.record_prompt(endpoint, work.blocks, work.prompt_tokens, now)
+        self._behind_peers = engine.peer_prefill > 0
+        self._match = pool.cache.record_prompt(engine, work.blocks, work.prompt_tokens, now)
         self.cached_tokens = min(pool.cache.tokens_of(self._match), work.prompt_tokens - 1)
-        self._prefill = endpoint.prefill.add(work.prompt_tokens - self.cached_tokens, work.stream, now)
-        endpoint.leases[self] = None
+        self._prefill = engine.prefill.add(work.prompt_tokens - self.cached_tokens, work.stream, now)
+        self._loaded = (endpoint,) if engine is endpoint else (endpoint, engine)
         endpoint.in_flight += 1
-        endpoint.sequences += work.sequences
-        endpoint.note_peak()
+        for loaded in self._loaded:
+            loaded.leases[self] = None
+            loaded.sequences += work.sequences
+            loaded.note_peak()
 
     @property
     def predates_trial(self) -> bool:
@@ -48,36 +54,37 @@ class Lease:
     def first_token(self, now: float) -> None:
         """Only a stream shows this moment."""
         # Time spent behind another replica's prompts would make the endpoint look slow.
-        self.endpoint.prefill.done(self._prefill, now, timed=not self._behind_peers)
+        self.engine.prefill.done(self._prefill, now, timed=not self._behind_peers)
         self.endpoint.health.progressed(now)
 
     def renew(self, older_than: float, now: float) -> None:
         """Keeps a long request in its endpoint's working set."""
         if self._renewed_at < older_than:
             self._renewed_at = now
-            self.pool.cache.renew(self.endpoint, self._blocks, 0, now, tell_peers=True)
+            self.pool.cache.renew(self.engine, self._blocks, 0, now, tell_peers=True)
 
     def completed(self, output_tokens: int) -> None:
-        endpoint, cache = self.endpoint, self.pool.cache
+        engine, cache = self.engine, self.pool.cache
         now = monotonic()
         seconds = now - self.started_at
         if self._prefill.due and output_tokens:
             uncached = self.prompt_tokens - self.cached_tokens
-            endpoint.prefill.pace.observe_whole_reply(seconds, uncached, output_tokens, now)
+            engine.prefill.pace.observe_whole_reply(seconds, uncached, output_tokens, now)
         if seconds > _BRIEF:
-            cache.renew(endpoint, self._blocks, output_tokens, now, tell_peers=self.pool.is_short_of_cache)
+            cache.renew(engine, self._blocks, output_tokens, now, tell_peers=self.pool.is_short_of_cache)
         elif output_tokens:
-            cache.record_reply(endpoint, self._blocks, output_tokens)
+            cache.record_reply(engine, self._blocks, output_tokens)
 
     def turned_down(self) -> None:
-        self.pool.cache.withdraw(self.endpoint, self._blocks, self._match)
+        self.pool.cache.withdraw(self.engine, self._blocks, self._match)
 
     def release(self) -> None:
         endpoint = self.endpoint
         if self in endpoint.leases:
-            del endpoint.leases[self]
-            endpoint.prefill.drop(self._prefill)
+            self.engine.prefill.drop(self._prefill)
             endpoint.in_flight -= 1
-            endpoint.sequences -= self._sequences
-            endpoint.finished += 1
+            for loaded in self._loaded:
+                del loaded.leases[self]
+                loaded.sequences -= self._sequences
+                loaded.finished += 1
             self.pool.released(endpoint)

@@ -11,6 +11,7 @@ from llmproxy.fleet.estimates import TokenLength
 from llmproxy.fleet.health import State
 from llmproxy.fleet.merged_models import MergedModels
 from llmproxy.fleet.prefill import Pace
+from llmproxy.fleet.rank import Rank
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.model_list import ListedModel
@@ -45,6 +46,7 @@ class Pool:
         self.is_short_of_cache = False  # Requests are being held for the cache.
         self.held = {"cache": 0, "fairness": 0}  # How many are held now, by reason.
         self.by_name: dict[str, Endpoint] = {}
+        self.has_ranks = False  # Some endpoint has, or once had, several data-parallel ranks.
         self.leaving: list[Endpoint] = []  # gone from discovery, with requests still running
         self._merged = MergedModels()
         self._serving_any_model: set[Endpoint] = set()
@@ -95,8 +97,28 @@ class Pool:
         return [endpoint for endpoint in able if endpoint.state is State.EJECTED]
 
     def record_scrape(self, endpoint: Endpoint, metrics: EngineMetrics, now: float) -> None:
+        if len(metrics.ranks) != len(endpoint.ranks):
+            self.set_ranks(endpoint, len(metrics.ranks))
         endpoint.record_scrape(metrics, now)
         self.cache.scraped(endpoint, now)
+        for rank, of_rank in zip(endpoint.ranks, metrics.ranks.values(), strict=True):
+            rank.record_scrape(of_rank, now)
+            self.cache.scraped(rank, now)
+
+    def set_ranks(self, endpoint: Endpoint, count: int) -> None:
+        """vLLM adds and removes ranks at the end, so the others keep what is known of them."""
+        added = (Rank(endpoint, rank, self.pace) for rank in range(len(endpoint.ranks), count))
+        endpoint.ranks = (*endpoint.ranks[:count], *added)
+        self.has_ranks |= count > 0
+        self.changed()
+
+    def find_engine(self, engine_name: str) -> Endpoint | None:
+        if endpoint := self.by_name.get(engine_name):
+            return endpoint
+        server = self.by_name.get(engine_name.rpartition("#")[0])
+        return (
+            next((rank for rank in server.ranks if rank.engine_name == engine_name), None) if server else None
+        )
 
     def stage(self) -> None:
         """Endpoints that join from now on get no work until `configure`: they may need the next config."""
@@ -125,7 +147,7 @@ class Pool:
             if endpoint.in_flight:
                 self.leaving.append(endpoint)
             else:
-                endpoint.prefixes.clear()
+                endpoint.forget_cache()
         moves = [(endpoint, _settle(endpoint)) for endpoint in (*before.values(), *self.by_name.values())]
         self._find_returning()
         self.models_changed()
@@ -176,7 +198,7 @@ class Pool:
     def released(self, endpoint: Endpoint) -> None:
         if self.leaving and not endpoint.in_flight and endpoint in self.leaving:
             self.leaving.remove(endpoint)
-            endpoint.prefixes.clear()
+            endpoint.forget_cache()
         for callback in self.on_capacity:
             callback(endpoint)
 

@@ -66,11 +66,16 @@ class Attempt(Exchange):
 
     def outcome(self) -> Outcome:
         reader, failure, detail = self._reader, self.failure, self.detail
+        lacks_rank = reader.error is not None and reader.error.lacks_rank
         if reader.ended and not reader.failed:
             # The last event makes a stream whole. SDKs hang up at it, without waiting for HTTP's own ending.
             failure = None
         is_whole = failure is None
-        if failure is not Failure.CLIENT_LEFT:
+        if lacks_rank:
+            # A rank that the client named is the client's mistake, so that error is passed on.
+            if is_whole and self._lease.pinned_rank is not None:
+                failure, detail = Failure.NO_SUCH_RANK, f"it has no rank {self._lease.pinned_rank}"
+        elif failure is not Failure.CLIENT_LEFT:
             failure, detail = _reported_failure(self.status, reader) or (failure, detail)
         return Outcome(
             failure,

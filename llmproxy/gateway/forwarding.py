@@ -1,10 +1,10 @@
 """The request as a back end gets it."""
 
 from llmproxy.config.schema import ClientKey
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.auth import may_raise_priority
 from llmproxy.gateway.downstream import Downstream
-from llmproxy.gateway.headers import CREDENTIALS, DIGESTS, NOT_FORWARDED, end_to_end
+from llmproxy.gateway.headers import CREDENTIALS, DIGESTS, NOT_FORWARDED, RANK, end_to_end
 from llmproxy.upstream.connector import Connector
 
 _PRIORITY = "x-vllm-priority"
@@ -45,7 +45,7 @@ class Forwarded:
         )
 
     def message(
-        self, connector: Connector, spec: EndpointSpec, body: bytes, is_changed: bool, path: str = ""
+        self, connector: Connector, lease: Lease, body: bytes, is_changed: bool, path: str = ""
     ) -> list[bytes]:
         client = self._client
         dropped = self._dropped
@@ -57,5 +57,7 @@ class Forwarded:
         if self._is_external and client.speaks_anthropic:
             # Anthropic's own service takes its key in no other header.
             lines += connector.authorization.replace("Authorization: Bearer", "X-Api-Key:", 1)
-        head = connector.head(spec, client.method, path or client.path + client.query, lines)
+        if lease.pinned_rank is not None:
+            lines += f"{RANK}: {lease.pinned_rank}\r\n"
+        head = connector.head(lease.endpoint.spec, client.method, path or client.path + client.query, lines)
         return [head + end_to_end(client.request.raw_headers, dropped) + self._own_lines, body]

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from email.utils import formatdate
 from functools import lru_cache
 
+RANK = "X-data-parallel-rank"
+
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade content-length".split()

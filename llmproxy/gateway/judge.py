@@ -64,6 +64,8 @@ class Judge:
                 lease.pool.pass_over(lease.endpoint, now + _BUSY_FOR)
             if may_be_misconfigured(lease, outcome):
                 self._refused_by(lease, outcome, now)
+        elif failure is Failure.NO_SUCH_RANK:
+            lease.pool.set_ranks(lease.endpoint, 0)  # The server chooses, until the next scrape counts them.
         elif needs_second_opinion(outcome):
             self._suspect_of(lease, outcome, now)
         elif failure not in _NOT_ITS_FAULT and not lease.predates_trial:
@@ -131,7 +133,7 @@ def _blame(lease: Lease, outcome: Outcome, now: float) -> None:
     elif failure in (Failure.REFUSED, Failure.UNREACHABLE):
         health.eject(detail, now)
         if failure is Failure.REFUSED:
-            endpoint.prefixes.clear()
+            endpoint.forget_cache()
     elif failure is Failure.TIMEOUT and health.progress_at > heard_at:
         # It worked for others meanwhile, so this was a long queue and not a fault.
         lease.pool.pass_over(endpoint, now + _OVERDUE_FOR)

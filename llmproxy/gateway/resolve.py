@@ -1,5 +1,6 @@
 """From what a client asked for to the request that a pool schedules."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from llmproxy.fleet.catalog import UNLISTED, Resolution
 from llmproxy.fleet.topology import parse_place
 from llmproxy.gateway.auth import capped, check_model
 from llmproxy.gateway.fallbacks import Fallbacks
+from llmproxy.gateway.headers import RANK
 from llmproxy.gateway.owners import NOT_STORED, Owners
 from llmproxy.gateway.routing import Routing
 from llmproxy.protocol.body import BodyFacts
@@ -20,6 +22,7 @@ from llmproxy.state.sessions import Binding, Sessions, state_key
 from llmproxy.telemetry.records import RequestRecord
 
 _MAX_TOPOLOGY_KEY = 1024
+_RANK_NUMBER = re.compile(r"\s*\+?[0-9]{1,8}\s*")
 
 
 class Resolver:
@@ -69,6 +72,9 @@ class Resolver:
             sequences=facts.sequences,
             weight=key.weight if key else 1.0,
         )
+        request.can_pin_rank = route.obeys_rank_header
+        if (named_rank := headers.get(RANK)) is not None:
+            request.named_rank = int(named_rank) if _RANK_NUMBER.fullmatch(named_rank) else -1
         if owner and owner.pool == pool.name:
             request.pinned = owner.endpoint
         return Ticket(request, record, session_key, minted)
@@ -85,7 +91,7 @@ class Resolver:
         record = ticket.record
         record.pool, record.target = to.pool.name, to.target
         record.fallbacks += (to.target,)
-        record.endpoint = None
+        record.endpoint = record.rank = None
         blocks = self._blocks(facts, to.target, record.key_name)
         request = replace(ticket.request, pool=to.pool, model=to.target, blocks=blocks, trail=[])
         request.is_underway = request.is_parked = request.was_held = request.has_queued = False

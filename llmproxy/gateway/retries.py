@@ -13,6 +13,7 @@ from llmproxy.upstream.failure import Failure
 _FIRST_TOKENS = 20.0
 _MAX_TOKENS = 100.0
 _NEVER_SENT = (Failure.REFUSED, Failure.UNREACHABLE)
+_OUTDATED = (Failure.STALE, Failure.NO_SUCH_RANK)  # What we knew of the endpoint was no longer true.
 _FINAL = (None, Failure.CLIENT_LEFT, Failure.EXHAUSTED, Failure.OVERDUE)
 _RECENT = 1.0
 
@@ -55,8 +56,8 @@ class Retries:
             return self._grant_after_refusal(lease, outcome)
         if failure in _FINAL:
             return False
-        # A stale connection says nothing against the endpoint, so a session stays on it.
-        if failure is not Failure.STALE or endpoint.name != ticket.request.session_endpoint:
+        # Outdated knowledge says nothing against the endpoint, so a session stays on it.
+        if failure not in _OUTDATED or endpoint.name != ticket.request.session_endpoint:
             ticket.avoid += (endpoint,)
         ticket.request.is_underway = True
         others = self._gate.untried(ticket)
@@ -70,7 +71,7 @@ class Retries:
         now = monotonic()
         # All that was on a server when it was lost moves at once, which no budget could cover.
         is_free = bool(others) and lease.was_ready and endpoint.state is not State.READY
-        is_free |= failure is Failure.STALE or failure in _NEVER_SENT
+        is_free |= failure in _OUTDATED or failure in _NEVER_SENT
         # A 503 or a 500 is retried free of budget if another endpoint has not just answered likewise.
         is_free |= failure is Failure.BUSY and any(other.health.busy_until <= now for other in others)
         is_free |= failure is Failure.SERVER_ERROR and any(

@@ -53,9 +53,7 @@ class Sender:
         return attempt.outcome()
 
     def message(self, lease: Lease, body: bytes, is_changed: bool, path: str = "") -> list[bytes]:
-        return self._forwarded.message(
-            self._destination.connector, lease.endpoint.spec, body, is_changed, path
-        )
+        return self._forwarded.message(self._destination.connector, lease, body, is_changed, path)
 
     async def stream(self, lease: Lease, body: bytes, reader: Reader, sink: Sink) -> Outcome:
         """Sends a body of our own to the client's route."""

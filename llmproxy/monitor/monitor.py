@@ -28,7 +28,7 @@ class Monitor:
         # The monitor has connections of its own, so that a poll never holds one that a request could use.
         self.connector = Connector()
         self.options = ProbeOptions()
-        # Each is called when an endpoint has fresh metrics.
+        # Each is called when an endpoint has fresh metrics, and for each of its ranks.
         self.on_scrape: Sequence[Callable[[Endpoint], None]] = ()
         # It is called when `passed_probe` or `is_up` has changed for an endpoint.
         self.on_liveness_change: Callable[[], None] | None = None
@@ -134,7 +134,8 @@ class Monitor:
 
     def _scraped(self, endpoint: Endpoint) -> None:
         for hook in self.on_scrape:
-            hook(endpoint)
+            for scraped in (endpoint, *endpoint.ranks):
+                hook(scraped)
 
     def _liveness_changed(self) -> None:
         if self.on_liveness_change:

@@ -194,7 +194,7 @@ class Watcher:
         self._poller.offers.pop(MODELS, None)
         endpoint.health.probe_failed(f"{target}: {page}", monotonic())
         if page.failure is Failure.REFUSED:
-            endpoint.prefixes.clear()  # The process is gone, and its cache with it.
+            endpoint.forget_cache()  # The process is gone, and its cache with it.
         self._diagnosis.probe_failed(target, page, is_expected=self._options.expect_down)
 
     async def _check_sleep(self) -> Page:

@@ -31,6 +31,11 @@ class Route:
     creates_response: bool = False
     stored_response: str = ""  # The id in the path of a retrieve, a cancel and the like.
 
+    @property
+    def obeys_rank_header(self) -> bool:
+        """Whether vLLM runs it on the rank that `X-data-parallel-rank` names. Responses ignores the header."""
+        return self.generates and self.api is not Api.RESPONSES
+
 
 _POOLING = (
     "/v1/embeddings",

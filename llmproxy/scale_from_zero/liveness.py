@@ -50,7 +50,7 @@ class Liveness:
         """Records that `down` has run, which also empties the endpoints' prefix caches."""
         self.lingering = {endpoint for endpoint in self._pool.endpoints if self._monitor.is_up(endpoint)}
         for endpoint in self._pool.endpoints:
-            endpoint.prefixes.clear()
+            endpoint.forget_cache()
 
     def mark_started(self) -> None:
         """Records that `up` has run, so that a passed probe can be trusted again."""

@@ -34,6 +34,9 @@ class Request:
     size: int = 0  # Of the body.
     pinned: str = ""  # The one endpoint that holds the stored response it refers to.
     computes: bool = True
+    can_pin_rank: bool = False  # Its route obeys `X-data-parallel-rank`.
+    named_rank: int | None = None  # The client sent that header itself. A value that is no rank reads as -1.
+    session_rank: int | None = None  # The rank of `session_endpoint` that has its conversation.
     dry_run: bool = False
     now: float = 0.0
     weight: float = 1.0  # Its key's share of a fleet that is short.
@@ -63,6 +66,12 @@ class Request:
         self.is_demoted = True
         if self.criticality is Criticality.CRITICAL:
             self.criticality = Criticality.STANDARD
+
+    def is_home(self, candidate: Endpoint) -> bool:
+        """Whether the request's session is bound to the candidate."""
+        if candidate.name != self.session_endpoint:
+            return False
+        return candidate.rank is None or self.session_rank in (None, candidate.rank)
 
     def cached_tokens(self, endpoint: Endpoint) -> float:
         """How many of the prompt's tokens the endpoint is likely to have cached."""

@@ -65,20 +65,21 @@ class Outbox:
         """Gives a row for each endpoint that has our requests."""
         self.forget_idle_endpoints()
         return [
-            (pool, endpoint.name, endpoint.sequences, int(endpoint.prefill.backlog(now)))
+            (pool, endpoint.engine_name, endpoint.sequences, int(endpoint.prefill.backlog(now)))
             for endpoint, pool in self._busy.items()
         ]
 
     def forget_idle_endpoints(self) -> None:
-        self._busy = {endpoint: pool for endpoint, pool in self._busy.items() if endpoint.in_flight}
+        self._busy = {endpoint: pool for endpoint, pool in self._busy.items() if endpoint.leases}
 
     def _prompt_sent(self, pool: str, endpoint: Endpoint, blocks: Sequence[int]) -> None:
-        self._busy[endpoint] = pool
+        # A rank's server has a row too, with the sum of its ranks' requests.
+        self._busy[endpoint] = self._busy[endpoint.server] = pool
         if blocks:
-            self._prefix_events.append(PrefixEvent.of(pool, endpoint.name, blocks, withdrawn=False))
+            self._prefix_events.append(PrefixEvent.of(pool, endpoint.engine_name, blocks, withdrawn=False))
         self.changed.set()
 
     def _prompt_withdrawn(self, pool: str, endpoint: Endpoint, blocks: Sequence[int]) -> None:
         if blocks:
-            self._prefix_events.append(PrefixEvent.of(pool, endpoint.name, blocks, withdrawn=True))
+            self._prefix_events.append(PrefixEvent.of(pool, endpoint.engine_name, blocks, withdrawn=True))
             self.changed.set()

@@ -107,7 +107,7 @@ class Peers:
                 del self._pending[key]
 
     def _find(self, pool: str, name: str) -> Endpoint | None:
-        return self.pools[pool].by_name.get(name) if pool in self.pools else None
+        return self.pools[pool].find_engine(name) if pool in self.pools else None
 
     def _try_apply(self, event: PrefixEvent) -> bool:
         endpoint = self._find(event.pool, event.endpoint)

@@ -61,6 +61,7 @@ class RequestRecord:
     method: str
     path: str
     started: float = field(default_factory=time.monotonic)
+    rank: int | None = None  # The data-parallel rank of `endpoint`, if it is known.
     attempts: list[Attempt] = field(default_factory=list)
     traceparent: str = ""  # The client's header.
     inbound: Inbound | None = None  # It is set only while tracing is on.

@@ -8,6 +8,7 @@ class Failure(StrEnum):
     UNREACHABLE = "unreachable"  # no connection for another reason: a time-out, a name, a certificate
     EXHAUSTED = "out_of_descriptors"  # our own fault, not the endpoint's
     STALE = "stale"  # a kept connection was closed just as we used it
+    NO_SUCH_RANK = "no_such_rank"  # The server has fewer data-parallel ranks than at its last scrape.
     RESET = "reset"
     MALFORMED = "malformed"
     TIMEOUT = "timeout"

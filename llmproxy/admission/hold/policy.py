@@ -81,7 +81,8 @@ class HoldPolicy:
             self._limited_at = now
         self._detector.age(now)
         if endpoint.counts_hits and endpoint.cache_tokens:
-            self._detector.record_counters(endpoint.new_queries, endpoint.new_hits)
+            if not endpoint.ranks:  # Otherwise each of them is recorded too.
+                self._detector.record_counters(endpoint.new_queries, endpoint.new_hits)
             if self._pool.cache.working_set(endpoint, now - LONGEST_PAUSE) > _CROWDED * endpoint.cache_tokens:
                 self._crowded_at = now
         self._pool.cache.is_crowded = now - self._crowded_at < _CROWDED_FOR
@@ -149,7 +150,8 @@ class HoldPolicy:
 
     def _knows_a_cache_size(self) -> bool:
         """Until then nobody is held, since that would hide the hits from which the size is learned."""
-        return any(each.metrics and not each.capacity.is_lower_bound for each in self._pool.endpoints)
+        engines = (engine for endpoint in self._pool.endpoints for engine in endpoint.engines)
+        return any(engine.metrics and not engine.capacity.is_lower_bound for engine in engines)
 
     def _for_the_cache(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Verdict:
         cache = self._pool.cache
@@ -220,9 +222,7 @@ class HoldPolicy:
     def _homes(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
         if home := self._cache_home(request, candidates):
             return [home]
-        return [
-            endpoint for endpoint in candidates if endpoint.name == request.session_endpoint
-        ] or candidates
+        return [endpoint for endpoint in candidates if request.is_home(endpoint)] or candidates
 
     # For both reasons.
 

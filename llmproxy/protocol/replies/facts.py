@@ -1,5 +1,6 @@
 """The values that readers give."""
 
+import re
 from enum import Enum, auto
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ _STATUS_OF_KIND = MappingProxyType(
 )
 # This is how vLLM's messages begin when its engine has died, and while it drains.
 _ENGINE_DOWN = ("EngineCore", "cannot schedule new futures")
+_NO_SUCH_RANK = re.compile(r"data_parallel_rank \d+ is out of range")
 
 
 class Kind(Enum):
@@ -63,6 +65,10 @@ class EngineError(NamedTuple):
     message: str
     engine_is_down: bool  # The server says so itself, so the request is not to blame.
     may_be_bad_request: bool  # llama.cpp reports a client's mistakes as its own.
+
+    @property
+    def lacks_rank(self) -> bool:
+        return _NO_SUCH_RANK.match(self.message) is not None
 
 
 def read_error(error: object) -> EngineError:

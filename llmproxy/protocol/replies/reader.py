@@ -42,7 +42,8 @@ class Reader:
 
     @property
     def failed(self) -> bool:
-        return self.aborted or (self.error is not None and self.error.status >= 500)
+        error = self.error
+        return self.aborted or (error is not None and (error.status >= 500 or error.lacks_rank))
 
     @property
     def may_end_here(self) -> bool:
