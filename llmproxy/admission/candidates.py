@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 
+from llmproxy.admission.ranks import engines_for
 from llmproxy.admission.ticket import Ticket
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
@@ -31,8 +32,8 @@ def candidates_for(ticket: Ticket, now: float) -> Sequence[Endpoint]:
         found = [endpoint for endpoint in found if endpoint not in ticket.avoid] or found
     # This comes before room is looked at, since waiting for a sound endpoint beats being turned away.
     if pool.returning or pool.busy_until > now:
-        return accepting_new_work(found, now)
-    return found
+        found = accepting_new_work(found, now)
+    return engines_for(ticket.request, found)
 
 
 def accepting_new_work(candidates: Sequence[Endpoint], now: float) -> Sequence[Endpoint]:

@@ -21,6 +21,7 @@ from llmproxy.fleet.pool import Pool, Serving
 from llmproxy.fleet.roles import decodes
 from llmproxy.protocol.engine_series import MAX_RANKS
 from llmproxy.protocol.errors import Refused
+from llmproxy.protocol.model_list import base_of_adapter
 from llmproxy.scheduling.request import Request
 from llmproxy.scheduling.scheduler import Decision, Scheduler
 from llmproxy.state.sessions import Binding, Sessions
@@ -310,11 +311,12 @@ def _waits_for(ticket: Ticket) -> Hashable:
     offered = None if isinstance(ticket.offered, Serving) else tuple(ticket.offered)
     request = ticket.request
     # Names that no endpoint lists share one line, or a client could make as many lines as waiters.
-    model = request.model if not request.model or request.model in request.pool.models else None
+    model, listed = request.model, request.pool.models
+    line_name = model if not model or model in listed else base_of_adapter(model, listed)
     # Only a rank that exists changes the candidates, which bounds the number of lines.
     named = request.named_rank if request.named_rank in range(MAX_RANKS) else None
     ranks = (request.can_pin_rank, named) if request.pool.has_ranks else None
-    return model, request.pinned, offered, ticket.avoid, ranks
+    return line_name, request.pinned, offered, ticket.avoid, ranks
 
 
 def _held_for(ticket: Ticket, verdict: Verdict) -> _HeldFor:

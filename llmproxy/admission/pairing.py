@@ -9,6 +9,7 @@ from dataclasses import replace
 from time import monotonic
 
 from llmproxy.admission.candidates import accepting_new_work, with_room, with_slow_start
+from llmproxy.admission.ranks import engines_for
 from llmproxy.config.schema import Split
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
@@ -111,6 +112,7 @@ def _prefill_of(request: Request, decode: Endpoint) -> Request:
         stream=True,
         max_tokens=1,
         session_endpoint="",
+        named_rank=None,  # A client's own rank is meant for the decode server.
         place=place if any(place) else None,
         now=monotonic(),
         was_held=False,
@@ -136,7 +138,7 @@ def _candidates(prefill: Request, decode: Endpoint, avoid: Collection[Endpoint])
     free = with_room(prefill, alike)
     if not free:
         raise NotSplit(SplitResult.NO_ENDPOINT, "Every prefill server is at max_in_flight.")
-    return accepting_new_work(free, prefill.now)
+    return engines_for(prefill, accepting_new_work(free, prefill.now))
 
 
 def _has_same_weights(one: Endpoint, other: Endpoint, model: str) -> bool:

@@ -34,6 +34,7 @@ def config_schema() -> Schema:
     stages = {f"{kind}s": {"type": "array", "items": _ref(kind)} for kind in ("filter", "scorer")}
     custom = {"type": "object", "properties": stages, "additionalProperties": False}
     pool["scheduler"] = {"default": pool["scheduler"]["default"], "anyOf": [{"enum": list(PRESETS)}, custom]}
+    definitions["Split"]["properties"]["scheduler"] = {"anyOf": [{"enum": list(PRESETS)}, custom]}
     definitions["variable"] = {"type": "string", "pattern": r"\$\{.+\}"}
     finished = _for_editors({**schema, "$defs": definitions})
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "llmproxy", **finished}

@@ -262,6 +262,7 @@ class PoolConfig(Section):
     api_key: Key | None = None
     ca: ConfigPath | None = None
     expose_models: bool = True
+    accept_unlisted: bool = False  # It also takes model names that no pool lists.
     max_in_flight: Count | None = None
     # A preset's name, or a SchedulerConfig.
     scheduler: PluginSpec = "balanced"
@@ -273,6 +274,7 @@ class PoolConfig(Section):
     ejection: Ejection = Ejection()
     hold: Hold = Hold()
     resume: Resume = Resume()
+    kv_events: bool = True
     split: Split | None = None
     external: bool = False  # It is someone else's service.
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from llmproxy.config.schema import Criticality, ModelConfig, Target
 from llmproxy.fleet.pool import Pool
 from llmproxy.protocol.errors import Refused, quoted
+from llmproxy.protocol.model_list import base_of_adapter
 
 # The metric label of every name that neither the config nor a back end gave us.
 UNLISTED = "(unlisted)"
@@ -100,7 +101,10 @@ class Catalog:
         if not name:
             return self._exposed[0] if self._exposed and len(self._pools) == 1 else None
         for pool in self._exposed:
-            if pool.serves_any_model:
+            if base_of_adapter(name, pool.models):
+                return pool
+        for pool in self._exposed:
+            if pool.takes_any_name:
                 return pool
         # While no name at all is known, the back ends are down or starting: that is a 503, not a 404.
         if self._configured or any(pool.models for pool in self._exposed):
@@ -124,9 +128,9 @@ class Catalog:
             return self._pools[name]
         pools = [pool for pool in self._pools.values() if not pool.config.external] or self._pools.values()
         for pool in pools:
-            if target.name in pool.models:
+            if target.name in pool.models or base_of_adapter(target.name, pool.models):
                 return pool
-        return next((pool for pool in pools if pool.serves_any_model), next(iter(pools)))
+        return next((pool for pool in pools if pool.takes_any_name), next(iter(pools)))
 
     def entries(self, allowed: Collection[str] | None) -> dict[str, Mapping[str, Any]]:
         """The merged `/v1/models`, by name."""

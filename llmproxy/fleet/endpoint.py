@@ -11,7 +11,7 @@ from llmproxy.fleet.prefill import Pace, PrefillQueue
 from llmproxy.fleet.prefix_index import PrefixIndex
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
-from llmproxy.protocol.model_list import ListedModel
+from llmproxy.protocol.model_list import ListedModel, base_of_adapter
 
 # This stands in for the size of a KV cache that the engine does not report.
 _ASSUMED_KV_TOKENS = 256_000
@@ -20,6 +20,7 @@ _ASSUMED_KV_TOKENS = 256_000
 class OpenLease(Protocol):
     started_at: float
     prompt_tokens: int
+    awaits_prefill: bool
 
     def renew(self, older_than: float, now: float) -> None: ...
 
@@ -39,6 +40,7 @@ class Endpoint:
         self.state = State.STARTING  # `Pool.refresh` keeps it up to date.
         # None when the list cannot be read. The endpoint is then taken to serve any model.
         self.models: Mapping[str, ListedModel] | None = {}
+        self.pool_models: Mapping[str, ListedModel] = {}  # What the whole pool lists.
         self.in_flight = 0
 
         # Counters live here so that their series go when the endpoint does.
@@ -116,7 +118,14 @@ class Endpoint:
         return self.capacity.survival if self.counts_hits and self.cache_tokens else 0.0
 
     def serves(self, model: str) -> bool:
-        return self.models is None or model in self.models or not model
+        models = self.models
+        if models is None or model in models or not model or base_of_adapter(model, models):
+            return True
+        if not self.config.accept_unlisted:
+            return False
+        # An adapter that another endpoint has loaded on first use can be loaded here too.
+        listed = self.pool_models.get(model)
+        return listed is None or listed.parent in models
 
     def set_peer_load(self, requests: int, prefill_tokens: int) -> None:
         self.peer_in_flight = requests
@@ -158,10 +167,14 @@ class Endpoint:
         self.kv_tokens = metrics.kv_tokens or _ASSUMED_KV_TOKENS
         self.counts_hits = metrics.cache_hits is not None and metrics.cache_queries is not None
         queries = (metrics.cache_queries or 0) - (last.cache_queries or 0) if last else 0
-        hits = metrics.all_cache_hits - last.all_cache_hits if last else 0
+        hits = self._hits(metrics) - self._hits(last) if last else 0
         self.new_queries, self.new_hits = (queries, hits) if queries > 0 and hits >= 0 else (0, 0)
         self.capacity.record_counters(self.new_queries, self.new_hits, self.kv_tokens)
         self.cache_tokens = self.kv_tokens * self.capacity.factor if metrics.prefix_caching else 0
+
+    def _hits(self, metrics: EngineMetrics) -> float:
+        """In a split pool, vLLM also counts what a prefill server sent as a hit outside the GPU."""
+        return (metrics.cache_hits or 0) if self.config.split else metrics.all_cache_hits
 
     def _restarted(self, before: EngineMetrics, after: EngineMetrics) -> bool:
         if before.started_at and after.started_at and abs(after.started_at - before.started_at) > 1:

@@ -32,6 +32,7 @@ class Lease:
         self.started_at = now
         self.prompt_tokens = work.prompt_tokens
         self.was_ready = endpoint.state is State.READY
+        self.awaits_prefill = False  # Another server is computing its prompt.
         self._blocks = work.blocks
         self._sequences = work.sequences
         self._renewed_at = now
@@ -50,6 +51,25 @@ class Lease:
     def predates_trial(self) -> bool:
         """If so, its failure is old news: the endpoint has been ejected for that already."""
         return self.started_at < self.endpoint.health.tried_since
+
+    @property
+    def present_tokens(self) -> int:
+        """`cached_tokens`, without those that another server is still computing for an earlier request."""
+        awaited = (other for other in self.engine.leases if isinstance(other, Lease) and other.awaits_prefill)
+        alike = (other.cached_tokens for other in awaited if self._match.block in other._blocks)
+        return min((self.cached_tokens, *alike))
+
+    def delegate_prefill(self) -> None:
+        """Another server computes the prompt, so it is no backlog here and tells nothing of the pace."""
+        self.awaits_prefill = True
+        self.engine.prefill.drop(self._prefill)
+        self._prefill.due = 0.0
+
+    def reclaim_prefill(self, streamed: bool, now: float) -> None:
+        """The endpoint computes the prompt after all."""
+        self.awaits_prefill = False
+        self.engine.prefill.drop(self._prefill)
+        self._prefill = self.engine.prefill.add(self.prompt_tokens - self.cached_tokens, streamed, now)
 
     def first_token(self, now: float) -> None:
         """Only a stream shows this moment."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from llmproxy.config.schema import PoolConfig
+from llmproxy.fleet.access import without_set_aside
 from llmproxy.fleet.cache_view import CacheView
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.estimates import TokenLength
@@ -12,6 +13,7 @@ from llmproxy.fleet.health import State
 from llmproxy.fleet.merged_models import MergedModels
 from llmproxy.fleet.prefill import Pace
 from llmproxy.fleet.rank import Rank
+from llmproxy.fleet.roles import decodes
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.model_list import ListedModel
@@ -75,6 +77,10 @@ class Pool:
     def in_flight(self) -> int:
         return sum(endpoint.in_flight for endpoint in (*self.by_name.values(), *self.leaving))
 
+    @property
+    def takes_any_name(self) -> bool:
+        return self.serves_any_model or self.config.accept_unlisted
+
     def serving(self, model: str) -> Sequence[Endpoint]:
         """The ready endpoints that serve `model`, or else the ejected ones that do."""
         found = self._serving.get(model)
@@ -90,11 +96,11 @@ class Pool:
         return (bool(serving) and serving[0].state is State.READY) or self.phase not in ("", "awake")
 
     def usable(self, endpoints: Iterable[Endpoint], model: str) -> list[Endpoint]:
-        able = [endpoint for endpoint in endpoints if endpoint.serves(model)]
+        able = [endpoint for endpoint in endpoints if endpoint.serves(model) and decodes(endpoint)]
         ready = [endpoint for endpoint in able if endpoint.state is State.READY]
         if ready or not self.last_resort:
-            return ready
-        return [endpoint for endpoint in able if endpoint.state is State.EJECTED]
+            return without_set_aside(ready)
+        return without_set_aside([endpoint for endpoint in able if endpoint.state is State.EJECTED])
 
     def record_scrape(self, endpoint: Endpoint, metrics: EngineMetrics, now: float) -> None:
         if len(metrics.ranks) != len(endpoint.ranks):
@@ -158,6 +164,7 @@ class Pool:
 
     def _new_endpoint(self, spec: EndpointSpec) -> Endpoint:
         endpoint = Endpoint(spec, self.config, self.pace)
+        endpoint.pool_models = self.models
         if self._staging:
             endpoint.holds[_RELOAD] = State.STARTING
         return endpoint

@@ -8,7 +8,7 @@ from llmproxy.tenants.reservation import RATE_LIMIT_HEADERS
 _EXPOSED = ", ".join(
     (
         *("X-Request-Id", "request-id", "X-LLMProxy-Endpoint", "X-LLMProxy-Model", "X-LLMProxy-Pool"),
-        *("Retry-After", "x-should-retry", *RATE_LIMIT_HEADERS),
+        *("X-LLMProxy-Prefill-Endpoint", "Retry-After", "x-should-retry", *RATE_LIMIT_HEADERS),
     )
 )
 

@@ -58,6 +58,7 @@ class Forwarded:
             # Anthropic's own service takes its key in no other header.
             lines += connector.authorization.replace("Authorization: Bearer", "X-Api-Key:", 1)
         if lease.pinned_rank is not None:
+            dropped |= {RANK.lower().encode()}
             lines += f"{RANK}: {lease.pinned_rank}\r\n"
         head = connector.head(lease.endpoint.spec, client.method, path or client.path + client.query, lines)
         return [head + end_to_end(client.request.raw_headers, dropped) + self._own_lines, body]

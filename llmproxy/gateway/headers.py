@@ -24,6 +24,7 @@ NOT_RETURNED = (
     _HOP_BY_HOP
     | {b"x-request-id", b"request-id", b"x-accel-buffering", b"alt-svc"}
     | {b"x-llmproxy-endpoint", b"x-llmproxy-model", b"x-llmproxy-pool"}
+    | {b"x-llmproxy-prefill-endpoint"}
     | {b"access-control-" + name for name in _CORS}
 )
 # What someone else's service says of the operator's account with it is not for the operator's clients.

@@ -1,7 +1,7 @@
 """Reads a back end's `/v1/models`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -9,6 +9,7 @@ import orjson
 
 # vLLM makes up new times and permission ids for every listing.
 _MADE_UP = MappingProxyType({"created": None, "permission": None})
+_MAX_ALIASES = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,25 @@ def parse_model_list(
             models[name] = same
         else:
             models[name] = ListedModel(parent, length, entry, _text(entry, "root"))
-    return models
+    return {**models, **_aliases(models)}
+
+
+def base_of_adapter(name: str, models: Mapping[str, ListedModel]) -> str | None:
+    """SGLang takes `base:adapter`, and lists neither that form nor an adapter that it has evicted."""
+    base, _, adapter = name.rpartition(":")
+    listed = models.get(base) if adapter else None
+    return base if listed and not listed.parent and listed.entry.get("owned_by") == "sglang" else None
+
+
+def _aliases(models: Mapping[str, ListedModel]) -> dict[str, ListedModel]:
+    """llama.cpp has one entry for a model, with its other names in `aliases`."""
+    found = {}
+    for model in models.values():
+        aliases = model.entry.get("aliases")
+        for alias in aliases[:_MAX_ALIASES] if isinstance(aliases, list) else ():
+            if isinstance(alias, str) and alias and alias not in models:
+                found[alias] = replace(model, entry={**model.entry, "id": alias})
+    return found
 
 
 def _text(entry: Mapping[str, Any], member: str) -> str | None:

@@ -33,7 +33,7 @@ class Route:
 
     @property
     def obeys_rank_header(self) -> bool:
-        """Whether vLLM runs it on the rank that `X-data-parallel-rank` names. Responses ignores the header."""
+        """Whether vLLM runs it on the rank that `X-data-parallel-rank` names. Responses does not."""
         return self.generates and self.api is not Api.RESPONSES
 
 

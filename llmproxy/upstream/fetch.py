@@ -4,7 +4,10 @@ These use the relay's connections rather than httpx, which would spend most of a
 """
 
 import asyncio
+from time import monotonic
 from typing import NamedTuple
+
+from yarl import URL
 
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.upstream.connector import Connector
@@ -12,6 +15,8 @@ from llmproxy.upstream.exchange import Exchange
 from llmproxy.upstream.failure import Failure
 
 _MAX_PAGE = 16 * 2**20
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_REDIRECTS = 3
 
 
 class Page(NamedTuple):
@@ -19,6 +24,7 @@ class Page(NamedTuple):
     body: bytes
     failure: Failure | None
     detail: str
+    location: str = ""  # Where a redirect leads.
 
     def __str__(self) -> str:
         return self.detail if self.failure else f"status {self.status}"
@@ -30,7 +36,7 @@ class _Collector(Exchange):
         self.body = bytearray()
 
     def on_head(self) -> None:
-        """Only the status matters."""
+        """The head is read at the end."""
 
     def on_body(self, piece: bytes) -> None:
         if not self.ended:
@@ -41,6 +47,35 @@ class _Collector(Exchange):
 
 async def fetch(
     connector: Connector, spec: EndpointSpec, target: str, timeout: float, method: str = "GET"
+) -> Page:
+    """Follows the redirects of a GET, as long as they stay on the endpoint."""
+    ends_at = monotonic() + timeout
+    page = await _fetch_once(connector, spec, target, timeout, method)
+    for _ in range(_MAX_REDIRECTS if method == "GET" else 0):
+        if (next_target := _redirect_target(spec, target, page)) is None:
+            break
+        target = next_target
+        page = await _fetch_once(connector, spec, target, max(round(ends_at - monotonic(), 2), 0), method)
+    return page
+
+
+def _redirect_target(spec: EndpointSpec, target: str, page: Page) -> str | None:
+    """The scheme is not compared, because a server behind a TLS terminator does not know its own."""
+    if page.status not in _REDIRECTS or not page.location:
+        return None
+    try:
+        here = URL(f"{'https' if spec.tls else 'http'}://{spec.host_header}{spec.path}{target}", encoded=True)
+        there = here.join(URL(page.location))
+        is_same_server = there.host == here.host and (there.explicit_port or there.port) == here.port
+    except ValueError:
+        return None
+    if is_same_server and there.raw_path.startswith(f"{spec.path}/"):
+        return there.raw_path_qs.removeprefix(spec.path)
+    return None
+
+
+async def _fetch_once(
+    connector: Connector, spec: EndpointSpec, target: str, timeout: float, method: str
 ) -> Page:
     length = "" if method == "GET" else "Content-Length: 0\r\n"
     head = connector.head(
@@ -59,4 +94,7 @@ async def fetch_reply(connector: Connector, spec: EndpointSpec, message: list[by
                     break
     except TimeoutError:
         return Page(0, b"", Failure.TIMEOUT, f"no reply in {timeout:g} s")
-    return Page(0 if reply.failure else reply.status, bytes(reply.body), reply.failure, reply.detail)
+    location = dict(reply.headers).get(b"location", b"").decode("latin-1")
+    return Page(
+        0 if reply.failure else reply.status, bytes(reply.body), reply.failure, reply.detail, location
+    )

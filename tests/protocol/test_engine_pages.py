@@ -56,7 +56,7 @@ def test_several_engines_sum_their_counts_and_average_their_use():
     found = parse(
         *(f'vllm:num_requests_waiting{{engine="{n}"}} {n + 2}.0' for n in (0, 1)),
         *(f'vllm:kv_cache_usage_perc{{engine="{n}"}} {use}' for n, use in enumerate((0.25, 0.75))),
-        *(f'vllm:cache_config_info{{block_size="16",engine="{n}",num_gpu_blocks="100"}} 1.0' for n in (0, 1)),
+        *(f'vllm:cache_config_info{{block_size="16",engine="{n}",num_gpu_blocks="200"}} 1.0' for n in (0, 1)),
     )
     assert (found.waiting, found.kv_use, found.kv_tokens) == (5, 0.5, 3200)
 
