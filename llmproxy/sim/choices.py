@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from llmproxy.sim.bodies import Body
-from llmproxy.sim.errors import EngineDeadError
+from llmproxy.sim.errors import GenerationError, TransferError
 from llmproxy.sim.generation import Delta, Generation
 from llmproxy.sim.streaming import DONE, data_event, new_id
 from llmproxy.sim.tokens import token_ids
@@ -41,7 +41,13 @@ class ChoicesReply(ABC):
 
     def whole(self) -> Body:
         choices = [self._whole_choice(index) for index in range(len(self._prompts))]
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._final_usage()}
+        return {
+            **self._head,
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": self._final_usage(),
+            "kv_transfer_params": self._generation.transfer_params,
+        }
 
     async def events(self, tokens_per_event: int) -> AsyncIterator[bytes]:
         opened = False
@@ -52,8 +58,9 @@ class ChoicesReply(ABC):
                     events += self._event(self._delta_choice(index, delta, not opened), delta.tokens_so_far)
                 opened = True
                 yield events
-        except EngineDeadError as error:
-            yield data_event(error.openai_body()) + DONE
+        except GenerationError as error:
+            opening = self._opening() if isinstance(error, TransferError) else b""
+            yield opening + data_event(error.openai_body()) + DONE
             return
         closing = b"" if opened else self._opening()
         if self._options.include_usage:

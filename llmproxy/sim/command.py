@@ -11,6 +11,7 @@ _COUNTS = {
     "max_model_len": "longest prompt and reply together, in tokens",
     "kv_tokens": "size of the KV cache, in tokens",
     "max_num_seqs": "most requests that run at once",
+    "ranks": "data-parallel ranks, each with its own cache and queue",
     "tokens_per_event": "tokens in each streamed event; more saves CPU",
 }
 
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", default=SimSettings.model, help="name of the model (default: %(default)s)")
     add("--lora", action="append", default=[], metavar="NAME", help="serve this adapter too; repeatable")
     add("--api-key", metavar="KEY", help="require this key on /v1 routes")
-    add("--speed", type=_speed, default=1.0, help="1, the default, is about an 8B model on one H100")
+    add("--speed", type=_positive, default=1.0, help="1, the default, is about an 8B model on one H100")
     for name, meaning in _COUNTS.items():
         flag = "--" + name.replace("_", "-")
         default = getattr(SimSettings, name)
@@ -46,6 +47,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="ignore the ids in kv_transfer_params, as an older vLLM does",
     )
+    _add_transfer_arguments(parser)
+
+
+def _add_transfer_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("splitting prefill from decode").add_argument
+    add("--kv-connector", choices=("nixl", "mooncake", "sglang"), help="take part in split requests")
+    add(
+        "--kv-role",
+        choices=("producer", "consumer", "both"),
+        default=SimSettings.kv_role,
+        help="a producer prefills and a consumer decodes (default: %(default)s)",
+    )
+    add("--kv-lease-seconds", type=_positive, metavar="S", help="how long blocks wait to be read")
+    add("--transfer-port", type=_port, default=0, metavar="PORT", help="side channel and bootstrap port")
+    add("--recompute-on-failure", action="store_true", help="prefill here when a transfer fails")
+    add(
+        "--location",
+        default=SimSettings.location,
+        metavar="REGION/ZONE/RACK/HOST",
+        help="where the server is, which sets the time of a transfer",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -55,9 +77,14 @@ def run(args: argparse.Namespace) -> int:
 
     given = {field.name: getattr(args, field.name) for field in fields(SimSettings) if field.name in args}
     try:
-        uvloop.run(serve_until_signal(SimSettings(**given, loras=tuple(args.lora)), args.host, args.port))
+        settings = SimSettings(**given, loras=tuple(args.lora))
+    except ValueError as error:
+        print(f"llmproxy sim: {error}", file=sys.stderr)
+        return 2
+    try:
+        uvloop.run(serve_until_signal(settings, args.host, args.port))
     except OSError as error:
-        print(f"llmproxy sim: cannot listen on {args.host}:{args.port}: {error.strerror}", file=sys.stderr)
+        print(f"llmproxy sim: cannot listen on {args.host}: {error.strerror}", file=sys.stderr)
         return 1
     return 0
 
@@ -80,7 +107,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _speed(text: str) -> float:
+def _positive(text: str) -> float:
     try:
         if 0 < float(text) < math.inf:
             return float(text)

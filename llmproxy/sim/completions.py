@@ -5,6 +5,7 @@ from aiohttp import web
 from llmproxy.sim.bodies import Body, json_reply, optional, positive, read_body
 from llmproxy.sim.choices import ChatReply, ChoicesReply, ReplyOptions, TextReply
 from llmproxy.sim.errors import ApiError
+from llmproxy.sim.hints import read_hints
 from llmproxy.sim.model import Model
 from llmproxy.sim.prompts import forwarded_prompt, plain_prompts, special_tokens
 from llmproxy.sim.streaming import stream
@@ -41,7 +42,8 @@ class Completions:
         limit: int | None,
         reply_type: type[ChoicesReply],
     ) -> web.StreamResponse:
-        generation = self._model.prepare(body, b"".join(prompts), limit, _min_tokens(body, limit))
+        hints = read_hints(request, body)
+        generation = self._model.prepare(body, b"".join(prompts), limit, _min_tokens(body, limit), hints)
         copies = positive(body, "n") or 1
         if len(prompts) * copies > _MAX_CHOICES:
             raise ApiError(400, f"A request can have at most {_MAX_CHOICES} choices.", "n")
@@ -69,6 +71,8 @@ def _min_tokens(body: Body, limit: int | None) -> int:
 
 def _options(body: Body) -> ReplyOptions:
     stream_options = optional(body, "stream_options", dict) or {}
+    if stream_options and not body.get("stream"):
+        raise ApiError(400, "Stream options can only be defined when `stream=True`.", "stream_options")
     include_usage = bool(stream_options.get("include_usage"))
     return ReplyOptions(
         include_usage=include_usage,

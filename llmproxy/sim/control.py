@@ -25,6 +25,7 @@ class Control:
             web.get("/v1/models", self._models),
             web.post("/v1/load_lora_adapter", self._load_adapter),
             web.post("/v1/unload_lora_adapter", self._unload_adapter),
+            web.post("/reset_prefix_cache", self._reset_cache),
             web.post("/sleep", self._sleep),
             web.post("/wake_up", self._wake),
             web.get("/is_sleeping", self._is_sleeping),
@@ -38,7 +39,12 @@ class Control:
         return json_reply({"version": _VERSION})
 
     async def _load(self, request: web.Request) -> web.Response:
-        return json_reply({"server_load": len(self._model.engine.running) + len(self._model.engine.queued)})
+        engines = [rank.engine for rank in self._model.ranks]
+        return json_reply({"server_load": sum(len(each.running) + len(each.queued) for each in engines)})
+
+    async def _reset_cache(self, request: web.Request) -> web.Response:
+        results = [rank.engine.reset_cache() for rank in self._model.ranks]
+        return json_reply({"success": all(results)})
 
     async def _metrics(self, request: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}

@@ -10,7 +10,7 @@ import xxhash
 
 from llmproxy.sim import timing
 from llmproxy.sim.adapters import AdapterSlots
-from llmproxy.sim.cache import BlockCache, chain_hashes
+from llmproxy.sim.cache import Block, BlockCache, chain_hashes
 from llmproxy.sim.offload import OffloadCache
 from llmproxy.sim.sequence import Ending, Sequence
 from llmproxy.sim.settings import SimSettings
@@ -21,14 +21,19 @@ from llmproxy.sim.tokens import TOKEN_BYTES, count_tokens
 @dataclass
 class Totals:
     prompt_tokens: int = 0
+    # These are the prompt tokens that were not computed here.
+    local_tokens: int = 0
+    external_tokens: int = 0
     generation_tokens: int = 0
     cache_queries: int = 0
     cache_hits: int = 0
+    # vLLM counts reads from a prefill server together with those from the offload tier.
     offload_queries: int = 0
     offload_hits: int = 0
     preemptions: int = 0
     completed: int = 0
     aborted: int = 0
+    failed: int = 0
 
 
 class Engine:
@@ -42,6 +47,8 @@ class Engine:
         self.waiting: list[Sequence] = []
         # These requests hold their blocks while they load from the offload tier, until the time given.
         self.loading: dict[Sequence, float] = {}
+        # These requests hold their blocks while they read from a prefill server.
+        self.receiving: list[Sequence] = []
         # The oldest admission comes first.
         self.running: list[Sequence] = []
         # These requests get a token when the current step ends.
@@ -54,15 +61,13 @@ class Engine:
     @property
     def queued(self) -> list[Sequence]:
         """vLLM reports a request that is loading as waiting."""
-        return [*self.loading, *self.waiting]
+        return [*self.loading, *self.receiving, *self.waiting]
 
     def add(self, sequence: Sequence) -> None:
         """The prompt and the reply together must fit in the cache."""
         sequence.prompt_tokens = count_tokens(sequence.prompt)
         sequence.reply = generate(sequence.prompt, sequence.max_tokens)
-        root = xxhash.xxh3_64_intdigest(repr((sequence.adapter, sequence.cache_salt)).encode())
-        # The reply's blocks are hashed too, since they serve the conversation's next turn.
-        sequence.hashes = chain_hashes(sequence.prompt + sequence.reply, self._block_size * TOKEN_BYTES, root)
+        self._hash(sequence)
         self.waiting.append(sequence)
 
     def abort(self, sequence: Sequence, ending: Ending = Ending.ABORTED) -> None:
@@ -70,12 +75,41 @@ class Engine:
             return
         if sequence in self._sampling:
             self._sampling.remove(sequence)
-        self.totals.aborted += 1
+        if ending is Ending.TRANSFER_FAILED:
+            self.totals.failed += 1
+        else:
+            self.totals.aborted += 1
         self._finish(sequence, ending)
 
+    def receive(self, sequence: Sequence, *, intact: bool) -> None:
+        """Ends a decode leg's transfer. The engine cannot tell wrong blocks, and caches them like any."""
+        if not intact:
+            self._garble(sequence)
+        sequence.computed_tokens = sequence.prompt_tokens - 1
+        self.receiving.remove(sequence)
+        self.running.append(sequence)
+
+    def recompute(self, sequence: Sequence) -> None:
+        """Lets a decode leg whose transfer failed compute its prompt here."""
+        sequence.external_tokens = 0
+        self.receiving.remove(sequence)
+        self.running.append(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """Frees a request's blocks. The caller does this only for a prefill leg that has ended."""
+        self.cache.release(sequence.blocks, sequence.allocated_blocks)
+        sequence.computed_tokens = 0
+        sequence.allocated_blocks = 0
+        sequence.blocks = []
+        self._out_of_blocks = False
+
+    def reset_cache(self) -> bool:
+        """Gives False, and changes nothing, while any block is in use."""
+        return self.cache.clear()
+
     def begin_step(self) -> float | None:
-        """Forms the next batch and gives its duration in seconds, or None when there is no work."""
-        if not (self.running or self.loading or self.waiting):
+        """Forms the next batch and gives its duration in seconds, or None when nothing can run."""
+        if not (self.running or self.loading or self._next_waiting()):
             return None
         started = self._clock
         preemptions = self.totals.preemptions
@@ -94,6 +128,8 @@ class Engine:
         for sequence in sampled:
             if not sequence.output_tokens:
                 self.totals.prompt_tokens += sequence.prompt_tokens
+                self.totals.local_tokens += sequence.local_tokens
+                self.totals.external_tokens += sequence.external_tokens
             # Pooling requests ask for no tokens and end with their prefill.
             if sequence.max_tokens:
                 sequence.output_tokens += 1
@@ -141,42 +177,61 @@ class Engine:
             if hits is None:
                 self._out_of_blocks = True
                 return
-            offload_hits = self._offload.match(reusable[hits:]) if self._offload else 0
-            self._admit(sequence, hits, offload_hits)
-            if offload_hits:
+            self._admit(sequence, hits)
+            if sequence.on_allocated and not sequence.preemptions:
+                self._start_receiving(sequence)
+                sequence.on_allocated()
+            elif offload_hits := self._match_offloaded(sequence, reusable[len(hits) :]):
                 self._start_load(sequence, offload_hits, now)
             else:
                 self.running.append(sequence)
                 budget -= self._prefill(sequence, budget)
 
     def _next_waiting(self) -> Sequence | None:
-        if self._out_of_blocks or len(self.running) + len(self.loading) >= self._settings.max_num_seqs:
+        admitted = len(self.running) + len(self.loading) + len(self.receiving)
+        if self._out_of_blocks or admitted >= self._settings.max_num_seqs:
             return None
-        return next((each for each in self.waiting if self._adapters.has_room_for(each.adapter)), None)
+        ready = (each for each in self.waiting if not each.blocked)
+        return next((each for each in ready if self._adapters.has_room_for(each.adapter)), None)
 
-    def _admit(self, sequence: Sequence, hits: int, offload_hits: int) -> None:
+    def _admit(self, sequence: Sequence, hits: list[Block]) -> None:
         self.waiting.remove(sequence)
         if self._adapters.acquire(sequence.adapter):
             self._clock += timing.ADAPTER_LOAD
-        sequence.allocated_blocks = hits
-        sequence.filled_blocks = hits
-        sequence.computed_tokens = (hits + offload_hits) * self._block_size
+        sequence.allocated_blocks = len(hits)
+        sequence.blocks = hits
+        sequence.computed_tokens = len(hits) * self._block_size
+        if any(block.garbled for block in hits):
+            self._garble(sequence)
         # vLLM leaves a preempted request's second lookup out of its counters and out of the usage.
-        if sequence.preemptions:
-            return
-        sequence.cached_tokens = sequence.computed_tokens
-        self.totals.cache_queries += sequence.prompt_tokens
-        self.totals.cache_hits += hits * self._block_size
-        if self._offload:
-            self.totals.offload_queries += sequence.prompt_tokens - hits * self._block_size
-            self.totals.offload_hits += offload_hits * self._block_size
+        if not sequence.preemptions:
+            sequence.local_tokens = sequence.computed_tokens
+            self.totals.cache_queries += sequence.prompt_tokens
+            self.totals.cache_hits += sequence.local_tokens
+
+    def _match_offloaded(self, sequence: Sequence, hashes: list[int]) -> int:
+        if not self._offload:
+            return 0
+        hits = self._offload.match(hashes)
+        if not sequence.preemptions:
+            self._count_external(sequence, hits * self._block_size)
+        return hits
+
+    def _count_external(self, sequence: Sequence, tokens: int) -> None:
+        sequence.external_tokens = tokens
+        self.totals.offload_queries += sequence.prompt_tokens - sequence.local_tokens
+        self.totals.offload_hits += tokens
+
+    def _start_receiving(self, sequence: Sequence) -> None:
+        self._reserve(sequence, self._blocks_for(sequence.total_tokens) - sequence.allocated_blocks)
+        self._count_external(sequence, sequence.prompt_tokens - sequence.local_tokens)
+        self.receiving.append(sequence)
 
     def _start_load(self, sequence: Sequence, blocks: int, now: float) -> None:
         """Transfers go one after another, and the batch does not wait for them."""
         # Room for the whole prompt is taken now, so that it is still there when the transfer ends.
-        needed = self._blocks_for(sequence.total_tokens)
-        self.cache.reserve(needed - sequence.allocated_blocks)
-        sequence.allocated_blocks = needed
+        self._reserve(sequence, self._blocks_for(sequence.total_tokens) - sequence.allocated_blocks)
+        sequence.computed_tokens += blocks * self._block_size
         link_free_at = max([now, *self.loading.values()])
         self.loading[sequence] = link_free_at + timing.transfer_seconds(blocks * self._block_size)
 
@@ -203,48 +258,68 @@ class Engine:
             self._preempt(newest)
             if newest is sequence:
                 return False
-        self.cache.reserve(missing)
-        sequence.allocated_blocks += missing
+        self._reserve(sequence, missing)
         self._fill(sequence, tokens)
         return True
 
+    def _reserve(self, sequence: Sequence, blocks: int) -> None:
+        self.cache.reserve(blocks)
+        sequence.allocated_blocks += blocks
+
     def _preempt(self, sequence: Sequence) -> None:
         """The request keeps its output, and computes again whatever is evicted before it runs next."""
-        self._release(sequence)
+        self._stop(sequence)
+        self.release(sequence)
         sequence.preemptions += 1
         self.totals.preemptions += 1
         self.waiting.insert(0, sequence)
 
     def _finish(self, sequence: Sequence, ending: Ending) -> None:
-        if sequence in self.loading:
-            del self.loading[sequence]
-            self._release(sequence)
-        elif sequence in self.running:
-            self.running.remove(sequence)
-            self._release(sequence)
-        else:
+        if sequence in self.waiting:
             self.waiting.remove(sequence)
-            self._out_of_blocks = False
+        else:
+            self._leave_batch(sequence)
+            self._stop(sequence)
+        if ending is Ending.COMPLETED and sequence.on_prefilled:
+            sequence.on_prefilled()
+        else:
+            self.release(sequence)
         sequence.ending = ending
         # A stored response outlives its run, and need not keep these.
         sequence.hashes = []
+        sequence.on_finished()
         sequence.notify()
 
-    def _fill(self, sequence: Sequence, tokens: int) -> None:
-        blocks = sequence.hashes[sequence.filled_blocks : tokens // self._block_size]
-        self.cache.fill(blocks)
-        sequence.filled_blocks += len(blocks)
+    def _leave_batch(self, sequence: Sequence) -> None:
+        if sequence in self.loading:
+            del self.loading[sequence]
+        elif sequence in self.receiving:
+            self.receiving.remove(sequence)
+        else:
+            self.running.remove(sequence)
 
-    def _release(self, sequence: Sequence) -> None:
+    def _stop(self, sequence: Sequence) -> None:
         if sequence.decoding:
             self._fill(sequence, sequence.computed_tokens)
-        self.cache.release(sequence.hashes[: sequence.filled_blocks], sequence.allocated_blocks)
-        self._adapters.release(sequence.adapter)
-        sequence.computed_tokens = 0
-        sequence.allocated_blocks = 0
-        sequence.filled_blocks = 0
         sequence.decoding = False
-        self._out_of_blocks = False
+        self._adapters.release(sequence.adapter)
+
+    def _fill(self, sequence: Sequence, tokens: int) -> None:
+        hashes = sequence.hashes[len(sequence.blocks) : tokens // self._block_size]
+        sequence.blocks += self.cache.fill(hashes, garbled=sequence.garbled)
+
+    def _garble(self, sequence: Sequence) -> None:
+        """The rest of the reply has its case swapped, so that every token of it is plainly wrong."""
+        if not sequence.garbled:
+            sequence.garbled = True
+            sent = sequence.output_tokens * TOKEN_BYTES
+            sequence.reply = sequence.reply[:sent] + sequence.reply[sent:].swapcase()
+            self._hash(sequence)
+
+    def _hash(self, sequence: Sequence) -> None:
+        root = xxhash.xxh3_64_intdigest(repr((sequence.adapter, sequence.cache_salt)).encode())
+        # The reply's blocks are hashed too, since they serve the conversation's next turn.
+        sequence.hashes = chain_hashes(sequence.prompt + sequence.reply, self._block_size * TOKEN_BYTES, root)
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)

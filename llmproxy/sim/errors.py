@@ -27,6 +27,17 @@ class ApiError(Exception):
         return web.json_response(self.openai_body(), status=self.status)
 
 
-class EngineDeadError(ApiError):
+class GenerationError(ApiError):
+    """This error comes from the engine, so a stream has already answered 200."""
+
+
+class EngineDeadError(GenerationError):
     def __init__(self) -> None:
         super().__init__(500, "EngineCore encountered an issue. See stack trace (above) for the root cause.")
+
+
+class TransferError(GenerationError):
+    """Unlike the others, this one follows the events that open a stream."""
+
+    def __init__(self) -> None:
+        super().__init__(500, "Internal server error")

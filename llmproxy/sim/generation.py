@@ -4,9 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from llmproxy.sim.errors import EngineDeadError
+from llmproxy.sim.bodies import Body
+from llmproxy.sim.errors import EngineDeadError, GenerationError, TransferError
+from llmproxy.sim.rank import Rank
 from llmproxy.sim.sequence import Ending, Sequence
 from llmproxy.sim.tokens import TOKEN_BYTES
+from llmproxy.sim.transfer.connectors import Leg
 
 
 class Delta(NamedTuple):
@@ -19,9 +22,17 @@ class Delta(NamedTuple):
 
 
 class Generation:
-    def __init__(self, model: str, sequence: Sequence, *, ends_naturally: bool) -> None:
+    def __init__(self, model: str, sequence: Sequence, rank: Rank, *, ends_naturally: bool) -> None:
         self.model = model
         self.sequence = sequence
+        self.rank = rank
+        # The engine never gets a request that has a refusal.
+        self.refusal: GenerationError | None = None
+        self.leg: Leg | None = None
+        # A decode leg's transfer waits for this.
+        self.allocated = asyncio.Event()
+        # The reply to a prefill leg carries these.
+        self.transfer_params: Body | None = None
         self._ends_naturally = ends_naturally
         self._progress = asyncio.Event()
         sequence.notify = self._progress.set
@@ -41,7 +52,7 @@ class Generation:
         return self.sequence.ending is Ending.ABORTED and not self.sequence.output_tokens
 
     async def deltas(self, tokens_per_event: int) -> AsyncIterator[Delta]:
-        """Raises `EngineDeadError` if the engine dies.
+        """Raises `GenerationError` if the request fails.
 
         As in vLLM, an abort ends the reply with an empty delta, or with none if no token came before it.
         """
@@ -62,7 +73,7 @@ class Generation:
             yield Delta("", sent, self.finish_reason)
 
     async def wait(self) -> None:
-        """Raises `EngineDeadError` if the engine dies."""
+        """Raises `GenerationError` if the request fails."""
         while not self.sequence.finished:
             await self._until_progress()
         self._check_engine()
@@ -72,6 +83,10 @@ class Generation:
         await self._progress.wait()
 
     def _check_engine(self) -> None:
+        if self.refusal:
+            raise self.refusal
+        if self.sequence.ending is Ending.TRANSFER_FAILED:
+            raise TransferError
         if self.sequence.ending is Ending.KILLED:
             raise EngineDeadError
 

@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from llmproxy.sim.bodies import Body, json_reply, positive, read_body, required
-from llmproxy.sim.errors import EngineDeadError
+from llmproxy.sim.errors import GenerationError, TransferError
 from llmproxy.sim.generation import Generation
+from llmproxy.sim.hints import read_hints
 from llmproxy.sim.model import Model
 from llmproxy.sim.prompts import forwarded_prompt
 from llmproxy.sim.streaming import named_event, new_id, stream
@@ -26,7 +27,8 @@ class Messages:
         required(body, "max_tokens", int)
         rendered = _prompt(body)
         prompt = forwarded_prompt(body, body["messages"], self._model.settings) or rendered
-        generation = self._model.prepare(body, prompt, positive(body, "max_tokens"))
+        limit = positive(body, "max_tokens")
+        generation = self._model.prepare(body, prompt, limit, hints=read_hints(request, body))
         with self._model.running(generation):
             if body.get("stream"):
                 return await stream(request, self._events(generation))
@@ -38,6 +40,8 @@ class Messages:
             message["stop_reason"] = stop_reason
         else:
             del message["stop_reason"]
+        if generation.transfer_params:
+            message["kv_transfer_params"] = generation.transfer_params
         return json_reply(message)
 
     async def _count(self, request: web.Request) -> web.Response:
@@ -56,7 +60,9 @@ class Messages:
                     text = {"type": "text_delta", "text": delta.text}
                     yield opening + named_event("content_block_delta", index=0, delta=text)
                     opening = b""
-        except EngineDeadError as error:
+        except GenerationError as error:
+            if isinstance(error, TransferError):
+                yield start
             yield named_event("error", error={"type": "internal_error", "message": str(error)})
             return
         if generation.aborted_before_first_token:

@@ -1,6 +1,7 @@
 """The metrics page, under vLLM's names."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 
 from prometheus_client import generate_latest
@@ -8,66 +9,97 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from llmproxy.sim.model import Model
+from llmproxy.sim.rank import Rank
 from llmproxy.sim.sequence import Sequence
 
 _SLEEP_STATES = ("awake", "weights_offloaded", "discard_all")
+# This is a name, the labels beside those of the engine and the model, and a value.
+_Sample = tuple[str, dict[str, str], float]
 
 
 class MetricsPage(Collector):
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._labels = {"engine": "0", "model_name": model.settings.model}
 
     def render(self) -> bytes:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        engine = self._model.engine
-        totals = engine.totals
-        labels = self._labels
+        settings = self._model.settings
+        ranks = self._model.ranks
+        groups = [ranks] if settings.hide_ranks else [[rank] for rank in ranks]
         yield _metric("process_start_time_seconds", ({}, self._model.started))
-        for name, value in {
-            "num_requests_running": len(engine.running),
-            "num_requests_waiting": len(engine.queued),
-            "kv_cache_usage_perc": engine.cache.usage,
-            "prefix_cache_queries_total": totals.cache_queries,
-            "prefix_cache_hits_total": totals.cache_hits,
-            "external_prefix_cache_queries_total": totals.offload_queries,
-            "external_prefix_cache_hits_total": totals.offload_hits,
-            "num_preemptions_total": totals.preemptions,
-            "prompt_tokens_total": totals.prompt_tokens,
-            "generation_tokens_total": totals.generation_tokens,
-        }.items():
-            yield _metric(f"vllm:{name}", (labels, value))
-        yield _metric(
-            "vllm:request_success_total",
-            ({**labels, "finished_reason": "length"}, totals.completed),
-            ({**labels, "finished_reason": "abort"}, totals.aborted),
-        )
-        current = _SLEEP_STATES[self._model.sleep_level]
-        states = (({**labels, "sleep_state": state}, state == current) for state in _SLEEP_STATES)
-        yield _metric("vllm:engine_sleep_state", *states)
-        yield _metric("vllm:cache_config_info", (self._cache_config(), 1))
+        series: dict[str, list[tuple[dict[str, str], float]]] = defaultdict(list)
+        for index, group in enumerate(groups):
+            engine = {"engine": str(index), "model_name": settings.model}
+            for name, labels, value in self._samples(group):
+                series[f"vllm:{name}"].append(({**engine, **labels}, value))
+            series["vllm:cache_config_info"].append((self._cache_config(index, len(group)), 1))
+        for name, samples in series.items():
+            yield _metric(name, *samples)
         if self._model.adapters:
             # The value is a timestamp, by which readers tell the newest series.
             yield _metric("vllm:lora_requests_info", (self._lora_requests(), time.time()))
 
-    def _cache_config(self) -> dict[str, str]:
+    def _samples(self, group: list[Rank]) -> Iterator[_Sample]:
+        """Reports a group of ranks as one engine."""
+        for alike in zip(*map(self._counts, group), strict=True):
+            name, labels, _ = alike[0]
+            yield name, labels, sum(value for _, _, value in alike)
+        yield "kv_cache_usage_perc", {}, sum(rank.engine.cache.usage for rank in group) / len(group)
+        for level, state in enumerate(_SLEEP_STATES):
+            yield "engine_sleep_state", {"sleep_state": state}, level == self._model.sleep_level
+
+    def _counts(self, rank: Rank) -> Iterator[_Sample]:
+        totals = rank.engine.totals
+        cached_tokens = totals.local_tokens + totals.external_tokens
+        yield "num_requests_running", {}, len(rank.engine.running)
+        yield "num_requests_waiting", {}, len(rank.engine.queued)
+        yield "prefix_cache_queries_total", {}, totals.cache_queries
+        yield "prefix_cache_hits_total", {}, totals.cache_hits
+        yield "external_prefix_cache_queries_total", {}, totals.offload_queries
+        yield "external_prefix_cache_hits_total", {}, totals.offload_hits
+        yield "num_preemptions_total", {}, totals.preemptions
+        yield "prompt_tokens_total", {}, totals.prompt_tokens
+        yield "prompt_tokens_cached_total", {}, cached_tokens
+        for source, tokens in {
+            "local_compute": totals.prompt_tokens - cached_tokens,
+            "local_cache_hit": totals.local_tokens,
+            "external_kv_transfer": totals.external_tokens,
+        }.items():
+            yield "prompt_tokens_by_source_total", {"source": source}, tokens
+        yield "generation_tokens_total", {}, totals.generation_tokens
+        yield "request_success_total", {"finished_reason": "length"}, totals.completed
+        yield "request_success_total", {"finished_reason": "abort"}, totals.aborted
+        yield "request_success_total", {"finished_reason": "error"}, totals.failed
+        if self._model.settings.kv_connector == "nixl":
+            transfers = rank.transfers
+            yield "nixl_xfer_time_seconds_count", {}, transfers.completed
+            yield "nixl_xfer_time_seconds_sum", {}, transfers.seconds
+            yield "nixl_bytes_transferred_count", {}, transfers.completed
+            yield "nixl_bytes_transferred_sum", {}, transfers.bytes
+            yield "nixl_num_failed_transfers_total", {}, transfers.failed
+            yield "nixl_num_kv_expired_reqs_total", {}, transfers.expired
+            yield "nixl_num_notifications_after_expiry_total", {}, transfers.late_notifications
+
+    def _cache_config(self, engine: int, ranks: int) -> dict[str, str]:
         """As in vLLM, the sizes are the GPU's alone, whatever the offload tier holds."""
         settings = self._model.settings
+        blocks = settings.kv_blocks * ranks
         return {
             "block_size": str(settings.block_size),
             "enable_prefix_caching": "True",
-            "engine": "0",
-            "kv_cache_size_tokens": str(settings.kv_blocks * settings.block_size),
-            "num_gpu_blocks": str(settings.kv_blocks),
+            "engine": str(engine),
+            "kv_cache_size_tokens": str(blocks * settings.block_size),
+            "num_gpu_blocks": str(blocks),
         }
 
     def _lora_requests(self) -> dict[str, str]:
+        engines = [rank.engine for rank in self._model.ranks]
         return {
             "max_lora": str(self._model.settings.max_loras),
-            "running_lora_adapters": _adapters(self._model.engine.running),
-            "waiting_lora_adapters": _adapters(self._model.engine.queued),
+            "running_lora_adapters": _adapters([each for engine in engines for each in engine.running]),
+            "waiting_lora_adapters": _adapters([each for engine in engines for each in engine.queued]),
         }
 
 

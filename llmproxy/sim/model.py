@@ -1,35 +1,42 @@
-"""The served model: its names, its limits, and the engine run against the clock."""
+"""The served model: its names, its limits, and its ranks."""
 
-import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from llmproxy.sim.bodies import Body, optional
 from llmproxy.sim.engine import Engine
-from llmproxy.sim.errors import ApiError
+from llmproxy.sim.errors import ApiError, GenerationError
 from llmproxy.sim.generation import Generation
+from llmproxy.sim.hints import Hints
+from llmproxy.sim.rank import Rank
 from llmproxy.sim.sequence import Ending, Sequence
 from llmproxy.sim.settings import SimSettings
 from llmproxy.sim.text import tokens_to_natural_end
 from llmproxy.sim.tokens import count_tokens
+from llmproxy.sim.transfer.connectors import Leg, PrefillLeg, connector_for
+from llmproxy.sim.transfer.legs import Legs
 
-# Late timers are made up for, so that a busy machine does not slow the model, but a frozen process
-# does not wake to find its work done.
-_MAX_LAG = 0.25
-_MAX_STEPS_AT_ONCE = 256
+_NO_HINTS = Hints()
 
 
 class Model:
     def __init__(self, settings: SimSettings) -> None:
         self.settings = settings
-        self.engine = Engine(settings)
+        self.ranks = [Rank(settings, index) for index in range(settings.ranks)]
+        connector = connector_for(settings)
+        self.legs = Legs(settings, connector, self.ranks) if connector else None
         self.adapters = {name: name for name in settings.loras}
         self.started = time.time()
         self.sleep_level = 0
         self.stopping = False
-        self._timer: asyncio.Handle | None = None
-        self._step_ends: float | None = None
+        # The search for the least loaded rank starts here, so that ties go to each in turn.
+        self._next_rank = 0
+
+    @property
+    def engine(self) -> Engine:
+        """This is the first rank's engine, which is the only one on most servers."""
+        return self.ranks[0].engine
 
     def resolve(self, body: Body) -> str:
         name = optional(body, "model", str) or self.settings.model
@@ -39,17 +46,42 @@ class Model:
             )
         return name
 
-    def prepare(self, body: Body, prompt: bytes, limit: int | None, min_tokens: int = 0) -> Generation:
-        """Checks a request. Nothing runs before `start`."""
-        name = self.resolve(body)
-        room = self._room_for_reply(count_tokens(prompt), limit)
+    def prepare(
+        self, body: Body, prompt: bytes, limit: int | None, min_tokens: int = 0, hints: Hints = _NO_HINTS
+    ) -> Generation:
+        """Checks a request, and chooses its rank. Nothing runs before `start`."""
+        leg = self.legs.connector.leg(body) if self.legs else None
+        try:
+            name = self.resolve(body)
+            room = self._room_for_reply(count_tokens(prompt), limit)
+        except ApiError:
+            if self.legs:
+                self.legs.refuse(leg)
+            raise
         if limit is None:
             wanted = max(min_tokens, tokens_to_natural_end(prompt, self.settings.reply_tokens))
         else:
             wanted = limit
         adapter = name if name in self.adapters else None
         sequence = Sequence(prompt, min(wanted, room), adapter, optional(body, "cache_salt", str) or "")
-        return Generation(name, sequence, ends_naturally=limit is None and wanted <= room)
+        sequence.session_id = hints.session_id
+        sequence.full_report = hints.full_report
+        rank = self._choose_rank(hints.rank, leg)
+        generation = Generation(name, sequence, rank, ends_naturally=limit is None and wanted <= room)
+        generation.leg = leg
+        if hints.rank is not None and not 0 <= hints.rank < len(self.ranks):
+            message = f"data_parallel_rank {hints.rank} is out of range [0, {len(self.ranks)})."
+            generation.refusal = GenerationError(400, message)
+        return generation
+
+    def _choose_rank(self, asked: int | None, leg: Leg | None) -> Rank:
+        if isinstance(leg, PrefillLeg) and leg.room is not None:
+            return self.ranks[leg.room % len(self.ranks)]
+        if asked is not None and 0 <= asked < len(self.ranks):
+            return self.ranks[asked]
+        in_turn = self.ranks[self._next_rank :] + self.ranks[: self._next_rank]
+        self._next_rank = (self._next_rank + 1) % len(self.ranks)
+        return min(in_turn, key=lambda rank: rank.load)
 
     def _room_for_reply(self, tokens: int, limit: int | None) -> int:
         context = self.settings.context_tokens
@@ -66,11 +98,16 @@ class Model:
         return context - tokens
 
     def start(self, generation: Generation) -> None:
-        self.engine.add(generation.sequence)
+        if generation.refusal:
+            generation.sequence.ending = Ending.ABORTED
+            if self.legs:
+                self.legs.refuse(generation.leg)
+            return
+        if self.legs and generation.leg:
+            self.legs.begin(generation, generation.leg)
+        generation.rank.add(generation.sequence)
         if self.stopping:
             self.stop()
-        else:
-            self._resume()
 
     @contextmanager
     def running(self, *generations: Generation) -> Iterator[None]:
@@ -81,47 +118,21 @@ class Model:
             yield
         finally:
             for generation in generations:
-                self.engine.abort(generation.sequence)
+                generation.rank.abort(generation.sequence)
 
     def sleep(self, level: int) -> None:
         """Ends what is in progress and drops the cache. Requests that come later wait for `wake`."""
         self.sleep_level = level
-        self._halt(Ending.ABORTED)
-        self.engine.cache.clear_idle()
+        for rank in self.ranks:
+            rank.halt(Ending.ABORTED)
+            rank.engine.reset_cache()
 
     def wake(self) -> None:
         self.sleep_level = 0
-        self._resume()
+        for rank in self.ranks:
+            rank.resume()
 
     def stop(self) -> None:
         self.stopping = True
-        self._halt(Ending.KILLED if self.settings.on_sigterm == "kill" else Ending.ABORTED)
-
-    def _halt(self, ending: Ending) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None
-        self._step_ends = None
-        for sequence in self.engine.queued + self.engine.running:
-            self.engine.abort(sequence, ending)
-
-    def _resume(self) -> None:
-        if self._timer is None and not self.sleep_level:
-            self._timer = asyncio.get_running_loop().call_soon(self._advance)
-
-    def _advance(self) -> None:
-        now = time.monotonic()
-        clock = now if self._step_ends is None else max(self._step_ends, now - _MAX_LAG)
-        for _ in range(_MAX_STEPS_AT_ONCE):
-            if self._step_ends is not None:
-                self.engine.end_step()
-            seconds = self.engine.begin_step()
-            if seconds is None:
-                self._timer = None
-                self._step_ends = None
-                return
-            clock += seconds
-            self._step_ends = clock
-            if clock > now:
-                break
-        self._timer = asyncio.get_running_loop().call_later(max(0, clock - now), self._advance)
+        for rank in self.ranks:
+            rank.halt(Ending.KILLED if self.settings.on_sigterm == "kill" else Ending.ABORTED)

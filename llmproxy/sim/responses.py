@@ -10,8 +10,10 @@ from aiohttp import web
 from llmproxy.sim.bodies import Body, json_reply, optional, positive, read_body, required
 from llmproxy.sim.errors import ApiError
 from llmproxy.sim.generation import Generation
+from llmproxy.sim.hints import Hints, read_hints
 from llmproxy.sim.model import Model
 from llmproxy.sim.prompts import forwarded_prompt
+from llmproxy.sim.sequence import Ending
 from llmproxy.sim.streaming import named_event, new_id, stream
 from llmproxy.sim.template import REPLY_OPENING, TURN_END, continued_turns, preamble, turns
 from llmproxy.sim.tokens import pad, readable, token_ids
@@ -77,6 +79,8 @@ class _Response:
                 "total_tokens": sequence.total_tokens,
             },
         }
+        if self.generation.transfer_params:
+            body["kv_transfer_params"] = self.generation.transfer_params
         if self.with_messages:
             body["input_messages"] = [_raw_message(sequence.prompt)]
             body["output_messages"] = [_raw_message(self.generation.text.encode())]
@@ -85,6 +89,8 @@ class _Response:
     def _final_status(self) -> str:
         if self.cancelled:
             return "cancelled"
+        if self.generation.sequence.ending is Ending.TRANSFER_FAILED:
+            return "failed"
         # vLLM reports a reply that its engine aborted as completed.
         return "incomplete" if self.generation.finish_reason == "length" else "completed"
 
@@ -103,7 +109,7 @@ class Responses:
 
     async def _create(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request)
-        response = self._prepare(body)
+        response = self._prepare(body, read_hints(request, body))
         if body.get("store") is not False:
             self._store(response)
         elif body.get("background"):
@@ -125,10 +131,10 @@ class Responses:
         if response.generation.sequence.finished:
             raise ApiError(400, "Cannot cancel a response that has ended.", "response_id")
         response.cancelled = True
-        self._model.engine.abort(response.generation.sequence)
+        response.generation.rank.abort(response.generation.sequence)
         return json_reply(response.current())
 
-    def _prepare(self, body: Body) -> _Response:
+    def _prepare(self, body: Body, hints: Hints) -> _Response:
         history = b""
         if previous_id := optional(body, "previous_response_id", str):
             previous = self._find(previous_id)
@@ -142,7 +148,7 @@ class Responses:
             forwarded_prompt(body, items, self._model.settings) or preamble(body, "instructions") + history
         )
         limit = positive(body, "max_output_tokens")
-        generation = self._model.prepare(body, prompt, limit)
+        generation = self._model.prepare(body, prompt, limit, hints=hints)
         echoed = {
             "background": bool(body.get("background")),
             "instructions": optional(body, "instructions", str),
@@ -165,7 +171,7 @@ class Responses:
         response = self._stored.pop(response_id)
         # Nobody can fetch it any more, and no connection bounds the number of background requests.
         if response.echoed["background"]:
-            self._model.engine.abort(response.generation.sequence)
+            response.generation.rank.abort(response.generation.sequence)
 
     def _find(self, response_id: str) -> _Response:
         if response_id not in self._stored:

@@ -37,17 +37,27 @@ class SimServer:
         """Gives the base URL. Port 0 takes a free one."""
         await self._runner.setup()
         try:
+            if self.model.legs:
+                await self.model.legs.start(host)
             await web.TCPSite(self._runner, host, port, backlog=2048).start()
         except OSError:
-            await self._runner.cleanup()
+            await self.close()
             raise
         return f"http://{Address(host, self._runner.addresses[0][1])}"
+
+    @property
+    def transfer_port(self) -> int | None:
+        """This is the port of the side channel and of the bootstrap server, once started."""
+        return self.model.legs.producer.address.port if self.model.legs else None
 
     async def close(self) -> None:
         """Ends the replies in progress as vLLM does on SIGTERM, in the way that `on_sigterm` names."""
         self.model.stop()
-        if self._runner.server:
-            await self._runner.cleanup()
+        if not self._runner.server:
+            return
+        await self._runner.cleanup()
+        if self.model.legs:
+            await self.model.legs.close()
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:

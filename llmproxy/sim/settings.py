@@ -11,7 +11,7 @@ class SimSettings:
     model: str = "demo"
     loras: tuple[str, ...] = ()
     api_key: str | None = None
-    # The speed divides every duration.
+    # The speed divides every duration except a lease.
     speed: float = 1.0
     max_model_len: int = 131_072
     kv_tokens: int = 400_000
@@ -31,6 +31,29 @@ class SimSettings:
     ignore_prompt_token_ids: bool = False
     # When vLLM is told to stop, it is a race whether its engine aborts the requests or is killed first.
     on_sigterm: Literal["abort", "kill"] = "abort"
+
+    # Each data-parallel rank has its own queue, and a cache of `kv_tokens`.
+    ranks: int = 1
+    # The metrics report all ranks as one engine. vLLM never does; this shows what seeing ranks is worth.
+    hide_ranks: bool = False
+
+    # A server needs a connector to take part in a split request.
+    kv_connector: Literal["nixl", "mooncake", "sglang"] | None = None
+    kv_role: Literal["producer", "consumer", "both"] = "both"
+    # None stands for the connector's own default.
+    kv_lease_seconds: float | None = None
+    # This is the port of the side channel and of the bootstrap server. 0 takes a free one.
+    transfer_port: int = 0
+    # This is vLLM's `kv_load_failure_policy: recompute`.
+    recompute_on_failure: bool = False
+    # The time of a transfer depends on how much of this two servers share.
+    location: str = "region/zone/rack/host"
+
+    def __post_init__(self) -> None:
+        if self.location.count("/") != 3:
+            raise ValueError(f"the location {self.location!r} is not of the form region/zone/rack/host")
+        if self.kv_connector == "sglang" and self.kv_role == "both":
+            raise ValueError("the sglang connector needs the role producer or consumer")
 
     @property
     def kv_blocks(self) -> int:

@@ -8,7 +8,7 @@ import orjson
 from aiohttp import web
 
 from llmproxy.sim.bodies import Body
-from llmproxy.sim.errors import EngineDeadError
+from llmproxy.sim.errors import GenerationError
 
 DONE = b"data: [DONE]\n\n"
 
@@ -33,7 +33,7 @@ async def stream(request: web.Request, events: AsyncIterator[bytes]) -> web.Stre
         try:
             async for event in events:
                 await response.write(event)
-        except EngineDeadError:
+        except GenerationError:
             # The route has no event for this error, so the connection breaks with the body unfinished.
             if request.transport:
                 request.transport.close()

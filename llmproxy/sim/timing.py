@@ -10,6 +10,10 @@ _CONTEXT_TOKEN = 45e-9
 _TRANSFER_TOKEN = 3e-6
 # This one is a guess.
 ADAPTER_LOAD = 0.15
+KV_BYTES_PER_TOKEN = 128 * 1024
+# These links are assumed. Each is a delay and bytes a second, and the index is how many parts of
+# region/zone/rack/host two servers share.
+_LINKS = ((30e-3, 1.25e9), (2e-3, 3e9), (0.5e-3, 12e9), (0.2e-3, 45e9), (0.1e-3, 200e9))
 
 
 def prefill_seconds(tokens: int, computed_before: int) -> float:
@@ -23,3 +27,11 @@ def decode_seconds(sequences: int, context_tokens: int) -> float:
 
 def transfer_seconds(tokens: int) -> float:
     return tokens * _TRANSFER_TOKEN
+
+
+def network_seconds(tokens: int, source: str, destination: str) -> float:
+    """Gives the time to move KV between two servers, whose locations are region/zone/rack/host."""
+    pairs = zip(source.split("/"), destination.split("/"), strict=True)
+    shared = next((index for index, (one, other) in enumerate(pairs) if one != other), len(_LINKS) - 1)
+    delay, bandwidth = _LINKS[shared]
+    return delay + tokens * KV_BYTES_PER_TOKEN / bandwidth

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.waiting import eventually
 
-RECORDINGS = Path(__file__).parent / "recordings"
+RECORDINGS = Path(__file__).parent / "recordings" / "sigterm"
 HELLO = [{"role": "user", "content": "Hello"}]
 BODIES = {
     "/v1/chat/completions": {"messages": HELLO, "max_tokens": 100_000},
