@@ -53,8 +53,22 @@ def describe_endpoint(pool: Pool, endpoint: Endpoint, history: History) -> dict[
         "waiting": metrics and metrics.waiting,
         "kv_use": metrics and metrics.kv_use,
         "cache_hit_rate": history.cache_hit_rate(endpoint),
+        "cache_source": endpoint.cache_source,
+        "ranks": [_describe_rank(rank) for rank in endpoint.ranks],
         "requests": sum(endpoint.requests.values()),
         "attributes": {str(name): str(value) for name, value in endpoint.attributes.items()},
+    }
+
+
+def _describe_rank(rank: Endpoint) -> dict[str, Any]:
+    metrics = rank.metrics
+    return {
+        "rank": rank.rank,
+        "load": rank.load,
+        "running": metrics and metrics.running,
+        "waiting": metrics and metrics.waiting,
+        "kv_use": metrics and metrics.kv_use,
+        "cache_source": rank.cache_source,
     }
 
 

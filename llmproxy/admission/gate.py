@@ -282,7 +282,7 @@ class Gate:
         ticket.lease = Lease(self.pool, endpoint, request, request.now)
         record.endpoint = endpoint.server
         record.rank = endpoint.rank
-        record.predicted_cached = ticket.lease.cached_tokens
+        record.predicted_cached = ticket.lease.predicted_tokens
         # Binding at the pick keeps a new session's concurrent requests together. A retry binds anew.
         if request.computes:
             binding = Binding(request.label, self.pool.name, record.target, endpoint.engine_name)

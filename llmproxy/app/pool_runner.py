@@ -24,6 +24,7 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.gateway.retries import RetryBudget
 from llmproxy.gateway.routing import Destination
+from llmproxy.kv_events.follower import Follower
 from llmproxy.monitor.monitor import Monitor
 from llmproxy.monitor.poller import Pollers
 from llmproxy.registry import type_name
@@ -57,6 +58,7 @@ class PoolRunner:
         self._scaling = PoolScaling(scaling, self.pool, self.monitor, self.first_poll)
         self._gate = Gate(self.pool, queue, sessions, self._plugin_failed)
         self._membership = Membership(name, self._set_members, self._discovery_failed)
+        self._kv_events = Follower(self.pool, self.monitor.connector)
         self._connector = Connector()
         self._budget = RetryBudget()
         self._plugin_host = PluginHost(self.pool, self._plugin_failed)
@@ -77,7 +79,11 @@ class PoolRunner:
         self.monitor.set_external(config.external)
         self._scaling.prepare(plan.pre_schedule.plugins)
         await self._plugin_host.start(plan.plugins)
-        self.monitor.on_scrape = [*self._plugin_host.hooks(plan.plugins, "scraped"), self._gate.scraped]
+        self.monitor.on_scrape = [
+            *self._plugin_host.hooks(plan.plugins, "scraped"),
+            self._gate.scraped,
+            self._kv_events.scraped,
+        ]
         self.pool.stage()
         self._membership.set_sources(list(zip(config.discovery, plan.discovery, strict=True)))
 
@@ -97,6 +103,7 @@ class PoolRunner:
         self._gate.set_holding(plan.config.holds)
         self._scaling.switch(plan.pre_schedule.plugins)
         self.pool.configure(plan.config)
+        self._kv_events.stop_unwanted()
         self._membership.retire_replaced()
         resume = config.resume_of(plan.config)
         return Destination(
@@ -125,6 +132,7 @@ class PoolRunner:
         await self._scaling.close_stopped()
         await self._plugin_host.close()
         await self.monitor.close()
+        await self._kv_events.close()
         self._remove_endpoints()
         self._connector.close()
 

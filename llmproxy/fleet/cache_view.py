@@ -1,10 +1,14 @@
-"""What a pool's endpoints have cached, in tokens. Block hashes and byte offsets stay inside."""
+"""What a pool's endpoints have cached, in tokens. Block hashes and byte offsets stay inside.
+
+It is guessed from the prompts that were sent. An engine's KV events, if followed, overrule the guess.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.estimates import TokenLength
+from llmproxy.fleet.mirror.mirror import Hit, tag_of
 from llmproxy.fleet.popularity import Popularity
 from llmproxy.fleet.prefix_index import Match, PrefixIndex
 from llmproxy.protocol.prompt import BLOCK_END
@@ -29,6 +33,15 @@ class History(NamedTuple):
     used_at: float  # When they were last used.
 
 
+class Receipt(NamedTuple):
+    """What an endpoint had of a prompt when it was sent there."""
+
+    cached_tokens: int  # On the scale of the request's estimated `prompt_tokens`.
+    reported_tokens: int | None  # What the engine should report as cached, if its events tell.
+    tag: str  # What the request must carry to be known in the engine's events, if they are followed.
+    match: Match
+
+
 class CacheView:
     def __init__(self, token_length: TokenLength) -> None:
         self.popularity = Popularity()
@@ -41,7 +54,9 @@ class CacheView:
     # Questions.
 
     def cached_tokens(self, endpoint: Endpoint, blocks: Blocks) -> float:
-        return endpoint.prefixes.match(blocks).cached / self._token_length.bytes_per_token
+        guessed = endpoint.prefixes.match(blocks).cached
+        hit = self._correct(endpoint, blocks, guessed)
+        return (hit.worth if hit else guessed) / self._token_length.bytes_per_token
 
     def warmth(self, candidates: Sequence[Endpoint], blocks: Blocks) -> Warmth:
         per_token = self._token_length.bytes_per_token
@@ -51,6 +66,8 @@ class CacheView:
         for endpoint, (block, cached) in zip(candidates, found, strict=True):
             evicted = (block & BLOCK_END) - cached
             tokens = (cached + evicted * endpoint.survival if evicted else cached) / per_token
+            if (endpoint.mirror or endpoint.ranks) and (hit := self._correct(endpoint, blocks, cached)):
+                tokens = hit.worth / per_token
             expected.append(tokens)
             if tokens > most:
                 warmest, most = block, tokens
@@ -76,12 +93,17 @@ class CacheView:
 
     # News.
 
-    def record_prompt(self, endpoint: Endpoint, blocks: Blocks, tokens: int, now: float) -> Match:
+    def record_prompt(self, endpoint: Endpoint, blocks: Blocks, tokens: int, now: float) -> Receipt:
         """Counts a prompt as cached at once, so that a burst with one new prefix sees where it went."""
         before = self._touch(endpoint, blocks, tokens, now)
         for callback in self.on_prompt:
             callback(endpoint, blocks)
-        return before
+        hit = self._correct(endpoint, blocks, before.cached)
+        cached_tokens = int((hit.size if hit else before.cached) / self._token_length.bytes_per_token)
+        if not (endpoint.mirror and blocks):
+            return Receipt(cached_tokens, None, "", before)
+        endpoint.mirror.expect(blocks, tokens, now)
+        return Receipt(cached_tokens, int(hit.tokens) if hit else None, tag_of(blocks), before)
 
     def record_peers_prompt(self, endpoint: Endpoint, blocks: Blocks, now: float) -> None:
         # While the caches are crowded, a peer repeats its running prompts. Those are not new requests.
@@ -90,6 +112,8 @@ class CacheView:
         else:
             tokens = (blocks[0] & BLOCK_END) / self._token_length.bytes_per_token
             self._touch(endpoint, blocks, tokens, now)
+            if endpoint.mirror:
+                endpoint.mirror.expect(blocks, tokens, now)
 
     def renew(
         self, endpoint: Endpoint, blocks: Blocks, output_tokens: int, now: float, tell_peers: bool
@@ -106,6 +130,8 @@ class CacheView:
         """The engine never computed the prompt, so it must not draw the next one like it."""
         added = [block for block in blocks if block & BLOCK_END > before.cached]
         endpoint.prefixes.forget(added)
+        if endpoint.mirror and blocks:
+            endpoint.mirror.withdraw(blocks)
         for callback in self.on_withdrawal:
             callback(endpoint, added)
 
@@ -118,9 +144,16 @@ class CacheView:
     def scraped(self, endpoint: Endpoint, now: float) -> None:
         endpoint.prefixes.resize(self._capacity(endpoint))
         endpoint.prefixes.forget_evicted(now - _REMEMBERED_FOR if endpoint.counts_hits else now)
+        if endpoint.mirror:
+            endpoint.mirror.sweep(endpoint.prefixes.is_cached, now)
 
-    def tokens_of(self, match: Match) -> int:
-        return int(match.cached / self._token_length.bytes_per_token)
+    def _correct(self, endpoint: Endpoint, blocks: Blocks, guessed: int) -> Hit | None:
+        """Gives None where the guess stands."""
+        if endpoint.ranks:
+            # The server will choose the rank, and only one of them has the prompt.
+            size = guessed / len(endpoint.ranks)
+            return Hit(size, size, size / self._token_length.bytes_per_token)
+        return endpoint.mirror.find(blocks, guessed) if endpoint.mirror else None
 
     def _touch(self, endpoint: Endpoint, blocks: Blocks, tokens: float, now: float) -> Match:
         before = endpoint.prefixes.touch(blocks, self._capacity(endpoint), now)

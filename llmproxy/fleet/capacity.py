@@ -1,6 +1,7 @@
 """Learns how much an endpoint's prefix cache really holds, from the engine's counters of hits and queries.
 
 The size on the metrics page is the GPU's alone. With offloading, the cache is several times that.
+KV events show that size directly, where they are followed.
 """
 
 _LEAST_FACTOR = 0.5
@@ -22,11 +23,12 @@ class CacheCapacity:
         self._sent = self._predicted = self._evicted = 0.0
         self._queries = self._hits = 0.0
         self._new_queries = 0.0
+        self._has_seen_end = False
 
     @property
     def is_lower_bound(self) -> bool:
         """Whether the cache has proved larger than reported, and its end has not been found yet."""
-        return self.factor > 1 and self.survival > 0.5
+        return self.factor > 1 and self.survival > 0.5 and not self._has_seen_end
 
     def record_prompt(self, tokens: float, predicted: float, evicted: float) -> None:
         """`evicted` are the tokens beyond the predicted ones that the endpoint was sent earlier."""
@@ -49,6 +51,12 @@ class CacheCapacity:
             self._queries /= 2
             self._hits /= 2
 
+    def record_offload(self, factor: float, is_full: bool) -> None:
+        """Takes what KV events show an offload tier to hold. It has copies of the GPU's blocks too."""
+        if factor > 1:
+            self.factor = max(self.factor, factor)
+            self._has_seen_end = is_full
+
     def _revise(self) -> None:
         predicted, evicted = self._predicted / self._sent, self._evicted / self._sent
         observed = self._hits / self._queries
@@ -56,7 +64,7 @@ class CacheCapacity:
             survived = min(max((observed - predicted) / evicted, 0), 1)
             self.survival = (self.survival + survived) / 2
             if survived > 0.5:
-                self.factor = min(self.factor * _GROWTH, _GREATEST_FACTOR)
+                self.factor = min(self.factor * _GROWTH, max(self.factor, _GREATEST_FACTOR))
                 return
         # Other clients' misses lower the rate of hits, but never their number.
         if max(observed, self._hits / self._sent) < predicted - 2 * _NOISE:

@@ -7,6 +7,7 @@ from typing import Protocol
 from llmproxy.config.schema import PoolConfig
 from llmproxy.fleet.capacity import CacheCapacity
 from llmproxy.fleet.health import Health, State
+from llmproxy.fleet.mirror.mirror import Mirror
 from llmproxy.fleet.prefill import Pace, PrefillQueue
 from llmproxy.fleet.prefix_index import PrefixIndex
 from llmproxy.fleet.spec import EndpointSpec
@@ -42,6 +43,7 @@ class Endpoint:
         self.models: Mapping[str, ListedModel] | None = {}
         self.pool_models: Mapping[str, ListedModel] = {}  # What the whole pool lists.
         self.in_flight = 0
+        self.worker_in_flight = 0  # The other workers' requests, which count towards `max_in_flight`.
 
         # Counters live here so that their series go when the endpoint does.
         self.requests = defaultdict[tuple[str, int], int](int)  # By model and status.
@@ -59,6 +61,8 @@ class Endpoint:
         self._scraped_at = 0.0
 
         self.prefixes = PrefixIndex()
+        self.mirror: Mirror | None = None  # None unless its KV events are followed.
+        self.restarts = 0
         self.capacity = CacheCapacity()
         self.kv_tokens = _ASSUMED_KV_TOKENS  # What running requests can use.
         self.cache_tokens: float = _ASSUMED_KV_TOKENS  # What the prefix cache is thought to hold.
@@ -103,7 +107,7 @@ class Endpoint:
     @property
     def full(self) -> bool:
         cap = self.config.max_in_flight
-        return cap is not None and self.in_flight >= cap
+        return cap is not None and self.in_flight + self.worker_in_flight >= cap
 
     @property
     def saturated(self) -> bool:
@@ -111,6 +115,10 @@ class Endpoint:
         if metrics and metrics.waiting:
             return metrics.waiting > limits.waiting or (metrics.kv_use or 0) > limits.kv_use or self.full
         return self.full
+
+    @property
+    def cache_source(self) -> str:
+        return "events" if all(engine.mirror for engine in self.engines) else "estimate"
 
     @property
     def survival(self) -> float:
@@ -137,7 +145,9 @@ class Endpoint:
 
     def record_scrape(self, metrics: EngineMetrics, now: float) -> None:
         last = self._last_metrics
-        if metrics.asleep or (last and self._restarted(last, metrics)):
+        has_restarted = last is not None and self._restarted(last, metrics)
+        self.restarts += has_restarted
+        if metrics.asleep or has_restarted:
             self.forget_cache()
         if last and _computed(last, metrics):
             self.health.progressed(now)
@@ -160,6 +170,8 @@ class Endpoint:
     def forget_cache(self) -> None:
         """The engine has lost its cache: it has stopped, restarted or gone to sleep."""
         self.prefixes.clear()
+        if self.mirror:
+            self.mirror.clear()
         for rank in self.ranks:
             rank.forget_cache()
 
@@ -170,6 +182,10 @@ class Endpoint:
         hits = self._hits(metrics) - self._hits(last) if last else 0
         self.new_queries, self.new_hits = (queries, hits) if queries > 0 and hits >= 0 else (0, 0)
         self.capacity.record_counters(self.new_queries, self.new_hits, self.kv_tokens)
+        if self.mirror:
+            self.capacity.record_offload(
+                self.mirror.offload_tokens / self.kv_tokens, self.mirror.is_offload_full
+            )
         self.cache_tokens = self.kv_tokens * self.capacity.factor if metrics.prefix_caching else 0
 
     def _hits(self, metrics: EngineMetrics) -> float:

@@ -37,8 +37,11 @@ class Lease:
         self._sequences = work.sequences
         self._renewed_at = now
         self._behind_peers = engine.peer_prefill > 0
-        self._match = pool.cache.record_prompt(engine, work.blocks, work.prompt_tokens, now)
-        self.cached_tokens = min(pool.cache.tokens_of(self._match), work.prompt_tokens - 1)
+        cached, reported, self.tag, self._match = pool.cache.record_prompt(
+            engine, work.blocks, work.prompt_tokens, now
+        )
+        self.cached_tokens = min(cached, work.prompt_tokens - 1)
+        self.predicted_tokens = self.cached_tokens if reported is None else reported
         self._prefill = engine.prefill.add(work.prompt_tokens - self.cached_tokens, work.stream, now)
         self._loaded = (endpoint,) if engine is endpoint else (endpoint, engine)
         endpoint.in_flight += 1

@@ -76,6 +76,9 @@ class PrefixIndex:
             return Match()
         return Match(block, self._cached_up_to(block), block & BLOCK_END, self._segment_of[block].used_at)
 
+    def is_cached(self, block: int) -> bool:
+        return self._cached_up_to(block) == block & BLOCK_END
+
     def touch(self, blocks: Sequence[int], capacity: float, now: float, generated: int = 0) -> Match:
         """Makes the prompt the latest one, and gives its match from before.
 

@@ -1,13 +1,17 @@
 """The request as a back end gets it."""
 
+from copy import copy
+
 from llmproxy.config.schema import ClientKey
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.auth import may_raise_priority
 from llmproxy.gateway.downstream import Downstream
-from llmproxy.gateway.headers import CREDENTIALS, DIGESTS, NOT_FORWARDED, RANK, end_to_end
+from llmproxy.gateway.headers import CREDENTIALS, DIGESTS, NOT_FORWARDED, RANK, TAG, end_to_end
 from llmproxy.upstream.connector import Connector
 
 _PRIORITY = "x-vllm-priority"
+_RANK = frozenset({RANK.lower().encode()})
+_TAG = frozenset({TAG.lower().encode()})
 _NOT_FORWARDED_WITH_KEYS = NOT_FORWARDED | CREDENTIALS
 # Someone else's service gets only these of a client's headers. Any other may be private.
 _PUBLIC = frozenset(b"accept content-type user-agent anthropic-version anthropic-beta openai-beta".split())
@@ -44,6 +48,12 @@ class Forwarded:
             "utf-8", "surrogateescape"
         )
 
+    def without_rank(self) -> "Forwarded":
+        """A client that names a rank means one of its decode server."""
+        other = copy(self)
+        other._dropped = self._dropped | _RANK
+        return other
+
     def message(
         self, connector: Connector, lease: Lease, body: bytes, is_changed: bool, path: str = ""
     ) -> list[bytes]:
@@ -58,7 +68,10 @@ class Forwarded:
             # Anthropic's own service takes its key in no other header.
             lines += connector.authorization.replace("Authorization: Bearer", "X-Api-Key:", 1)
         if lease.pinned_rank is not None:
-            dropped |= {RANK.lower().encode()}
+            dropped |= _RANK
             lines += f"{RANK}: {lease.pinned_rank}\r\n"
+        if lease.tag:
+            dropped |= _TAG
+            lines += f"{TAG}: {lease.tag}\r\n"
         head = connector.head(lease.endpoint.spec, client.method, path or client.path + client.query, lines)
         return [head + end_to_end(client.request.raw_headers, dropped) + self._own_lines, body]

@@ -6,6 +6,7 @@ from email.utils import formatdate
 from functools import lru_cache
 
 RANK = "X-data-parallel-rank"
+TAG = "X-Session-ID"  # vLLM repeats it in the KV events of the request.
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "

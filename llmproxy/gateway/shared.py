@@ -18,6 +18,7 @@ class Shared:
     def __init__(self, sessions: Sessions, accounts: Accounts, clock: RunningClock) -> None:
         self.sessions = sessions
         self.accounts = accounts
+        self.clock = clock
         self.keyring = Keyring()
         self.calibration = Calibration()
         self.workers = Workers()

@@ -42,10 +42,12 @@ async def test_recorded_pages_are_read(backend, proxy, engine):
     assert [(await gateway.chat(model=model)).status for model in ("smol", "m")] == [200, 404]
 
 
-async def test_the_queue_of_every_engine_on_a_page_counts(backend, proxy):
+async def test_the_queue_of_every_engine_counts_where_the_server_chooses_the_rank(backend, proxy):
     a, b = await backend("a", metrics=PAGES["two engines"][0]), await backend("b", metrics=vllm_metrics(5))
     gateway = await proxy(a, b)
-    assert {await gateway.served_by(str(n)) for n in range(10)} == {"b"}
+    for n in range(10):
+        await gateway.http.post("/v1/responses", json={"model": "m", "input": str(n)})
+    assert (len(a.requests), len(b.requests)) == (0, 10)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,61 @@
+"""Keeps one engine's mirror in step with its publisher. The engine has a mirror only while that works."""
+
+import asyncio
+import logging
+from time import monotonic
+
+from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.fleet.mirror.mirror import Mirror
+from llmproxy.kv_events.decoding import Decoder
+from llmproxy.kv_events.subscription import Break, Subscription
+from llmproxy.protocol.kv_events import Cleared
+
+log = logging.getLogger(__name__)
+
+# Every feed may have a backlog at once, so each takes only a small part of a turn of the loop.
+_EVENTS_IN_A_TURN = 16
+
+
+class NoTags(Exception):
+    """The server is too old to say which request a block was stored for."""
+
+
+class Feed:
+    def __init__(self, engine: Endpoint, address: str, replay_address: str | None) -> None:
+        self._engine = engine
+        self._subscription = Subscription(address, replay_address)
+        self._decoder = Decoder()
+        self._mirror = Mirror()
+
+    async def connect(self) -> None:
+        await self._subscription.connect()
+        self._engine.mirror = self._mirror
+
+    async def run(self) -> None:
+        """Returns when the connection is lost. Raises ValueError for events that cannot be read."""
+        await self._subscription.read(self._take)
+
+    def close(self) -> None:
+        if self._engine.mirror is self._mirror:
+            self._engine.mirror = None
+        self._subscription.close()
+
+    async def _take(self, batch: bytes | Break) -> None:
+        if batch is Break.GAP:
+            log.info(
+                "Some KV events of %s were lost; its older blocks are estimated", self._engine.engine_name
+            )
+            self._mirror.clear()
+        elif batch is Break.RESTART:
+            self._engine.prefixes.clear()
+            self._mirror.clear()
+        else:
+            for count, event in enumerate(self._decoder.events(batch), 1):
+                if isinstance(event, Cleared):
+                    self._engine.prefixes.clear()
+                self._mirror.apply(event, monotonic())
+                if count % _EVENTS_IN_A_TURN == 0:
+                    await asyncio.sleep(0)
+            if self._decoder.has_tags is False:
+                raise NoTags
+        await asyncio.sleep(0)
