@@ -9,6 +9,7 @@ from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.problems import is_misconfigured, problems_of
+from llmproxy.fleet.roles import role_of
 from llmproxy.protocol.errors import Refused, quoted
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ def describe_endpoint(pool: Pool, endpoint: Endpoint, history: History) -> dict[
         "cache_hit_rate": history.cache_hit_rate(endpoint),
         "cache_source": endpoint.cache_source,
         "ranks": [_describe_rank(rank) for rank in endpoint.ranks],
+        "first_token_p50": history.first_token_p50(endpoint),
+        "role": role_of(endpoint),
         "requests": sum(endpoint.requests.values()),
         "attributes": {str(name): str(value) for name, value in endpoint.attributes.items()},
     }

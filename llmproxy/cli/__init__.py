@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from llmproxy import __version__
-from llmproxy.cli import check, demo, drain, explain, key, restore, serve, status, usage
+from llmproxy.cli import check, demo, doctor, drain, explain, key, restore, serve, status, usage
 from llmproxy.config.errors import ConfigError
 from llmproxy.errors import CommandError
 from llmproxy.sim import command as sim
@@ -13,6 +13,7 @@ from llmproxy.sim import command as sim
 _COMMANDS = (
     ("serve", serve, "run the gateway"),
     ("check", check, "validate a config and print what it resolves to"),
+    ("doctor", doctor, "try all that a config names, and say what is wrong"),
     ("status", status, "show a running gateway's pools and endpoints"),
     ("usage", usage, "show the requests and tokens of each key and model"),
     ("key", key, "make a client key, and print the lines for the config"),

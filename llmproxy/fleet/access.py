@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 
 TRIAL_INTERVAL = 30.0
 DENIED = (401, 403)
-_WRONG_PATH = (404, 405)
+WRONG_PATH = (404, 405)
 
 
 class Doubt(IntEnum):
@@ -84,7 +84,7 @@ class Access:
     def may_be_to_blame(self, status: int, is_repeated: bool) -> bool:
         """Whether a client error could come of the key or the path. From one that has served, it cannot."""
         is_in_doubt = self.doubt is not Doubt.NONE or self.is_refusing or is_repeated
-        return status in DENIED + _WRONG_PATH and is_in_doubt and not self.has_served
+        return status in DENIED + WRONG_PATH and is_in_doubt and not self.has_served
 
     def is_likelier_than(self, other: "Access") -> bool:
         """Whether a request that the other turned away has a better chance here."""

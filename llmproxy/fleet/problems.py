@@ -13,6 +13,7 @@ from llmproxy.fleet.access import Access
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.fleet.roles import label_problems
 
 log = logging.getLogger(__name__)
 
@@ -60,4 +61,5 @@ def problems_of(endpoint: Endpoint) -> list[str]:
             "If that keeps happening, read the server's own log, and restart it."
         )
     faults = [problems.pop(topic) for topic in (DOWN, ACCESS, REFUSALS) if topic in problems]
-    return [*faults, *problems.values()]
+    of_labels = label_problems(endpoint.spec) if endpoint.config.split else ()
+    return [*faults, *of_labels, *problems.values()]

@@ -10,6 +10,7 @@ from time import monotonic
 from llmproxy.fleet.access import DENIED
 from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.problems import REFUSALS, report, tracking_access
+from llmproxy.fleet.roles import decodes
 from llmproxy.gateway.attempt import Outcome
 from llmproxy.protocol.errors import Refused
 from llmproxy.upstream.failure import Failure
@@ -104,8 +105,13 @@ class Judge:
         health.server_error_at = now
         self._suspect = lease, outcome.detail
         may_be_bad_request = outcome.error is not None and outcome.error.may_be_bad_request
-        if len(lease.pool.by_name) == 1 and not may_be_bad_request and not lease.predates_trial:
+        if _is_alone(lease) and not may_be_bad_request and not lease.predates_trial:
             health.record_5xx(outcome.detail, now)  # No second opinion can ever be had.
+
+
+def _is_alone(lease: Lease) -> bool:
+    """Whether no other endpoint of the pool could be given a client's request."""
+    return decodes(lease.endpoint) and sum(map(decodes, lease.pool.by_name.values())) == 1
 
 
 def _convict_of_refusing(lease: Lease, status: int, now: float) -> None:

@@ -1,15 +1,18 @@
 """The sentences for what polls find. Each names the cause and the cure."""
 
+import errno
 import re
 
+from llmproxy.fleet.access import DENIED
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.upstream.failure import Failure
 from llmproxy.upstream.fetch import Page
 
-DENIED = (401, 403)
 NO_SUCH_PAGE = (404, 405, 501)
 
 _RESOLVER_ERROR = re.compile(r"name or service|name resolution|nodename|address associated with", re.I)
+# A name with several addresses fails with all of their errors in one text.
+_ALL_REFUSED = f"[Errno {errno.ECONNREFUSED}]"
 _OPENSSL_NOISE = re.compile(r"^\[SSL[^\]]*\] | \(_ssl\.c:\d+\)")
 _OWN_COUNTS = "so only the gateway's own requests count as its load"
 
@@ -22,17 +25,24 @@ NO_PREFIX_CACHING = (
 )
 
 
+def seems_stopped(page: Page) -> bool:
+    """Whether a failed probe is what a server that was scaled down gives, or a proxy in front of one."""
+    if page.failure:
+        return page.failure is not Failure.MALFORMED and not page.detail.startswith("[SSL")
+    return page.status >= 500
+
+
 def down(spec: EndpointSpec, target: str, page: Page, *, was_ready: bool) -> str:
     cause, cure = _why_down(spec, target, page)
     return f"It is {'down' if was_ready else 'not ready yet'}, because {cause}. {cure}."
 
 
 def _why_down(spec: EndpointSpec, target: str, page: Page) -> tuple[str, str]:
-    if page.failure is Failure.REFUSED:
+    if page.failure is Failure.REFUSED or _ALL_REFUSED in page.detail:
         cure = "Start the server, or correct the port in its URL; vLLM listens only once its model is loaded"
         return "nothing listens at its address (connection refused)", cure
     if page.failure is Failure.UNREACHABLE:
-        return _why_unreachable(page.detail)
+        return _why_unreachable(spec, page.detail)
     if page.failure is Failure.TIMEOUT:
         cure = "Check that the server is not frozen, and that no firewall drops the traffic"
         return f"{target} gave {page}", cure
@@ -52,7 +62,7 @@ def _why_down(spec: EndpointSpec, target: str, page: Page) -> tuple[str, str]:
     )
 
 
-def _why_unreachable(detail: str) -> tuple[str, str]:
+def _why_unreachable(spec: EndpointSpec, detail: str) -> tuple[str, str]:
     words = _OPENSSL_NOISE.sub("", detail).rstrip(".")
     if "CERTIFICATE_VERIFY_FAILED" in detail:
         if "mismatch" in detail:
@@ -62,7 +72,8 @@ def _why_unreachable(detail: str) -> tuple[str, str]:
         else:
             cure = "Set the pool's `ca` to the file of the authority that signed it"
         return f"its TLS certificate is not trusted ({words})", cure
-    if detail.startswith("[SSL"):
+    # A server of plain HTTP either answers the handshake with an error page, or closes the connection.
+    if detail.startswith("[SSL") or (spec.tls and "reset" in detail.lower()):
         return f"the TLS handshake failed ({words})", "If it speaks plain HTTP, begin the URL with http://"
     if _RESOLVER_ERROR.search(detail):
         return f"its host name does not resolve ({words})", "Correct the name in its URL, or add it to DNS"
@@ -83,12 +94,18 @@ def missing_key(target: str, page: Page) -> str:
     )
 
 
-def wrong_path(spec: EndpointSpec, page: Page) -> str:
+def wrong_path(spec: EndpointSpec, target: str, page: Page) -> str:
     if spec.path:
         cure = f"Remove {spec.path} from its URL, or correct it to the part that comes before /v1"
     else:
         cure = "Check the port, and add to its URL any path that comes before /v1"
-    return f"It has no /v1/models ({page}) and no /health, so the path in its URL is probably wrong. {cure}."
+    return f"It has no {target} ({page}), so the path in its URL is probably wrong. {cure}."
+
+
+def turned_away(spec: EndpointSpec, target: str, page: Page, *, has_key: bool) -> str:
+    if page.status not in DENIED:
+        return wrong_path(spec, target, page)
+    return wrong_key(target, page) if has_key else missing_key(target, page)
 
 
 def no_model_list(page: Page, *, keeps_last: bool) -> str:

@@ -6,14 +6,14 @@ It fetches nothing. The watcher and `llmproxy doctor` hand it the pages, in any 
 from collections.abc import Mapping
 from time import monotonic
 
-from llmproxy.fleet.access import Doubt
+from llmproxy.fleet.access import DENIED, Doubt
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.problems import ACCESS, DOWN, report, tracking_access
 from llmproxy.monitor import advice
-from llmproxy.monitor.advice import DENIED, NO_SUCH_PAGE
-from llmproxy.monitor.poller import METRICS, MODELS
+from llmproxy.monitor.advice import NO_SUCH_PAGE
+from llmproxy.monitor.poller import HEALTH, METRICS, MODELS
 from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.model_list import ListedModel
 from llmproxy.upstream.failure import Failure
@@ -49,7 +49,7 @@ class Diagnosis:
         self._health = _without_body(page)
         self._has_key = has_key
         self._report(DOWN, None)
-        self._review()
+        self.review()
 
     def probe_failed(self, target: str, page: Page, *, is_expected: bool) -> None:
         """Call this once the endpoint's health knows of the failure."""
@@ -68,7 +68,7 @@ class Diagnosis:
         report(self._pool, endpoint, DOWN, sentence, quiet=was_ready or bool(endpoint.holds))
 
     def listed(self, page: Page, *, is_readable: bool) -> None:
-        """The probe that the listing is a part of draws the conclusions."""
+        """A listing is a part of a probe, whose end reviews it."""
         self._bad_models = None if is_readable else _without_body(page)
 
     def scraped(self, page: Page, metrics: EngineMetrics | None) -> None:
@@ -76,7 +76,7 @@ class Diagnosis:
         # A server that has gone is for the probe to report.
         is_gone = page.failure in (Failure.REFUSED, Failure.UNREACHABLE, Failure.EXHAUSTED)
         self._bad_metrics = None if metrics or is_gone else _without_body(page)
-        self._review()
+        self.review()
 
     def sleep_checked(self, unreadable: Page | None) -> None:
         self._report(_SLEEP, advice.no_sleep_route(unreadable) if unreadable else None)
@@ -87,7 +87,8 @@ class Diagnosis:
             access.polled(Doubt.NONE, monotonic())
             access.forget_requests(monotonic())
 
-    def _review(self) -> None:
+    def review(self) -> None:
+        """Brings the problems up to date with the pages seen so far."""
         if self._health is None:
             return
         doubt, sentence = self._doubt(self._health)
@@ -113,7 +114,7 @@ class Diagnosis:
         if models is None or (self._endpoint.models and models.status not in NO_SUCH_PAGE):
             return Doubt.NONE, None
         if models.status in NO_SUCH_PAGE and health.status in NO_SUCH_PAGE and self._metrics is None:
-            return Doubt.STRONG, advice.wrong_path(self._endpoint.spec, models)
+            return Doubt.STRONG, advice.wrong_path(self._endpoint.spec, f"{MODELS} and no {HEALTH}", models)
         return Doubt.SLIGHT, None
 
     def _denial(self) -> tuple[str, Page] | None:

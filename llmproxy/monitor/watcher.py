@@ -13,10 +13,11 @@ from time import monotonic
 import orjson
 
 from llmproxy.clock import RunningClock
+from llmproxy.fleet.access import DENIED
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
-from llmproxy.monitor.advice import DENIED, NO_SUCH_PAGE
+from llmproxy.monitor.advice import NO_SUCH_PAGE
 from llmproxy.monitor.diagnosis import Diagnosis, passes
 from llmproxy.monitor.poller import HEALTH, METRICS, MODELS, Poller
 from llmproxy.protocol.engine_metrics import EngineMetrics, parse_engine_metrics
@@ -24,6 +25,7 @@ from llmproxy.protocol.model_list import parse_model_list
 from llmproxy.upstream.failure import Failure
 from llmproxy.upstream.fetch import Page
 
+IS_SLEEPING = "/is_sleeping"
 # An engine says that it sleeps through a gauge or through `/is_sleeping`. Each has its own hold.
 _SLEEP_GAUGE_HOLD = "engine"
 _SLEEP_ROUTE_HOLD = "is_sleeping"
@@ -162,7 +164,7 @@ class Watcher:
         target = HEALTH
         page = await self._poller.get(target)
         if passes(page) and self._options.check_sleep:
-            target = "/is_sleeping"
+            target = IS_SLEEPING
             page = await self._check_sleep()
         elif not self._options.check_sleep:  # A reload may have turned the check off.
             self._diagnosis.sleep_checked(None)
@@ -199,9 +201,9 @@ class Watcher:
 
     async def _check_sleep(self) -> Page:
         """A sleeping engine passes `/health`, yet a request can crash it."""
-        page = await self._poller.get("/is_sleeping")
+        page = await self._poller.get(IS_SLEEPING)
         if passes(page):
-            asleep = _parse_is_sleeping(page)
+            asleep = parse_is_sleeping(page)
             self._diagnosis.sleep_checked(page if asleep is None else None)
             self._record_sleep(asleep)
         return page
@@ -265,7 +267,8 @@ class Watcher:
         """The time adds up across requests, so that clients who give up early do not hide a frozen engine."""
         health = self._endpoint.health
         # Requests from before a trial do not count: they may be stuck for good in an engine that recovered.
-        leases = self._endpoint.leases
+        # Nor do those whose prompt another server is still computing.
+        leases = (lease for lease in self._endpoint.leases if not lease.awaits_prefill)
         if any(health.tried_since <= lease.started_at < now - _MIN_STALLED_AGE for lease in leases):
             health.stalled_for += self._clock.now() - self._scraped_at
 
@@ -289,7 +292,7 @@ class Watcher:
             self._pool.hold(self._endpoint, _SLEEP_GAUGE_HOLD, None)
 
 
-def _parse_is_sleeping(page: Page) -> bool | None:
+def parse_is_sleeping(page: Page) -> bool | None:
     with suppress(orjson.JSONDecodeError, LookupError, TypeError):
         if isinstance(asleep := orjson.loads(page.body)["is_sleeping"], bool):
             return asleep

@@ -1,0 +1,1 @@
+"""`llmproxy doctor`: tries once all that a config names, and changes none of it."""

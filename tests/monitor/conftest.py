@@ -1,0 +1,1 @@
+from tests.admin.conftest import with_admin  # noqa: F401
