@@ -21,7 +21,6 @@ from llmproxy.fleet.pool import Pool, Serving
 from llmproxy.fleet.roles import decodes
 from llmproxy.protocol.engine_series import MAX_RANKS
 from llmproxy.protocol.errors import Refused
-from llmproxy.protocol.model_list import base_of_adapter
 from llmproxy.scheduling.request import Request
 from llmproxy.scheduling.scheduler import Decision, Scheduler
 from llmproxy.state.sessions import Binding, Sessions
@@ -311,8 +310,8 @@ def _waits_for(ticket: Ticket) -> Hashable:
     offered = None if isinstance(ticket.offered, Serving) else tuple(ticket.offered)
     request = ticket.request
     # Names that no endpoint lists share one line, or a client could make as many lines as waiters.
-    model, listed = request.model, request.pool.models
-    line_name = model if not model or model in listed else base_of_adapter(model, listed)
+    model, pool = request.model, request.pool
+    line_name = model if not model or model in pool.models else pool.base_of_adapter(model)
     # Only a rank that exists changes the candidates, which bounds the number of lines.
     named = request.named_rank if request.named_rank in range(MAX_RANKS) else None
     ranks = (request.can_pin_rank, named) if request.pool.has_ranks else None

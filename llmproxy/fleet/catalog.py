@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from llmproxy.config.schema import Criticality, ModelConfig, Target
 from llmproxy.fleet.pool import Pool
 from llmproxy.protocol.errors import Refused, quoted
-from llmproxy.protocol.model_list import base_of_adapter
 
 # The metric label of every name that neither the config nor a back end gave us.
 UNLISTED = "(unlisted)"
@@ -101,7 +100,7 @@ class Catalog:
         if not name:
             return self._exposed[0] if self._exposed and len(self._pools) == 1 else None
         for pool in self._exposed:
-            if base_of_adapter(name, pool.models):
+            if pool.base_of_adapter(name):
                 return pool
         for pool in self._exposed:
             if pool.takes_any_name:
@@ -128,7 +127,7 @@ class Catalog:
             return self._pools[name]
         pools = [pool for pool in self._pools.values() if not pool.config.external] or self._pools.values()
         for pool in pools:
-            if target.name in pool.models or base_of_adapter(target.name, pool.models):
+            if target.name in pool.models or pool.base_of_adapter(target.name):
                 return pool
         return next((pool for pool in pools if pool.takes_any_name), next(iter(pools)))
 

@@ -16,7 +16,7 @@ from llmproxy.fleet.rank import Rank
 from llmproxy.fleet.roles import decodes
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
-from llmproxy.protocol.model_list import ListedModel
+from llmproxy.protocol.model_list import ListedModel, base_of_adapter
 
 _LEFT, _RELOAD = "discovery", "reload"
 _STRONGEST_HOLD_FIRST = (State.DRAINING, State.ASLEEP, State.STARTING)
@@ -80,6 +80,13 @@ class Pool:
     @property
     def takes_any_name(self) -> bool:
         return self.serves_any_model or self.config.accept_unlisted
+
+    def base_of_adapter(self, name: str) -> str | None:
+        """The listed model that `name` asks for, if it is a `base:adapter` that an endpoint takes."""
+        if name.rpartition(":")[0] not in self.models:
+            return None
+        lists = (self.models, *(endpoint.models or {} for endpoint in self.by_name.values()))
+        return next(filter(None, (base_of_adapter(name, models) for models in lists)), None)
 
     def serving(self, model: str) -> Sequence[Endpoint]:
         """The ready endpoints that serve `model`, or else the ejected ones that do."""
