@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-# A client chooses these texts, and a record outlives its request. W3C Trace Context asks for 512 at least.
+# A client chooses these texts, and a record outlives its request.
 _MAX_TEXT = 512
 
 
@@ -16,7 +16,6 @@ class Inbound(NamedTuple):
     client_address: str
     user_agent: str
     traceparent: str
-    tracestate: str
 
 
 def read_inbound(request: web.BaseRequest) -> Inbound:
@@ -31,5 +30,4 @@ def read_inbound(request: web.BaseRequest) -> Inbound:
         client_address=request.remote or "",
         user_agent=header("User-Agent"),
         traceparent=header("traceparent"),
-        tracestate=",".join(request.headers.getall("tracestate", ()))[:_MAX_TEXT],
     )

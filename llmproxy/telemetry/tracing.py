@@ -3,15 +3,17 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from llmproxy import __version__
 from llmproxy.config.schema import Config, Tracing
+from llmproxy.config.tls import empty_client_context
 from llmproxy.config.urls import parse_http_url
 from llmproxy.errors import CommandError
 from llmproxy.fleet.pool import Pool
-from llmproxy.protocol.routes import find_route
 from llmproxy.telemetry.recorder import Recorder
 from llmproxy.telemetry.records import RequestRecord
+from llmproxy.telemetry.span_attributes import span_attributes, span_name
 
 try:
     from opentelemetry.context import Context
@@ -20,8 +22,10 @@ try:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
     from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
-    from opentelemetry.trace import Span, SpanKind, StatusCode
+    from opentelemetry.trace import SpanKind, StatusCode
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+    from requests import Session
+    from requests.adapters import HTTPAdapter
 except ImportError:
     raise CommandError("`tracing` needs the otel extra; in the checkout run: pip install '.[otel]'") from None
 
@@ -31,7 +35,8 @@ _EXPORT_TIMEOUT = 3
 
 class Tracer:
     def __init__(self, config: Tracing, recorder: Recorder) -> None:
-        self._url, self._recorder = _traces_url(config.endpoint), recorder
+        self._url = _traces_url(config.endpoint)
+        self._recorder = recorder
         named = Resource.create({"service.name": "llmproxy", "service.version": __version__})
         self._provider = TracerProvider(
             ParentBasedTraceIdRatio(config.sample),
@@ -45,7 +50,9 @@ class Tracer:
         """Nothing of it is reloaded."""
 
     async def start(self) -> None:
-        exporter = OTLPSpanExporter(endpoint=self._url, timeout=_EXPORT_TIMEOUT)
+        session = Session()
+        session.mount("https://", _OurTls())
+        exporter = OTLPSpanExporter(endpoint=self._url, timeout=_EXPORT_TIMEOUT, session=session)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._recorder.on_end.append(self._trace)
 
@@ -53,41 +60,32 @@ class Tracer:
         await asyncio.to_thread(self._provider.shutdown)
 
     def _trace(self, record: RequestRecord) -> None:
+        if not (inbound := record.inbound):
+            return
         started = time.time_ns() - _nanoseconds(time.monotonic() - record.started)
-        parent = self._propagator.extract({"traceparent": record.traceparent}, Context())
-        span = self._tracer.start_span(record.method, parent, SpanKind.SERVER, start_time=started)
-        if span.is_recording():
-            _describe(span, record, started)
-            span.end(started + _nanoseconds(record.duration or 0))
+        parent = self._propagator.extract({"traceparent": inbound.traceparent}, Context())
+        span = self._tracer.start_span(span_name(record), parent, SpanKind.SERVER, start_time=started)
+        if not span.is_recording():
+            return
+        span.set_attributes(span_attributes(record, inbound))
+        if record.first_token is not None:
+            span.add_event("first_token", timestamp=started + _nanoseconds(record.first_token))
+        # On a server's span, a 4xx is the client's error.
+        if record.failed and not 400 <= record.status < 500:
+            span.set_status(StatusCode.ERROR)
+        span.end(started + _nanoseconds(record.duration or 0))
 
 
-def _describe(span: Span, record: RequestRecord, started: int) -> None:
-    route, usage, endpoint = find_route(record.path), record.usage, record.endpoint
-    if route and route.methods == ("POST",) and not route.stored_response:  # other paths hold ids
-        span.update_name(f"{record.method} {route.path}")
-    attributes: dict[str, str | float | None] = {
-        "http.request.method": record.method,
-        "http.response.status_code": record.status,
-        "url.path": record.path.encode("utf-8", "backslashreplace").decode(),
-        "error.type": str(record.error or record.status) if record.failed else None,
-        "gen_ai.request.model": record.model or None,
-        "gen_ai.usage.input_tokens": usage.prompt if usage else None,
-        "gen_ai.usage.output_tokens": usage.output if usage else None,
-        "llmproxy.request_id": record.id,
-        "llmproxy.key": record.key_name or None,
-        "llmproxy.pool": record.pool or None,
-        "llmproxy.endpoint": endpoint.name if endpoint else None,
-        "llmproxy.session": record.session if endpoint else None,
-        "llmproxy.predicted_cached_tokens": record.predicted_cached if endpoint else None,
-        "llmproxy.queued_s": record.queued,
-        "llmproxy.attempts": len(record.attempts),
-    }
-    span.set_attributes({name: value for name, value in attributes.items() if value is not None})
-    if record.first_token is not None:
-        span.add_event("first_token", timestamp=started + _nanoseconds(record.first_token))
-    # On a server's span, a 4xx is the client's error.
-    if record.failed and not 400 <= record.status < 500:
-        span.set_status(StatusCode.ERROR)
+class _OurTls(HTTPAdapter):
+    """Checks the collector's certificate by the proxy's rules. The exporter still names the authorities."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._context = empty_client_context()
+
+    def build_connection_pool_key_attributes(self, *arguments: Any, **options: Any) -> Any:
+        host, pool = super().build_connection_pool_key_attributes(*arguments, **options)
+        return host, {**pool, "ssl_context": self._context}
 
 
 def _nanoseconds(seconds: float) -> int:

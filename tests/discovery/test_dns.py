@@ -1,6 +1,9 @@
+import contextlib
+import json
 import subprocess
 
 import dns.asyncresolver
+import httpx
 import pytest
 
 from llmproxy.discovery import resolver
@@ -225,3 +228,29 @@ async def test_with_coredns(tmp_path, follow):
             await service.sees()
         finally:
             coredns.kill()
+
+
+async def test_with_consul_which_trims_its_answers(tmp_path, follow):
+    ports = {name: free_port() for name in ("dns", "http", "server", "serf_lan", "serf_wan")}
+    settings = {"ports": {**ports, "grpc": -1}, "disable_update_check": True}
+    (tmp_path / "consul.json").write_text(json.dumps(settings))
+    command = [require("consul"), "agent", "-dev", "-bind=127.0.0.1", "-config-file=consul.json"]
+    keys = {"refresh": 0.2, "nameservers": [f"127.0.0.1:{ports['dns']}"]}
+    api = httpx.Client(base_url=f"http://127.0.0.1:{ports['http']}", trust_env=False)
+
+    def register(i):
+        node = {"Node": f"gpu-{i}", "Address": f"127.1.0.{i}", "Service": {"Service": "vllm", "Port": 80}}
+        with contextlib.suppress(httpx.TransportError):
+            return api.put("/v1/catalog/register", json=node).is_success
+
+    with api, subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as consul:
+        try:
+            await eventually(lambda: register(0))
+            plain = follow(DnsDiscovery("vllm.service.consul", 80, **keys))
+            service = follow(DnsDiscovery("vllm.service.consul", record="SRV", **keys))
+            # Without EDNS it gives 3 records. With it, it gives 74 of type A, or 19 of type SRV.
+            for count, follower in ((6, plain), (25, service), (100, plain)):
+                assert all(map(register, range(count)))
+                await follower.sees(*(f"127.1.0.{i}:80" for i in range(count)))
+        finally:
+            consul.kill()
