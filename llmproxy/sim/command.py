@@ -47,7 +47,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="ignore the ids in kv_transfer_params, as an older vLLM does",
     )
+    _add_event_arguments(parser)
     _add_transfer_arguments(parser)
+
+
+def _add_event_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("KV events").add_argument
+    add("--kv-events", action="store_true", help="publish KV events; needs the `events` extra")
+    add(
+        "--kv-events-form",
+        choices=("map", "array"),
+        default=SimSettings.kv_events_form,
+        help="older servers send arrays, which have no session id (default: %(default)s)",
+    )
+    add("--kv-events-port", type=_port, default=0, metavar="PORT", help="rank 0's port (default: a free one)")
+    add("--kv-replay-port", type=_port, default=0, metavar="PORT", help="the same, for replays")
+    add(
+        "--kv-replay-batches",
+        type=_size,
+        default=SimSettings.kv_replay_batches,
+        metavar="N",
+        help="batches kept for replay; 0 turns replay off (default: %(default)s)",
+    )
 
 
 def _add_transfer_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,6 +104,9 @@ def run(args: argparse.Namespace) -> int:
         return 2
     try:
         uvloop.run(serve_until_signal(settings, args.host, args.port))
+    except ModuleNotFoundError as error:
+        print(f"llmproxy sim: --kv-events needs the `events` extra: {error}", file=sys.stderr)
+        return 1
     except OSError as error:
         print(f"llmproxy sim: cannot listen on {args.host}: {error.strerror}", file=sys.stderr)
         return 1

@@ -11,6 +11,7 @@ import xxhash
 from llmproxy.sim import timing
 from llmproxy.sim.adapters import AdapterSlots
 from llmproxy.sim.cache import Block, BlockCache, chain_hashes
+from llmproxy.sim.events import EventLog
 from llmproxy.sim.offload import OffloadCache
 from llmproxy.sim.sequence import Ending, Sequence
 from llmproxy.sim.settings import SimSettings
@@ -44,6 +45,7 @@ class Engine:
         self._offload = OffloadCache(settings.offload_blocks) if settings.offload_blocks else None
         self._adapters = AdapterSlots(settings.max_loras)
         self.totals = Totals()
+        self.events = EventLog(settings.block_size) if settings.kv_events else None
         self.waiting: list[Sequence] = []
         # These requests hold their blocks while they load from the offload tier, until the time given.
         self.loading: dict[Sequence, float] = {}
@@ -105,7 +107,10 @@ class Engine:
 
     def reset_cache(self) -> bool:
         """Gives False, and changes nothing, while any block is in use."""
-        return self.cache.clear()
+        cleared = self.cache.clear()
+        if cleared and self.events:
+            self.events.cleared()
+        return cleared
 
     def begin_step(self) -> float | None:
         """Forms the next batch and gives its duration in seconds, or None when nothing can run."""
@@ -201,6 +206,8 @@ class Engine:
         sequence.allocated_blocks = len(hits)
         sequence.blocks = hits
         sequence.computed_tokens = len(hits) * self._block_size
+        if self.events and sequence.full_report:
+            self.events.stored(sequence, 0, len(hits))
         if any(block.garbled for block in hits):
             self._garble(sequence)
         # vLLM leaves a preempted request's second lookup out of its counters and out of the usage.
@@ -245,10 +252,16 @@ class Engine:
         if sequence.computed_tokens == sequence.total_tokens:
             sequence.decoding = True
             self._sampling.append(sequence)
-            if self._offload:
-                # By default vLLM offloads the blocks of prompts only.
-                self._offload.store(sequence.hashes[: sequence.prompt_tokens // self._block_size])
+            self._offload_prompt(sequence)
         return chunk
+
+    def _offload_prompt(self, sequence: Sequence) -> None:
+        """By default vLLM offloads the blocks of prompts only."""
+        if not self._offload:
+            return
+        stored, evicted = self._offload.store(sequence.hashes[: sequence.prompt_tokens // self._block_size])
+        if self.events:
+            self.events.offloaded(stored, evicted)
 
     def _allocate(self, sequence: Sequence, tokens: int) -> bool:
         """Makes room for a request's first `tokens`. Gives False if that preempted the request itself."""
@@ -263,7 +276,9 @@ class Engine:
         return True
 
     def _reserve(self, sequence: Sequence, blocks: int) -> None:
-        self.cache.reserve(blocks)
+        evicted = self.cache.reserve(blocks)
+        if self.events:
+            self.events.evicted(evicted)
         sequence.allocated_blocks += blocks
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -305,8 +320,11 @@ class Engine:
         self._adapters.release(sequence.adapter)
 
     def _fill(self, sequence: Sequence, tokens: int) -> None:
-        hashes = sequence.hashes[len(sequence.blocks) : tokens // self._block_size]
-        sequence.blocks += self.cache.fill(hashes, garbled=sequence.garbled)
+        start = len(sequence.blocks)
+        end = tokens // self._block_size
+        sequence.blocks += self.cache.fill(sequence.hashes[start:end], garbled=sequence.garbled)
+        if self.events:
+            self.events.stored(sequence, start, end)
 
     def _garble(self, sequence: Sequence) -> None:
         """The rest of the reply has its case swapped, so that every token of it is plainly wrong."""

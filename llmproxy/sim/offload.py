@@ -17,10 +17,13 @@ class OffloadCache:
                 return hits
         return len(hashes)
 
-    def store(self, hashes: list[int]) -> None:
+    def store(self, hashes: list[int]) -> tuple[list[int], list[int]]:
+        """Gives the blocks that are new here, and those that made room for them."""
+        hashes = hashes[: self._capacity]
+        added = [block for block in hashes if block not in self._blocks]
         # The last block goes in first, so that eviction shortens a prefix and never cuts off its head.
         for block in reversed(hashes):
             self._blocks[block] = None
             self._blocks.move_to_end(block)
-        while len(self._blocks) > self._capacity:
-            self._blocks.popitem(last=False)
+        excess = len(self._blocks) - self._capacity
+        return added, [self._blocks.popitem(last=False)[0] for _ in range(excess)]

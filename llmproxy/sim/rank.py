@@ -3,8 +3,10 @@
 import asyncio
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from llmproxy.sim.bodies import Body
 from llmproxy.sim.engine import Engine
 from llmproxy.sim.sequence import Ending, Sequence
 from llmproxy.sim.settings import SimSettings
@@ -34,6 +36,7 @@ class Rank:
         self.engine = Engine(settings)
         self.transfers = TransferTotals()
         self.link_free_at = 0.0
+        self.publish: Callable[[list[Body]], None] = lambda events: None
         self._halted = False
         self._timer: asyncio.Handle | None = None
         self._step_ends: float | None = None
@@ -52,6 +55,7 @@ class Rank:
     def abort(self, sequence: Sequence, ending: Ending = Ending.ABORTED) -> None:
         if not sequence.finished:
             self.engine.abort(sequence, ending)
+            self._send_events()
             self._run()
 
     def unblock(self, sequence: Sequence) -> None:
@@ -88,12 +92,18 @@ class Rank:
         if self._timer is None and not self._halted:
             self._timer = asyncio.get_running_loop().call_soon(self._advance)
 
+    def _send_events(self) -> None:
+        """As in vLLM, events leave only after a step, so an idle engine keeps a reset to itself."""
+        if self.engine.events and (events := self.engine.events.take()):
+            self.publish(events)
+
     def _advance(self) -> None:
         now = time.monotonic()
         clock = now if self._step_ends is None else max(self._step_ends, now - _MAX_LAG)
         for _ in range(_MAX_STEPS_AT_ONCE):
             if self._step_ends is not None:
                 self.engine.end_step()
+                self._send_events()
             seconds = self.engine.begin_step()
             if seconds is None:
                 self._timer = None

@@ -3,12 +3,14 @@
 import asyncio
 import hmac
 import signal
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from llmproxy.config.values import Address
 from llmproxy.sim.audio import Audio
+from llmproxy.sim.bodies import json_reply
 from llmproxy.sim.completions import Completions
 from llmproxy.sim.control import Control
 from llmproxy.sim.errors import ApiError
@@ -19,6 +21,9 @@ from llmproxy.sim.responses import Responses
 from llmproxy.sim.settings import SimSettings
 from llmproxy.sim.tokenization import Tokenization
 
+if TYPE_CHECKING:
+    from llmproxy.sim.publisher import Publisher
+
 __all__ = ["SimServer", "SimSettings", "serve_until_signal"]
 
 _MAX_BODY = 128 * 2**20
@@ -28,9 +33,12 @@ class SimServer:
     def __init__(self, settings: SimSettings | None = None) -> None:
         self.settings = settings or SimSettings()
         self.model = Model(self.settings)
+        # With KV events, there is one for each rank once the server has started.
+        self.publishers: list[Publisher] = []
         app = web.Application(middlewares=[self._guard], client_max_size=_MAX_BODY)
         for api in (Completions, Messages, Responses, Audio, Pooling, Tokenization, Control):
             app.add_routes(api(self.model).routes())
+        app.router.add_get("/kv_event_sources", self._event_sources)
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=2)
 
     async def start(self, host: str = "127.0.0.1", port: int = 0) -> str:
@@ -39,8 +47,10 @@ class SimServer:
         try:
             if self.model.legs:
                 await self.model.legs.start(host)
+            if self.settings.kv_events:
+                self._start_publishers(host)
             await web.TCPSite(self._runner, host, port, backlog=2048).start()
-        except OSError:
+        except (OSError, ModuleNotFoundError):
             await self.close()
             raise
         return f"http://{Address(host, self._runner.addresses[0][1])}"
@@ -58,6 +68,20 @@ class SimServer:
         await self._runner.cleanup()
         if self.model.legs:
             await self.model.legs.close()
+        for publisher in self.publishers:
+            await publisher.close()
+
+    def _start_publishers(self, host: str) -> None:
+        from llmproxy.sim.publisher import Publisher
+
+        for rank in self.model.ranks:
+            publisher = Publisher(self.settings, rank.index)
+            self.publishers.append(publisher)
+            publisher.start(host)
+            rank.publish = publisher.publish
+
+    async def _event_sources(self, request: web.Request) -> web.Response:
+        return json_reply({str(rank): each.source() for rank, each in enumerate(self.publishers)})
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:

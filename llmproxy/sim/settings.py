@@ -37,6 +37,16 @@ class SimSettings:
     # The metrics report all ranks as one engine. vLLM never does; this shows what seeing ranks is worth.
     hide_ranks: bool = False
 
+    # KV events need the `events` extra.
+    kv_events: bool = False
+    # Older servers send each event as an array, which has no session id.
+    kv_events_form: Literal["map", "array"] = "map"
+    # Both ports rise by the rank. 0 takes free ones.
+    kv_events_port: int = 0
+    kv_replay_port: int = 0
+    # This many batches can be replayed, and 0 means that there is no replay socket.
+    kv_replay_batches: int = 10_000
+
     # A server needs a connector to take part in a split request.
     kv_connector: Literal["nixl", "mooncake", "sglang"] | None = None
     kv_role: Literal["producer", "consumer", "both"] = "both"
