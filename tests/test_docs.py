@@ -25,7 +25,7 @@ from tests.support.fleet import make_pool, make_request, spec
 
 ROOT = Path(__file__).parents[1]
 README, REFERENCE, PLUGINS = ROOT / "README.md", ROOT / "docs/configuration.md", ROOT / "docs/plugins.md"
-PAGES = (README, *sorted(ROOT.glob("docs/*.md")))
+PAGES = (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))
 
 
 def blocks(page, language):
