@@ -1,6 +1,6 @@
 """Reads the msgpack of vLLM's event batches. Token ids are the prompts themselves, and are never decoded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -10,6 +10,8 @@ from llmproxy.protocol.kv_events import Cleared, Event, Removed, Stored
 _WHOLE_PREFIX_KINDS = (None, "full_attention", "mla_attention")
 _MAX_BLOCK_SIZE = 2**20
 _MAX_TEXT = 64
+# Every engine may have a backlog at once, so each must take only a small part of a turn of the loop.
+_EVENTS_IN_A_PIECE = 128
 
 _Hash = int | bytes
 
@@ -52,37 +54,56 @@ class Decoder:
         self.has_tags: bool | None = None  # None until a store has shown it.
         self._group: int | None = None
 
-    def events(self, payload: bytes) -> Iterator[Event]:
-        """Decodes as it is iterated, so that the caller can pause in a long batch. Raises ValueError."""
+    def pieces(self, payload: bytes) -> Iterator[list[Event]]:
+        """Decodes a batch a piece at a time, so that the caller can pause in between. Raises ValueError."""
         try:
-            for raw in _decode_batch(payload).events:
-                decoded = _decode_event(raw)
-                event = self._event(decoded if isinstance(decoded, _Fields) else _from_array(decoded))
-                if isinstance(event, Stored) and not event.tier:
-                    self.has_tags = isinstance(decoded, _Fields) or bool(self.has_tags)
-                if event:
-                    yield event
+            raw = _decode_batch(payload).events
+            for start in range(0, len(raw), _EVENTS_IN_A_PIECE):
+                yield self._read(map(_decode_event, raw[start : start + _EVENTS_IN_A_PIECE]))
         except (msgspec.DecodeError, RecursionError) as error:
             raise ValueError(str(error)) from None
 
-    def _event(self, fields: _Fields) -> Event | None:
-        if fields.type == "AllBlocksCleared":
-            return Cleared()
-        tier = "" if fields.medium in (None, "GPU") else str(fields.medium)[:_MAX_TEXT]
-        group = fields.group_idx or 0
-        is_store = fields.type == "BlockStored"
-        if is_store and not tier and self._group is None and fields.kv_cache_spec_kind in _WHOLE_PREFIX_KINDS:
+    def _read(self, decoded: Iterable[_Fields | list[msgspec.Raw]]) -> list[Event]:
+        """vLLM sends an event for each evicted block. Joined, they cost a fraction."""
+        events: list[Event] = []
+        removed: list[_Hash] = []
+        medium = None
+        for each in decoded:
+            fields = each if isinstance(each, _Fields) else _from_array(each)
+            is_removal = fields.type == "BlockRemoved"
+            if removed and not (is_removal and fields.medium == medium):
+                events.append(Removed(_keys(removed), _tier(medium)))
+                removed = []
+            if is_removal and (fields.group_idx or 0) == self._group:
+                removed += fields.block_hashes
+                medium = fields.medium
+            elif fields.type == "BlockStored":
+                events += self._read_store(fields, is_map=fields is each)
+            elif fields.type == "AllBlocksCleared":
+                events.append(Cleared())
+        return [*events, Removed(_keys(removed), _tier(medium))] if removed else events
+
+    def _read_store(self, fields: _Fields, is_map: bool) -> Iterator[Stored]:
+        tier, group = _tier(fields.medium), fields.group_idx or 0
+        if not tier and self._group is None and fields.kv_cache_spec_kind in _WHOLE_PREFIX_KINDS:
             self._group = group
         if group != self._group or not fields.block_hashes:
-            return None
-        # The engine's hashes are signed or unsigned numbers, or bytes. Any of them is only ever compared.
-        keys = list(map(hash, fields.block_hashes))
-        if not is_store:
-            return Removed(keys, tier) if fields.type == "BlockRemoved" else None
+            return
         if not (0 if tier else 1) <= fields.block_size <= _MAX_BLOCK_SIZE:
             raise ValueError(f"a block cannot have {fields.block_size} tokens")
+        self.has_tags = is_map or bool(self.has_tags)
         parent = None if fields.parent_block_hash is None else hash(fields.parent_block_hash)
-        return Stored(keys, parent, fields.block_size, tier, (fields.session_id or "")[:_MAX_TEXT])
+        tag = (fields.session_id or "")[:_MAX_TEXT]
+        yield Stored(_keys(fields.block_hashes), parent, fields.block_size, tier, tag)
+
+
+def _keys(hashes: list[_Hash]) -> list[int]:
+    """An engine's hashes are signed or unsigned numbers, or bytes. They are only ever compared."""
+    return list(map(hash, hashes))
+
+
+def _tier(medium: str | None) -> str:
+    return "" if medium is None or medium == "GPU" else medium[:_MAX_TEXT]
 
 
 def _from_array(items: list[msgspec.Raw]) -> _Fields:

@@ -12,9 +12,6 @@ from llmproxy.protocol.kv_events import Cleared
 
 log = logging.getLogger(__name__)
 
-# Every feed may have a backlog at once, so each takes only a small part of a turn of the loop.
-_EVENTS_IN_A_TURN = 16
-
 
 class NoTags(Exception):
     """The server is too old to say which request a block was stored for."""
@@ -50,12 +47,12 @@ class Feed:
             self._engine.prefixes.clear()
             self._mirror.clear()
         else:
-            for count, event in enumerate(self._decoder.events(batch), 1):
-                if isinstance(event, Cleared):
-                    self._engine.prefixes.clear()
-                self._mirror.apply(event, monotonic())
-                if count % _EVENTS_IN_A_TURN == 0:
-                    await asyncio.sleep(0)
+            for piece in self._decoder.pieces(batch):
+                for event in piece:
+                    if isinstance(event, Cleared):
+                        self._engine.prefixes.clear()
+                    self._mirror.apply(event, monotonic())
+                await asyncio.sleep(0)
             if self._decoder.has_tags is False:
                 raise NoTags
         await asyncio.sleep(0)

@@ -28,6 +28,14 @@ def removed(hashes, medium="GPU"):
     return {"type": "BlockRemoved", "block_hashes": hashes, "medium": medium}
 
 
+def has_read_marker(applied):
+    return any(isinstance(event, Removed) and MARKER[0] in event.keys for event in applied)
+
+
+def decoded(*events):
+    return [event for piece in Decoder().pieces(msgspec.msgpack.encode([1, events])) for event in piece]
+
+
 @pytest.fixture
 def rig(followed, applied):
     class Rig:
@@ -38,7 +46,7 @@ def rig(followed, applied):
         async def send(self, *events):
             applied.clear()
             await self.events.send(*events, removed(MARKER))
-            await eventually(lambda: Removed(MARKER, "") in applied)
+            await eventually(lambda: has_read_marker(applied))
 
         async def ask(self, text=PROMPT):
             """Gives the request's tag."""
@@ -76,7 +84,7 @@ async def test_predictions_match_what_real_vllm_reported(followed, applied):
             await events.send_payload(
                 msgspec.msgpack.encode([timestamp, [*batch_events, removed(MARKER)], rank])
             )
-            await eventually(lambda: Removed(MARKER, "") in applied)
+            await eventually(lambda: has_read_marker(applied))
         if details := (step.get("usage") or {}).get("prompt_tokens_details"):
             errors[step["step"]] = records[-1].predicted_cached - details["cached_tokens"]
     for step in ("cold store", "full hit", "full report", "eviction", "first prompt after eviction"):
@@ -228,11 +236,8 @@ async def test_without_the_extra_the_problem_says_what_to_install(backend, proxy
 
 @pytest.mark.parametrize("hashes", [[2**64 - 1, 5], [-3, 5], [b"\x00" * 32, b"\x01" * 32]])
 def test_maps_and_arrays_read_alike_whatever_the_hashes(hashes):
-    def read(*events):
-        return list(Decoder().events(msgspec.msgpack.encode([1, events])))
-
-    maps = read(stored(hashes, parent=hashes[0]), removed(hashes, "CPU"), {"type": "New", "more": 1})
-    arrays = read(["BlockStored", hashes, hashes[0], [7], 16], ["BlockRemoved", hashes, "CPU", 0, 1], ["New"])
+    maps = decoded(stored(hashes, parent=hashes[0]), removed(hashes, "CPU"), {"type": "New", "more": 1})
+    arrays = decoded(["BlockStored", hashes, hashes[0], [7], 16], ["BlockRemoved", hashes, "CPU", 0, 1], ["New"])
     keys = maps[0].keys
     assert maps == arrays == [Stored(keys, keys[0], 16, "", ""), Removed(keys, "CPU")]
     assert len(set(keys)) == 2
@@ -244,7 +249,7 @@ def test_of_a_hybrid_model_only_the_group_with_full_attention_counts():
         {**stored([1]), "group_idx": 1, "kv_cache_spec_kind": "full_attention"},
         {**removed([1]), "group_idx": 0},
     ]
-    assert list(Decoder().events(msgspec.msgpack.encode([1, events, 0]))) == [Stored([1], None, 16, "", "")]
+    assert decoded(*events) == [Stored([1], None, 16, "", "")]
 
 
 @pytest.mark.parametrize(

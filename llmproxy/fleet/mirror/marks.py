@@ -4,8 +4,9 @@ An engine evicts a prompt from its end to its start. So if a block is cached, al
 watching one block in several is enough. Other clients' blocks are not watched at all.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 
 from llmproxy.protocol.kv_events import Removed, Stored
 
@@ -14,7 +15,7 @@ MAX_MARKS = 65_536
 _MAX_EVICTED = 2048
 # Marks are at most this many blocks apart, and at most this share of their depth.
 _LONGEST_STRIDE = 16
-_STRIDES_IN_DEPTH = 16
+_STRIDES_IN_DEPTH = 12
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -53,7 +54,7 @@ def stride_at(position: int) -> int:
 
 class Marks:
     def __init__(self) -> None:
-        self._by_key: OrderedDict[int, Mark] = OrderedDict()
+        self._by_key: dict[int, Mark] = {}  # The oldest comes first.
         self._evicted: deque[Mark] = deque()
         self.get = self._by_key.get
 
@@ -62,7 +63,8 @@ class Marks:
 
     def add(self, key: int, depth: int, parent: Mark | None) -> Mark:
         if len(self._by_key) >= MAX_MARKS:
-            self.discard(next(iter(self._by_key.values())))
+            for oldest in list(islice(self._by_key.values(), MAX_MARKS // 64)):
+                self.discard(oldest)
         mark = self._by_key[key] = Mark(key, depth, parent)
         return mark
 
