@@ -6,8 +6,9 @@ from typing import Any
 
 from llmproxy.admission.hold.policy import HoldPolicy
 from llmproxy.registry import type_name
+from llmproxy.scheduling.filters.nearest import Nearest
 from llmproxy.scheduling.scheduler import Decision
-from llmproxy.telemetry.records import RequestRecord
+from llmproxy.telemetry.records import Attempt, RequestRecord, SplitRecord
 
 
 def summarize(record: RequestRecord) -> dict[str, Any]:
@@ -26,6 +27,7 @@ def summarize(record: RequestRecord) -> dict[str, Any]:
         "pool": record.pool or None,
         "endpoint": record.endpoint and record.endpoint.name,
         "rank": record.rank,
+        **_split(record.split),
         "session": record.session if record.endpoint else None,
         "session_endpoint": record.session_endpoint or None,
         "pinned": record.pinned,
@@ -55,14 +57,34 @@ def explain(record: RequestRecord, cached: dict[str, int] | None = None) -> dict
     if cached is None:
         chosen = picks[-1].decision.chosen if picks and record.endpoint else None
         cached = {chosen.engine_name: record.predicted_cached} if chosen else {}
-    attempts = [
-        {
-            **_decision(attempt.decision, cached if attempt in picks[-1:] else {}),
-            "failure": attempt.failure or None,
-        }
-        for attempt in record.attempts
-    ]
+    attempts = []
+    for attempt in record.attempts:
+        prefills = attempt.split.prefills if attempt.split else []
+        own_cached = cached if attempt in picks[-1:] else {}
+        attempts.append(_attempt(attempt, own_cached, "decode" if prefills else None))
+        attempts += [_attempt(prefill, _cached_on_chosen(prefill), "prefill") for prefill in prefills]
     return {**summarize(record), "attempts": attempts}
+
+
+def _attempt(attempt: Attempt, cached: dict[str, int], leg: str | None) -> dict[str, Any]:
+    return {**_decision(attempt.decision, cached), "failure": attempt.failure or None, "leg": leg}
+
+
+def _cached_on_chosen(prefill: Attempt) -> dict[str, int]:
+    chosen = prefill.decision.chosen
+    return {chosen.engine_name: prefill.cached} if chosen and prefill.cached is not None else {}
+
+
+def _split(split: SplitRecord | None) -> dict[str, Any]:
+    prefill = split.prefill if split else None
+    chosen = prefill.decision.chosen if prefill else None
+    return {
+        "split": split and str(split.result),
+        "split_reason": (split and split.reason) or None,
+        "prefill_endpoint": chosen and chosen.name,
+        "prefill_rank": chosen and chosen.rank,
+        "prefill_cached_tokens": prefill and prefill.cached,
+    }
 
 
 def _message(record: RequestRecord) -> str | None:
@@ -125,7 +147,7 @@ def _filters(decision: Decision) -> Iterator[dict[str, Any]]:
 
 
 def _step_name(step: object) -> str:
-    return step.type_name if isinstance(step, HoldPolicy) else type_name(step)
+    return step.type_name if isinstance(step, HoldPolicy | Nearest) else type_name(step)
 
 
 def _rule(step: object) -> str:

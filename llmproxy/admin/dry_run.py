@@ -23,7 +23,8 @@ async def dry_run(
     ticket = resolver.resolve(record, route, headers, facts, key, session or new_id(), not session)
     request, message = ticket.request, None
     request.dry_run = True
-    gate = resolver.routing.destinations[request.pool.name].gate
+    destination = resolver.routing.destinations[request.pool.name]
+    gate = destination.gate
     would_wait = False
     try:
         await gate.pre_schedule(ticket)
@@ -43,6 +44,8 @@ async def dry_run(
         if chosen := attempt.decision.chosen:
             record.endpoint, record.rank = chosen.server, chosen.rank
             record.predicted_cached = cached[chosen.engine_name]
+            if destination.pairing and request.computes:
+                attempt.split = destination.pairing.dry_run(request, chosen, facts.split_terms.obstacle)
     record.queued = 0.0
     would_queue = (record.endpoint.full or bool(record.hold_reason)) if record.endpoint else would_wait
     return {**explain(record, cached), "dry_run": True, "would_queue": would_queue, "message": message}

@@ -11,6 +11,7 @@ from time import monotonic
 from llmproxy.admission.candidates import accepting_new_work, with_room, with_slow_start
 from llmproxy.admission.ranks import engines_for
 from llmproxy.config.schema import Split
+from llmproxy.fleet.access import without_set_aside
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.lease import Lease
@@ -138,7 +139,7 @@ def _candidates(prefill: Request, decode: Endpoint, avoid: Collection[Endpoint])
     free = with_room(prefill, alike)
     if not free:
         raise NotSplit(SplitResult.NO_ENDPOINT, "Every prefill server is at max_in_flight.")
-    return engines_for(prefill, accepting_new_work(free, prefill.now))
+    return engines_for(prefill, accepting_new_work(without_set_aside(free), prefill.now))
 
 
 def _has_same_weights(one: Endpoint, other: Endpoint, model: str) -> bool:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from llmproxy.app.plan import PoolPlan, load_plan
+from llmproxy.app.plan import PoolPlan, Stages, load_plan
 from llmproxy.config.errors import ConfigError, under
 from llmproxy.config.loading import ConfigSource
 from llmproxy.config.schema import Auth, Config, ModelConfig
 from llmproxy.discovery.contract import Discovery
 from llmproxy.discovery.file import FileDiscovery
 from llmproxy.discovery.static import StaticDiscovery
+from llmproxy.fleet.roles import label_problems
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.registry import type_name
 from llmproxy.tenants.bucket import BUDGETS
@@ -53,17 +54,25 @@ def _describe_pool(plan: PoolPlan, config: Config) -> Iterator[str]:
         for spec in specs:
             labels = "".join(f" {name}={value}" for name, value in spec.labels.items())
             yield f"  {spec.name} at {spec.url}{labels}"
-    filters, scorers = plan.scheduler.value
+            if plan.config.split:
+                yield from (f"    warning: {problem}" for problem in label_problems(spec))
     preset = plan.config.scheduler
     yield f"api_key: {'set' if plan.config.api_key else 'none'}"
     yield f"max_in_flight: {plan.config.max_in_flight or 'no cap'}"
     # A plugin is built after those inside it, such as its activator, so the list is reversed.
     yield f"pre_schedule: {' with '.join(map(type_name, reversed(plan.pre_schedule.plugins)))}"
     yield f"scheduler: {preset if isinstance(preset, str) else 'custom'}"
-    yield f"  filters: {', '.join(map(type_name, filters)) or 'none'}"
-    weighted = [f"{type_name(scorer)} x {weight:g}" for scorer, weight in scorers]
-    yield f"  scorers: {', '.join(weighted) or 'none'}"
+    yield from _describe_stages(plan.scheduler.value)
+    if split := plan.config.split:
+        yield f"split: {split.connector}, from {split.min_uncached} uncached tokens"
+        yield from _describe_stages(plan.prefill_scheduler.value)
     yield "timeouts: " + ", ".join(f"{key} {seconds:g}s" for key, seconds in config.timeouts_of(plan.config))
+
+
+def _describe_stages(stages: Stages) -> Iterator[str]:
+    yield f"  filters: {', '.join(map(type_name, stages.filters)) or 'none'}"
+    weighted = [f"{type_name(scorer)} x {weight:g}" for scorer, weight in stages.scorers]
+    yield f"  scorers: {', '.join(weighted) or 'none'}"
 
 
 def _known_endpoints(discovery: Discovery) -> Sequence[EndpointSpec]:

@@ -19,13 +19,22 @@ def run(args: argparse.Namespace) -> int:
     decision = call_admin(args, "GET", "/api/decisions/", id=args.request_id)
     print(table(_summary_rows(decision)))
     attempts = decision["attempts"]
-    for number, attempt in enumerate(attempts, 1):
+    for title, attempt in zip(_titles(attempts), attempts, strict=True):
         if len(attempts) > 1:
-            print(f"\nAttempt {number}" + (f" failed: {attempt['failure']}" if attempt["failure"] else ""))
+            print(f"\n{title}" + (f" failed: {attempt['failure']}" if attempt["failure"] else ""))
         if attempt["filters"]:
             print("\n" + table([("FILTER", "REMOVED", "RULE"), *map(_filter_row, attempt["filters"])]))
         print("\n" + table(_candidate_rows(attempt)))
     return 0
+
+
+def _titles(attempts: list[dict[str, Any]]) -> Iterator[str]:
+    """A prefill leg follows its decode leg, and has the same number."""
+    number = 0
+    for attempt in attempts:
+        leg = attempt.get("leg")
+        number += leg != "prefill"
+        yield f"Attempt {number} ({leg})" if leg else f"Attempt {number}"
 
 
 def _summary_rows(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
@@ -34,7 +43,11 @@ def _summary_rows(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Request", f"{decision['id']} to {decision['path']}"
     yield "Model", f"{model}, sent as {target}" if target and target != model else model
     yield "Pool", decision["pool"]
-    yield "Endpoint", decision["endpoint"]
+    yield "Endpoint", _with_rank(decision["endpoint"], decision.get("rank"))
+    if prefill := decision.get("prefill_endpoint"):
+        yield "Prefill", _with_rank(prefill, decision["prefill_rank"])
+    elif reason := decision.get("split_reason"):
+        yield "Not split", reason
     if decision["pinned"]:
         yield "Pinned", "only this endpoint holds the stored response"
     moved = decision["session"] == "moved"
@@ -45,7 +58,8 @@ def _summary_rows(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
         yield "Message", message
     prompt = decision["estimated_prompt_tokens"]
     cached = decision["predicted_cached_tokens"]
-    yield "Predicted", f"{cached:,} of about {prompt:,} prompt tokens cached"
+    on_prefill = f", and {decision['prefill_cached_tokens']:,} on {prefill}" if prefill else ""
+    yield "Predicted", f"{cached:,} of about {prompt:,} prompt tokens cached{on_prefill}"
     usage = decision["usage"]
     if usage and usage["cached"] is not None:
         yield "Reported", f"{usage['cached']:,} of {usage['prompt']:,} prompt tokens cached"
@@ -64,6 +78,10 @@ def _summary_rows(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
         yield "Obstacle", obstacle
 
 
+def _with_rank(endpoint: str | None, rank: int | None) -> str | None:
+    return endpoint if rank is None else f"{endpoint}, rank {rank}"
+
+
 def _resume_result(result: str) -> str:
     return result if result == "resumed" else f"not resumed ({result})"
 
@@ -77,7 +95,7 @@ def _candidate_rows(attempt: dict[str, Any]) -> Iterator[tuple[object, ...]]:
     scorers = attempt["scorers"]
     yield "CANDIDATE", *(f"{scorer['type']} x{scorer['weight']:g}" for scorer in scorers), "TOTAL", ""
     for candidate in attempt["candidates"]:
-        name = candidate["endpoint"]
+        name = _with_rank(candidate["endpoint"], candidate.get("rank"))
         removed_by = candidate["removed_by"]
         if candidate["scores"] is None:
             yield name, *(None for _ in scorers), None, f"removed by {removed_by}" if removed_by else ""

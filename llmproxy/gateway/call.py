@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from urllib.parse import quote
 
+from llmproxy.admission.pairing import Pairing
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import ClientKey
 from llmproxy.fleet.catalog import Resolution
@@ -30,6 +31,7 @@ from llmproxy.gateway.routing import Destination
 from llmproxy.gateway.sending import Sender
 from llmproxy.gateway.shared import Shared
 from llmproxy.gateway.sink import Sink
+from llmproxy.gateway.split.legs import DecodeSide, Legs
 from llmproxy.protocol.body import BodyFacts, read_body
 from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.replies import reader_for
@@ -50,6 +52,7 @@ class Call:
     _meter: Meter
     _destination: Destination
     _sender: Sender
+    _legs: Legs | None  # Only a pool with `split` has them.
     _lease: Lease
     _reader: Reader
 
@@ -138,7 +141,7 @@ class Call:
         if self._amendments:
             await self._amend(self._amendments)
         self._meter = Meter(self._shared.accounts, self._route, facts, request, record)
-        self._enter_pool()
+        await self._enter_pool()
 
     async def _amend(self, amendments: Amendments) -> None:
         destination = self._routing.destinations[self._ticket.request.pool.name]
@@ -146,7 +149,7 @@ class Call:
             await self._editor.set_members(changes)
         self._sink = amendments.sink_for(self._reply)
 
-    def _enter_pool(self) -> None:
+    async def _enter_pool(self) -> None:
         ticket, stream = self._ticket, self._facts.stream
         ticket.request.size = len(self._body.data)
         destination = self._destination = self._routing.destinations[ticket.request.pool.name]
@@ -167,6 +170,9 @@ class Call:
             self._has_somewhere_to_go,
             self._first_token,
         )
+        self._legs = destination.pairing and self._new_legs(destination.pairing)
+        if self._legs:
+            await self._legs.enter()
 
     async def _admit(self) -> Lease:
         while self._fallbacks:
@@ -189,19 +195,31 @@ class Call:
 
     async def _attempt(self, lease: Lease) -> Outcome:
         """Makes one attempt at the whole reply."""
-        sender, reply, route, body = self._sender, self._reply, self._route, self._body
-        # What a stored response says of its own past is no news of the endpoint that returns it.
-        reader = self._reader = reader_for(route.api if route.computes else Api.OTHER)
-        reply.on_delivery = self._delivery_begins
-        if self._routing.config.expose.endpoint_header:
-            self._say_who_answers(lease)
+        self._begin_attempt(lease)
         if self._facts.stream:
-            reply.start_heartbeats()
+            self._reply.start_heartbeats()
         if self._key and self._may_calibrate:
-            self._meter.calibrate(self._shared.calibration, sender, lease, body.data)
-        message = sender.message(lease, body.data, body.is_changed)
-        sending = sender.send(lease, message, reader, self._sink, self._facts.stream, self._fallbacks)
-        return await self._judged(lease, sending, partial(self._meter.add, lease, reader))
+            self._meter.calibrate(self._shared.calibration, self._sender, lease, self._body.data)
+        if self._legs:
+            begin, send = partial(self._begin_attempt, lease), partial(self._send, lease)
+            sending = self._legs.attempt(lease, DecodeSide(self._sink, begin, send, self._fallbacks))
+        else:
+            sending = self._send(lease, None, self._sink)
+        return await self._judged(lease, sending, lambda each: self._meter.add(lease, self._reader, each))
+
+    def _begin_attempt(self, lease: Lease, prefill_endpoint: str = "") -> None:
+        # What a stored response says of its own past is no news of the endpoint that returns it.
+        self._reader = reader_for(self._route.api if self._route.computes else Api.OTHER)
+        self._reply.discard()
+        self._reply.on_delivery = self._delivery_begins
+        if self._routing.config.expose.endpoint_header:
+            self._say_who_answers(lease, prefill_endpoint)
+
+    def _send(self, lease: Lease, edited: bytes | None, sink: Sink) -> Awaitable[Outcome]:
+        """It is no coroutine, because that would hold the body until the reply has ended."""
+        body = self._body
+        message = self._sender.message(lease, edited or body.data, bool(edited) or body.is_changed)
+        return self._sender.send(lease, message, self._reader, sink, self._facts.stream, self._fallbacks)
 
     async def _judged(
         self, lease: Lease, attempt: Awaitable[Outcome], meter: Callable[[Outcome], None]
@@ -220,7 +238,7 @@ class Call:
     async def _may_start_over(self, lease: Lease, outcome: Outcome) -> bool:
         """Until its first token a request is retried, or falls back."""
         if self._reply.can_start_over:
-            if outcome.failure and not self._retries:
+            if (outcome.failure or outcome.status >= 400) and not self._retries:
                 self._retries = self._new_retries()
             if (self._retries and self._retries.grant(lease, outcome)) or (
                 self._fallbacks and await self._fall_back(self._fallbacks.take_after(outcome))
@@ -250,18 +268,34 @@ class Call:
     async def _fall_back(self, fallback: Resolution | None) -> bool:
         if fallback is None:
             return False
+        if self._legs:
+            await self._legs.leave()
         self._ticket = self._resolver.redirect(self._ticket, fallback, self._facts)
         self._meter.follow(self._ticket.request)
         await self._editor.set_model(self._ticket.request.model)
         if self._amendments:
             await self._amend(self._amendments)
-        self._enter_pool()
+        await self._enter_pool()
         return True
 
     def _new_retries(self) -> Retries:
         destination = self._destination
         return Retries(
             self._routing.config.retries.attempts, destination.budget, destination.gate, self._ticket
+        )
+
+    def _new_legs(self, pairing: Pairing) -> Legs:
+        return Legs(
+            pairing,
+            self._routing.config.retries.attempts,
+            self._ticket,
+            self._route.api,
+            self._facts,
+            self._editor,
+            self._reply,
+            self._meter,
+            self._sender.for_prefills(),
+            self._shared.clock,
         )
 
     def _new_resume(self) -> Resume:
@@ -290,9 +324,11 @@ class Call:
             return False
         return lacks_usage(self._route, self._facts)
 
-    def _say_who_answers(self, lease: Lease) -> None:
+    def _say_who_answers(self, lease: Lease, prefill_endpoint: str) -> None:
         reply = self._reply
         reply.attempt_headers = f"X-LLMProxy-Endpoint: {lease.endpoint.name}\r\n"
+        if prefill_endpoint:
+            reply.attempt_headers += f"X-LLMProxy-Prefill-Endpoint: {prefill_endpoint}\r\n"
         if self._fallbacks:
             model, pool = (quote(name, safe="/:@") for name in (self._ticket.request.model, lease.pool.name))
             lines = f"X-LLMProxy-Model: {model}\r\nX-LLMProxy-Pool: {pool}\r\n"
@@ -313,6 +349,8 @@ class Call:
             if self._record.first_token is None:
                 self._record.first_token = now - self._record.started
             self._judge.convict_suspect()
+            if self._legs:
+                self._legs.request_was_served()
 
     def _delivery_begins(self) -> None:
         body = self._body.data

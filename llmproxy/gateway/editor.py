@@ -3,6 +3,7 @@
 from llmproxy.gateway.intake import Body
 from llmproxy.gateway.workers import Workers
 from llmproxy.protocol.rewrite import edit_members, rewrite_model
+from llmproxy.protocol.split.foreign import without_foreign_parameters
 
 
 class BodyEditor:
@@ -20,5 +21,12 @@ class BodyEditor:
 
     async def set_members(self, members: dict[str, object]) -> None:
         """Sets members of a JSON body, and removes those whose value is None."""
+        self._body.replace(await self.edited(members))
+
+    async def edited(self, members: dict[str, object]) -> bytes:
+        """Gives what `set_members` would make of the body, and leaves the body as it is."""
+        return await self._workers.run(self._key_name, edit_members, self._body.data, members)
+
+    async def remove_foreign_parameters(self) -> None:
         body = self._body
-        body.replace(await self._workers.run(self._key_name, edit_members, body.data, members))
+        body.replace(await self._workers.run(self._key_name, without_foreign_parameters, body.data))

@@ -26,6 +26,7 @@ _MOST_EVENTS_PER_TOKEN = 2  # A tool parser may send a call's name and its argum
 
 class Meter:
     _count: PromptCount | None = None  # Few requests have their prompts counted by the engine.
+    _prefill: Usage | None = None  # What the prefill server reported, if the last attempt was split.
 
     def __init__(
         self, accounts: Accounts, route: Route, facts: BodyFacts, request: Request, record: RequestRecord
@@ -65,6 +66,10 @@ class Meter:
         self._count = PromptCount(self._estimates, self._request.key_name, self._facts.prompt)
         calibration.count_if_due(self._count, sender, lease, body)
 
+    def take_prefill(self, usage: Usage | None) -> None:
+        """A prefill leg is not charged for. It tells the prompt's size, and how much of it was cached."""
+        self._prefill = usage
+
     def add(self, lease: Lease, reader: Reader, outcome: Outcome) -> None:
         """Takes an attempt at the whole reply, however it ended. It replaces those before it."""
         failure, usage, error = outcome.failure, outcome.usage, outcome.error
@@ -78,7 +83,7 @@ class Meter:
         if status >= 300 and not outcome.has_output:
             self._usage = _NO_TOKENS
         elif usage and (is_whole or (reader.finished and usage.output)):
-            self._usage = usage
+            self._usage = self._with_prefills_hit(usage)
             self._is_estimated = False
             self._estimates.observe(self._request.key_name, self._facts.prompt, reader, usage)
         elif outcome.heard_at or not has_left:  # Otherwise the client left before anything was sent.
@@ -132,7 +137,15 @@ class Meter:
         output = (facts.max_tokens or max(int(self._estimates.usual_output), USUAL_OUTPUT)) * facts.sequences
         return (prompt + output, 0) if facts.max_tokens else (prompt, output)
 
+    def _with_prefills_hit(self, usage: Usage) -> Usage:
+        """A decode server may report all that was transferred as cached, though it was computed just now."""
+        if self._prefill is None or usage.cached is None:
+            return usage
+        return usage._replace(cached=min(usage.cached, self._prefill.cached or 0))
+
     def _prompt_tokens(self) -> int:
+        if self._prefill:
+            return self._prefill.prompt
         if self._count and self._count.tokens:
             return self._count.tokens
         if self._facts.prompt.plain:
@@ -142,7 +155,9 @@ class Meter:
     def _estimate(self, lease: Lease, reader: Reader, partial: Usage | None) -> Usage:
         """`partial` is what the engine had reported when the reply broke off."""
         prompt, output, cached = partial or (self._prompt_tokens(), 0, None)
-        if cached is None and self._estimates.reports_cached:
+        if self._prefill:
+            cached = self._prefill.cached
+        elif cached is None and self._estimates.reports_cached:
             cached = int(prompt * lease.cached_tokens / self._request.prompt_tokens)
         return Usage(prompt, max(output, self._output_tokens(reader)), cached)
 

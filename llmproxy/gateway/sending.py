@@ -33,6 +33,11 @@ class Sender:
         self._has_somewhere_to_go = has_somewhere_to_go
         self._on_first_token = on_first_token
 
+    def for_prefills(self) -> "Sender":
+        """A prefill always has somewhere else to go, and its token is not the client's first."""
+        forwarded = self._forwarded.without_rank()
+        return Sender(self._destination, forwarded, self._watchdog, self._pacer, lambda: True, lambda _: None)
+
     async def send(
         self,
         lease: Lease,

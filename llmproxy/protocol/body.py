@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
-from pydantic import TypeAdapter, ValidationError
 
+from llmproxy.protocol.coercion import as_integer, is_true
 from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.json_size import MAX_VALUES, has_too_many_values
 from llmproxy.protocol.multipart import boundary_of, find_field
 from llmproxy.protocol.prompt import MEDIA_SIZE, Prompt, read_prompt
 from llmproxy.protocol.routes import Api, Route
+from llmproxy.protocol.split.foreign import has_foreign_parameters
+from llmproxy.protocol.split.terms import OTHER_ROUTE, Terms, read_terms
 
 MAX_NESTING = 1024  # This is orjson's own limit.
 MAX_NAME = 1024
@@ -21,7 +23,6 @@ _MAX_OUTPUT_TOKENS = 2**31
 _MAX_STREAM_OPTIONS = 16
 _BATCH_PATH = "/v1/chat/completions/batch"
 _APIS_WITH_CHOICES = (Api.CHAT, Api.COMPLETIONS)
-_INTEGER = TypeAdapter(int)
 
 
 @dataclass(slots=True)
@@ -35,6 +36,8 @@ class BodyFacts:
     is_json: bool = False
     cache_salt: str = ""
     stream_options: dict[str, Any] | None = None  # None if they are of a shape for the engine to judge.
+    split_terms: Terms = OTHER_ROUTE
+    has_foreign_parameters: bool = False  # The client wrote its own for the transfer of a cache.
     # These three belong to the Responses API.
     previous_response: str = ""
     chosen_id: str = ""  # vLLM lets a client name its response.
@@ -47,22 +50,25 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
     if boundary := boundary_of(content_type):
         return _read_form(body, boundary)
     fields = _load_object(body)
+    sequences = _count_sequences(fields, route)
     facts = BodyFacts(
         model=_name(fields.get("model"), "model"),
         stream=bool(fields.get("stream")),
         prompt=read_prompt(fields, route.api, len(body)) if route.computes else Prompt(),
         max_tokens=_output_limit(fields, route.api),
-        sequences=_count_sequences(fields, route),
-        priority=_integer(fields.get("priority")),
+        sequences=sequences,
+        priority=as_integer(fields.get("priority")),
         is_json=True,
         cache_salt=salt[:MAX_NAME] if type(salt := fields.get("cache_salt")) is str else "",
         stream_options=_switches(options) if (options := fields.get("stream_options")) else {},
+        split_terms=read_terms(fields, route, sequences),
+        has_foreign_parameters=has_foreign_parameters(fields),
     )
     if route.api is Api.RESPONSES:
         facts.previous_response = _name(fields.get("previous_response_id"), "previous_response_id")
         facts.chosen_id = _name(fields.get("request_id"), "request_id")
-        facts.stores = fields.get("store") is None or _is_true(fields["store"])
-        facts.stores |= _is_true(fields.get("background"))
+        facts.stores = fields.get("store") is None or is_true(fields["store"])
+        facts.stores |= is_true(fields.get("background"))
     return facts
 
 
@@ -72,7 +78,7 @@ def _output_limit(fields: dict[str, Any], api: Api) -> int:
     if api is Api.CHAT:
         limit = fields.get("max_completion_tokens") or limit
     if type(limit) is not int:
-        limit = _integer(limit) or 0
+        limit = as_integer(limit) or 0
     return limit if 0 < limit < _MAX_OUTPUT_TOKENS else 0
 
 
@@ -93,26 +99,11 @@ def _count_sequences(fields: dict[str, Any], route: Route) -> int:
     count = 1
     if "n" in fields or "best_of" in fields:
         # A server that knows `best_of` generates that many, and returns the best `n`.
-        count = max(_integer(fields.get("n")) or 1, _integer(fields.get("best_of")) or 1, 1)
+        count = max(as_integer(fields.get("n")) or 1, as_integer(fields.get("best_of")) or 1, 1)
     # A list of numbers is the token ids of one prompt.
     if isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
         count *= len(prompts)
     return min(count, MAX_SEQUENCES)
-
-
-def _integer(value: object) -> int | None:
-    """vLLM reads its integers with pydantic, which also takes "-5", -5.0 and true."""
-    if value is None:
-        return None
-    try:
-        return _INTEGER.validate_python(value)
-    except ValidationError:
-        return None
-
-
-def _is_true(value: object) -> bool:
-    """vLLM reads its booleans with pydantic, which also takes numbers and words."""
-    return str(value).lower() in ("true", "1", "1.0", "t", "y", "yes", "on")
 
 
 def _name(value: object, key: str) -> str:

@@ -1,0 +1,128 @@
+"""The connectors. Each gives the members that a leg changes in the client's body; None removes one."""
+
+import secrets
+from typing import NamedTuple, Protocol
+from uuid import uuid4
+
+from llmproxy.protocol.replies.facts import Json, as_object
+from llmproxy.protocol.routes import Api
+from llmproxy.protocol.split.terms import Terms
+
+Members = dict[str, object]
+
+# Rooms stay below this, so that they fit SGLang's 64-bit integers whatever the number of ranks.
+_ROOMS = 2**62
+
+
+class CannotPair(Exception):
+    """The prefill server has nothing that a decode server could read. The text says why."""
+
+
+class Peer(NamedTuple):
+    """A prefill server, as its decode server must be told of it."""
+
+    host: str  # An IPv6 address is in brackets.
+    bootstrap_port: int
+    rank: int | None  # None unless it is known to have several.
+    ranks: int
+
+
+class Pair(NamedTuple):
+    prefill: Members
+    decode: Members
+    rank: int | None  # The prefill leg must run on this one.
+
+
+class Nixl:
+    """The legs run in turn: the prefill's reply names the blocks for the decode server to read."""
+
+    def prefill_members(self, api: Api, terms: Terms) -> Members:
+        parameters = {"do_remote_decode": True, "do_remote_prefill": False}
+        return {**_one_token(api, terms), "kv_transfer_params": parameters}
+
+    def decode_members(self, reply: Json) -> Members:
+        """The parameters differ between vLLM's versions, so they pass unread."""
+        if not (parameters := as_object(reply.get("kv_transfer_params"))):
+            raise CannotPair("its reply has no kv_transfer_params")
+        return {"kv_transfer_params": parameters}
+
+
+class Concurrent(Protocol):
+    """Both legs start at once, and the engines find each other by what they were both given."""
+
+    directory: str  # The page on the bootstrap port that `pair` needs, or empty.
+
+    def pair(self, api: Api, terms: Terms, peer: Peer, directory: Json) -> Pair:
+        """Gives another pair at each call. It may raise `CannotPair`."""
+        ...
+
+    def check_reply(self, reply: Json) -> None:
+        """Raises `CannotPair` if the prefill's reply shows that the decode server would wait in vain."""
+
+
+class Mooncake:
+    directory = "/query"
+
+    def pair(self, api: Api, terms: Terms, peer: Peer, directory: Json) -> Pair:
+        engines = {
+            int(rank): engine
+            for rank, entry in directory.items()
+            if rank.isdecimal() and len(rank) < 10 and (engine := as_object(entry).get("engine_id"))
+        }
+        if api is Api.RESPONSES and len(engines) > 1:
+            raise CannotPair("it has several ranks, and a Responses request cannot be pinned to one")
+        rank = min(engines, default=0) if peer.rank is None else peer.rank
+        if rank not in engines:
+            raise CannotPair(f"its bootstrap server lists no engine for rank {rank}")
+        transfer_id = f"xfer-{uuid4()}"
+        sends = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": transfer_id}
+        reads = {
+            "do_remote_decode": False,
+            "do_remote_prefill": True,
+            "transfer_id": transfer_id,
+            "remote_bootstrap_addr": f"http://{peer.host}:{peer.bootstrap_port}",
+            "remote_engine_id": engines[rank],
+        }
+        return Pair(
+            {**_one_token(api, terms), "kv_transfer_params": sends}, {"kv_transfer_params": reads}, rank
+        )
+
+    def check_reply(self, reply: Json) -> None:
+        """This connector sends its blocks only for a request that ran into its limit of one token."""
+        choices = reply.get("choices")
+        choice = as_object(choices[0]) if type(choices) is list and choices else {}
+        if choice.get("finish_reason") == "stop" or reply.get("stop_reason") == "end_turn":
+            raise CannotPair("the reply ended with its first token, so it keeps no blocks")
+
+
+class Sglang:
+    directory = ""
+
+    def pair(self, api: Api, terms: Terms, peer: Peer, directory: Json) -> Pair:
+        # The room modulo the number of ranks picks the prefill server's rank.
+        room = secrets.randbelow(_ROOMS // peer.ranks) * peer.ranks + (peer.rank or 0)
+        members: Members = {
+            "bootstrap_host": peer.host,
+            "bootstrap_port": peer.bootstrap_port,
+            "bootstrap_room": room,
+        }
+        return Pair(members, members, peer.rank)
+
+    def check_reply(self, reply: Json) -> None:
+        """It answers only once it has sent its blocks."""
+
+
+def connector_named(name: str) -> Nixl | Concurrent:
+    connectors: dict[str, Nixl | Concurrent] = {"nixl": Nixl(), "mooncake": Mooncake(), "sglang": Sglang()}
+    return connectors[name]
+
+
+def _one_token(api: Api, terms: Terms) -> Members:
+    """vLLM refuses `stream_options` without a stream, and a `min_tokens` above the limit."""
+    members: Members = {"stream": False, "stream_options": None, "min_tokens": None}
+    members["max_output_tokens" if api is Api.RESPONSES else "max_tokens"] = 1
+    if terms.has_completion_limit:
+        members["max_completion_tokens"] = 1
+    if terms.may_be_stored:
+        members["store"] = False  # vLLM never drops a stored response, and nobody would ask for this one.
+    return members
