@@ -123,6 +123,10 @@ def _prefill_of(request: Request, decode: Endpoint) -> Request:
 
 def _candidates(prefill: Request, decode: Endpoint, avoid: Collection[Endpoint]) -> Sequence[Endpoint]:
     """An ejected server is no last resort here, because the decode server is."""
+    if decode.state is not State.READY:
+        raise NotSplit(
+            SplitResult.NO_ENDPOINT, "The decode server is not ready, so no prefill is spent on it."
+        )
     model = prefill.model
     ready = [
         server

@@ -170,7 +170,7 @@ class Call:
             self._has_somewhere_to_go,
             self._first_token,
         )
-        self._legs = destination.pairing and self._new_legs(destination.pairing)
+        self._legs = self._new_legs(destination.pairing) if destination.pairing else None
         if self._legs:
             await self._legs.enter()
 
@@ -200,6 +200,7 @@ class Call:
             self._reply.start_heartbeats()
         if self._key and self._may_calibrate:
             self._meter.calibrate(self._shared.calibration, self._sender, lease, self._body.data)
+        sending: Awaitable[Outcome]
         if self._legs:
             begin, send = partial(self._begin_attempt, lease), partial(self._send, lease)
             sending = self._legs.attempt(lease, DecodeSide(self._sink, begin, send, self._fallbacks))
