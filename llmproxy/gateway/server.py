@@ -141,7 +141,6 @@ class Gateway:
             client.own_headers += f"request-id: {record.id}\r\n"
         if config.tracing:
             record.inbound = read_inbound(client.request)
-            record.traceparent = client.headers.get("traceparent", "")[:_LOGGED_PATH]
         if config.cors.origins:
             client.own_headers += cors_headers(config, client.headers, client.method == "OPTIONS")
         return record

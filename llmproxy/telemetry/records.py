@@ -63,7 +63,6 @@ class RequestRecord:
     started: float = field(default_factory=time.monotonic)
     rank: int | None = None  # The data-parallel rank of `endpoint`, if it is known.
     attempts: list[Attempt] = field(default_factory=list)
-    traceparent: str = ""  # The client's header.
     inbound: Inbound | None = None  # It is set only while tracing is on.
     key_name: str = ""
     model: str = ""  # As the client named it, if that name is known to us.

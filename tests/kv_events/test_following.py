@@ -237,7 +237,9 @@ async def test_without_the_extra_the_problem_says_what_to_install(backend, proxy
 @pytest.mark.parametrize("hashes", [[2**64 - 1, 5], [-3, 5], [b"\x00" * 32, b"\x01" * 32]])
 def test_maps_and_arrays_read_alike_whatever_the_hashes(hashes):
     maps = decoded(stored(hashes, parent=hashes[0]), removed(hashes, "CPU"), {"type": "New", "more": 1})
-    arrays = decoded(["BlockStored", hashes, hashes[0], [7], 16], ["BlockRemoved", hashes, "CPU", 0, 1], ["New"])
+    arrays = decoded(
+        ["BlockStored", hashes, hashes[0], [7], 16], ["BlockRemoved", hashes, "CPU", 0, 1], ["New"]
+    )
     keys = maps[0].keys
     assert maps == arrays == [Stored(keys, keys[0], 16, "", ""), Removed(keys, "CPU")]
     assert len(set(keys)) == 2
