@@ -5,6 +5,7 @@ import gc
 import json
 import sys
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 import uvloop
 
@@ -21,6 +22,12 @@ class ServerSpec:
     speed: float = SimSettings.speed
     kv_tokens: int = SimSettings.kv_tokens
     offload_tokens: int = SimSettings.offload_tokens
+    tokens_per_event: int = _TOKENS_PER_EVENT
+    ranks: int = SimSettings.ranks
+    hide_ranks: bool = False
+    kv_events: bool = False
+    kv_connector: Literal["nixl"] | None = None
+    location: str = SimSettings.location
 
 
 async def start_fleet(testbed: Testbed, servers: list[ServerSpec]) -> list[str]:
@@ -33,7 +40,7 @@ async def start_fleet(testbed: Testbed, servers: list[ServerSpec]) -> list[str]:
 
 async def _serve(plan: str) -> None:
     for port, spec in json.loads(plan).items():
-        settings = SimSettings(**spec, block_size=_BLOCK_SIZE, tokens_per_event=_TOKENS_PER_EVENT)
+        settings = SimSettings(**spec, block_size=_BLOCK_SIZE)
         await SimServer(settings).start(HOST, int(port))
     gc.freeze()
     await asyncio.Event().wait()

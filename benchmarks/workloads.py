@@ -87,6 +87,14 @@ def _bursty(rng: TrafficRandom, scale: Scale, capacity: float) -> Iterator[Call]
             start += rng.uniform(8, 16)
 
 
+def _evicting(rng: TrafficRandom, scale: Scale, capacity: float) -> Iterator[Call]:
+    """Agents, while a batch job that the router does not see gives each server in turn 24 long documents."""
+    yield from _agents(rng, scale, 0.6 * capacity)
+    for turn, start in enumerate(range(0, int(scale.seconds), 5)):
+        for index in range(24):
+            yield Call(start + index / 5, (rng.message("user", 5000),), rng.size(30), turn % scale.servers)
+
+
 _Traffic = Callable[[TrafficRandom, Scale, float], Iterator[Call]]
 
 # This gives each workload's traffic, and the speeds that its servers take in turn.
@@ -97,6 +105,7 @@ WORKLOADS: Mapping[str, tuple[_Traffic, tuple[float, ...]]] = MappingProxyType(
         "hot-prefix": (_hot_prefix, (1,)),
         "unequal-fleet": (_chat, (1.25, 0.5)),
         "outside-bursts": (_bursty, (1,)),
+        "outside-batch": (_evicting, (1,)),
     }
 )
 

@@ -106,7 +106,7 @@ class Publisher:
                 await self._replay.send_multipart([*head, number.to_bytes(8), payload])
             await self._replay.send_multipart([*head, _END_OF_REPLAY, b""])
 
-    def _bind(self, target: zmq.Socket[bytes], host: str, first_port: int) -> int:
+    def _bind(self, target: zmq.SyncSocket | zmq.asyncio.Socket, host: str, first_port: int) -> int:
         """As in vLLM, a port that is given rises by the rank."""
         port = first_port + self._rank if first_port else 0
         target.set(zmq.SNDHWM, _HIGH_WATER_MARK)
