@@ -6,6 +6,7 @@ import zmq
 import zmq.asyncio
 
 from llmproxy.fleet.mirror.mirror import Mirror
+from llmproxy.kv_events.feed import Feed
 from tests.support.backend import answer
 from tests.support.waiting import eventually
 
@@ -80,6 +81,20 @@ def applied(monkeypatch):
 
     monkeypatch.setattr(Mirror, "apply", record)
     return events
+
+
+@pytest.fixture
+def batches_read(monkeypatch):
+    """The batches that any feed has applied in full."""
+    batches = []
+    take = Feed._take
+
+    async def record(feed, batch):
+        await take(feed, batch)
+        batches.append(batch)
+
+    monkeypatch.setattr(Feed, "_take", record)
+    return batches
 
 
 @pytest.fixture
