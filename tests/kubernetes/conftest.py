@@ -1,6 +1,7 @@
 import pytest
 
 from llmproxy.kubernetes import kubeconfig
+from tests.support.helm import helm  # noqa: F401
 from tests.support.kubernetes import cluster  # noqa: F401
 
 
