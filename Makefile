@@ -12,13 +12,19 @@ BIN := .venv/bin
 PINNED := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt
 # These are pinned too: what builds the package, and what .ci/run converts its test model with.
 OTHER_TOOLS := hatchling editables gguf huggingface-hub
+LOWEST := .tools/lowest
+# Between them these use every library, and they take under a minute. LOWEST_TESTS=tests runs all.
+LOWEST_TESTS ?= tests/config tests/telemetry tests/discovery/test_dns.py tests/state/test_urls.py \
+	tests/gateway/test_basics.py tests/gateway/test_http.py tests/gateway/test_limits.py \
+	tests/kv_events tests/end_to_end/test_private_authorities.py
 
-.PHONY: help demo test lint format install constraints clean
+.PHONY: help demo test test-lowest lint format install constraints clean
 .NOTPARALLEL:
 
 help:
 	@echo "make demo         run a simulated fleet behind the gateway (ARGS='--port 9000')"
 	@echo "make test         run the tests (ARGS='tests/gateway -k retry', WORKERS=0)"
+	@echo "make test-lowest  run some of them on the lowest versions that pyproject.toml allows"
 	@echo "make lint         check format, style, types and the direction of imports"
 	@echo "make format       fix what ruff can"
 	@echo "make install      only set up .venv with the development tools"
@@ -30,6 +36,9 @@ demo: .venv/runtime-installed
 
 test: install
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
+
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest --numprocesses $(WORKERS) --dist loadgroup $(LOWEST_TESTS) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -45,13 +54,12 @@ install: .venv/dev-installed
 
 # uv resolves for every platform and supported Python at once, which pip cannot. Its header would record
 # the command and the index of whoever ran it.
-constraints: | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+constraints: | $(BIN)/uv
 	printf '%s\n' $(OTHER_TOOLS) | $(BIN)/uv pip compile --quiet pyproject.toml - --all-extras $(UPGRADE) \
 		--universal --python-version 3.11 --no-header --no-annotate --output-file constraints.txt
 
 clean:
-	rm -rf .venv .*_cache .hypothesis dist
+	rm -rf .venv $(LOWEST) .*_cache .hypothesis dist
 
 # pip is the target because a venv that failed half-way has python but no pip.
 $(BIN)/pip:
@@ -62,6 +70,21 @@ $(BIN)/pip:
 		echo "$(PYTHON) cannot make a virtual environment: it lacks the module venv or ensurepip."; \
 		echo "On Debian and Ubuntu: sudo apt install python3-venv"; exit 1; } >&2
 	$(PYTHON) -m venv .venv
+
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+# The first step finds the lowest version of each direct dependency that has a wheel. The second adds all
+# else, for which uv keeps the pins that it finds in its output file, wherever they fit.
+$(LOWEST)/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra all --python $(LOWEST) --only-binary :all: \
+		--resolution lowest-direct --no-deps --output-file $(LOWEST)/direct.txt
+	cp constraints.txt $(LOWEST)/all.txt
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --python $(LOWEST) \
+		--constraint $(LOWEST)/direct.txt --output-file $(LOWEST)/all.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/all.txt --editable .
+	@touch $@
 
 .venv/runtime-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PINNED) $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -86,6 +87,30 @@ def test_the_wheel_holds_every_file_of_the_package_and_no_other(wheel):
     }
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == wanted
+
+
+@installs
+def test_the_documented_git_line_works_with_the_pip_that_python_3_11_ships(tmp_path):
+    pages = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    (line,) = set(re.findall(r'pip install "[^"]*git\+file:[^"]*"', pages))
+    clone = tmp_path / "clone"
+    shutil.copytree(ROOT / "llmproxy", clone / "llmproxy", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, clone)
+    git = [require("git"), "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+        run(*git, *arguments)
+
+    environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    run(
+        sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", "pip==23.2.1", env=environ
+    )
+    environ["PATH"] = f"{python.parent}{os.pathsep}{environ['PATH']}"
+    # The test of the wheel installs the dependencies.
+    run("sh", "-c", f"{line} --no-deps --no-compile", cwd=clone, env=environ)
+    assert python.with_name("llmproxy").exists()
 
 
 def test_the_extra_all_holds_every_optional_runtime_dependency():
