@@ -40,7 +40,8 @@ async def test_only_the_members_that_must_change_do(pair):
         b'{ "model":"m", "seed": 123456789012345678901234567890, "top_p": 1.0e0, "prompt": "%b"'
         % cold().encode()
     )
-    rest = b', "stream": true, "stream_options": {"include_usage": true}, "min_tokens": 5, "max_completion_tokens": 9'
+    rest = b', "stream": true, "stream_options": {"include_usage": true}'
+    rest += b', "min_tokens": 5, "max_completion_tokens": 9'
 
     await (await running.http.post("/v1/completions", data=kept + rest + b" }")).read()
 

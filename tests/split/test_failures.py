@@ -143,7 +143,7 @@ async def late_body(received):
 
 async def pause_the_proxy(received):
     await prefill(received)
-    time.sleep(0.9)  # noqa: ASYNC251 - The proxy shares this event loop, so its reply lies unread.
+    time.sleep(0.9)  # The proxy shares this event loop, so its reply lies unread.
 
 
 @pytest.mark.parametrize("script", [late_body, pause_the_proxy])
