@@ -18,6 +18,7 @@ from llmproxy.app.plugin_host import PluginHost
 from llmproxy.clock import RunningClock
 from llmproxy.config.schema import Config
 from llmproxy.discovery.membership import Membership
+from llmproxy.discovery.shared import SharedSources
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
@@ -48,11 +49,13 @@ class PoolRunner:
         scaling: Scaling,
         clock: RunningClock,
         pollers: Pollers,
+        sources: SharedSources | None,
         sessions: Sessions,
         recorder: Recorder,
     ) -> None:
         self._plan = plan
         self._recorder = recorder
+        self._sources = sources
         self.pool = Pool(name, plan.config)
         self.monitor = Monitor(self.pool, clock, pollers)
         self._scaling = PoolScaling(scaling, self.pool, self.monitor, self.first_poll)
@@ -85,7 +88,10 @@ class PoolRunner:
             self._kv_events.scraped,
         ]
         self.pool.stage()
-        self._membership.set_sources(list(zip(config.discovery, plan.discovery, strict=True)))
+        sources = list(zip(config.discovery, plan.discovery, strict=True))
+        if shared := self._sources:
+            sources = [(spec, shared.share(self.pool.name, spec, source)) for spec, source in sources]
+        self._membership.set_sources(sources)
 
     async def first_poll(self) -> None:
         """Returns once every source has been asked, and every endpoint polled, with whatever result."""

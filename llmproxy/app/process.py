@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import resource
 import signal
 import sys
@@ -9,9 +10,11 @@ from contextlib import suppress
 
 import uvloop
 
+from llmproxy.app.init import leave_init_behind
 from llmproxy.app.plan import Plan, load_plan
 from llmproxy.app.proxy import Proxy
 from llmproxy.app.reloader import Reloader
+from llmproxy.app.signals import StopSignals
 from llmproxy.config.loading import ConfigSource
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry.logs import Logs
@@ -21,9 +24,11 @@ _MAX_FILES_ON_MACOS = 10_240
 _GC_THRESHOLD = 10_000
 
 
-def serve(source: ConfigSource) -> None:
+def serve(source: ConfigSource, workers: int = 1) -> None:
     # SIGHUP asks for a reload, so it must not kill the process before the loop has a handler for it.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    if os.getpid() == 1 and workers == 1:
+        leave_init_behind()  # A supervisor reaps orphans itself.
     reloader = Reloader(source)
     plan = load_plan(source)
     logs = Logs(sys.stderr)
@@ -31,7 +36,12 @@ def serve(source: ConfigSource) -> None:
     tune_collector()
     logs.start()
     try:
-        uvloop.run(_run(plan, logs, reloader))
+        if workers == 1:
+            uvloop.run(_run(plan, logs, reloader))
+        else:
+            from llmproxy.app.workers.supervisor import supervise
+
+            uvloop.run(supervise(plan, source.path, workers, logs, reloader))
     finally:
         logs.stop()
 
@@ -54,29 +64,14 @@ def raise_file_limit() -> None:
 
 
 async def _run(plan: Plan, logs: Logs, reloader: Reloader) -> None:
-    loop = asyncio.get_running_loop()
-    # The first signal starts the drain and the second cuts it short, so further ones need no room.
-    stop_signals = asyncio.Queue[int](maxsize=2)
-
-    def on_stop_signal(number: int) -> None:
-        with suppress(asyncio.QueueFull):
-            stop_signals.put_nowait(number)
-
-    loop.add_signal_handler(signal.SIGHUP, reloader.request_reload)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, on_stop_signal, number)
+    signals = StopSignals()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.request_reload)
     proxy = Proxy(plan, logs)
     await proxy.start()
     tasks = Tasks()
-    tasks.keep_running(lambda: reloader.run(proxy))
+    tasks.keep_running(lambda: reloader.run(proxy.reload, proxy.recorder.counts))
     try:
-        first_signal = await stop_signals.get()
-        # Ctrl-C comes from a person, not from behind a load balancer, so it needs no grace period.
-        drain = asyncio.create_task(proxy.drain(grace=first_signal == signal.SIGTERM))
-        second_signal = asyncio.create_task(stop_signals.get())
-        _, pending = await asyncio.wait([drain, second_signal], return_when=asyncio.FIRST_COMPLETED)
-        for task in pending:
-            task.cancel()
+        await signals.drain_when_told(proxy.drain)
     finally:
         await tasks.close()
         await proxy.close()

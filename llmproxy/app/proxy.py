@@ -2,26 +2,29 @@
 
 import asyncio
 import logging
+import socket
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from prometheus_client import Metric
 
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.app.plan import Plan
 from llmproxy.app.pool_runner import PoolRunner
+from llmproxy.app.port import OwnPort, Port
 from llmproxy.clock import RunningClock
 from llmproxy.config.schema import Config
 from llmproxy.config.values import Address
-from llmproxy.errors import cannot_listen
+from llmproxy.discovery.shared import SharedSources
 from llmproxy.fleet.pool import Pool
 from llmproxy.gateway.routing import Routing
 from llmproxy.gateway.server import Gateway
 from llmproxy.monitor.poller import Pollers
 from llmproxy.scale_from_zero.lifecycle import Scaling
 from llmproxy.state.deployment import Deployment
+from llmproxy.state.machine import Machine
 from llmproxy.state.sessions import Sessions
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry import metrics
@@ -31,9 +34,8 @@ from llmproxy.tenants.accounts import Accounts
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 4096
 _FIRST_POLL_TIMEOUT = 30.0
-_NEED_A_RESTART = ("listen", "reuse_port", "state", "tracing")
+NEED_A_RESTART = ("listen", "reuse_port", "state", "tracing")
 
 
 class Service(Protocol):
@@ -47,11 +49,22 @@ class Service(Protocol):
     async def close(self) -> None: ...
 
 
+class Seat(NamedTuple):
+    """What a proxy is given when it is one of several workers."""
+
+    machine: Machine
+    port: Port
+    admin_socket: socket.socket | None
+    until_all_polled: Callable[[], Awaitable[None]]
+
+
 class Proxy:
     address: Address  # It has the port that was really bound, which differs if the config says 0.
-    _listener: asyncio.Server
 
-    def __init__(self, plan: Plan, logs: Logs) -> None:
+    def __init__(self, plan: Plan, logs: Logs, seat: Seat | None = None) -> None:
+        machine = seat.machine if seat else None
+        self._seat = seat
+        self._port = seat.port if seat else OwnPort()
         self.plan = plan
         self._startup_plan = plan  # It still decides the settings that need a restart.
         self._logs = logs
@@ -61,20 +74,21 @@ class Proxy:
         self._clock = RunningClock()
         self.accounts = Accounts(self.queue.charge)
         self.gateway = Gateway(self.sessions, self.accounts, self.recorder, self._clock)
-        self._pollers: Pollers = {}
+        self._pollers = Pollers(machine)
+        self._sources = SharedSources(machine) if machine else None
         self.runners: dict[str, PoolRunner] = {}
         self._tasks = Tasks()
         self.recorder.page.sources.append(self._metrics)
-        self.deployment = Deployment(plan.config.state)
+        self.deployment = Deployment(plan.config.state, machine)
         self.services = list(self._optional_services(plan.config))
-        self.scaling = Scaling(self.queue, self.deployment.store)
+        self.scaling = Scaling(self.queue, self.deployment)
 
     def _optional_services(self, config: Config) -> Iterator[Service]:
         """Each is imported only when it is used, because two need extras and all would slow the start."""
-        if store := self.deployment.store:
+        if self.deployment.buses:
             from llmproxy.state.replica import Replica
 
-            yield Replica(config.state, store, self.sessions, self.accounts, self.recorder)
+            yield Replica(config.state, self.deployment, self.sessions, self.accounts, self.recorder)
         if config.tracing:
             from llmproxy.telemetry.tracing import Tracer
 
@@ -102,27 +116,34 @@ class Proxy:
         for service in self.services:
             await service.start()
         await self.scaling.start()
-        await self._listener.start_serving()
-        log.info("Listening on %s", self.url)
+        await self._port.start_serving(self.url)
         self._tasks.keep_running(self.sessions.sweep_forever)
         self._tasks.keep_running(self.accounts.post_forever)
         self._tasks.keep_running(self.recorder.measure_lag_forever)
         self._tasks.start(self._become_ready())
 
     async def reload(self, plan: Plan) -> None:
+        await self.finish_reload(plan, await self.prepare_reload(plan))
+
+    async def prepare_reload(self, plan: Plan) -> dict[str, PoolRunner]:
         """New endpoints are polled before the switch, so that no request meets a pool that is not up."""
         for key in _changes_that_need_a_restart(self._startup_plan, plan):
             log.warning("The change of `%s` takes effect only after a restart", key)
         self.gateway.admit_by(plan.config.auth)  # A revoked key must not wait for slow endpoints.
-        previous = self.runners
         runners = await self._prepare(plan)
         await _first_poll(runners)
+        return runners
+
+    async def finish_reload(self, plan: Plan, runners: dict[str, PoolRunner]) -> None:
+        previous = self.runners
         self._switch(plan, runners)
         for name, runner in previous.items():
             if name in runners:
                 await runner.close_replaced()
             else:
                 await runner.close()
+        if self._sources:
+            await self._sources.forget_removed()
 
     async def drain(self, grace: bool = True) -> None:
         """Fails `/health` at once, but takes requests until load balancers have had time to notice."""
@@ -136,13 +157,13 @@ class Proxy:
                 self.gateway.stop_accepting()
                 if self._startup_plan.config.reuse_port:
                     # Otherwise the kernel would go on sending us our share of new connections.
-                    self._listener.close()
+                    self._port.close()
                 while self.gateway.busy:
                     await asyncio.sleep(0.05)
 
     async def close(self) -> None:
         self.gateway.draining = True
-        self._listener.close()
+        self._port.close()
         await self._tasks.close()
         await self.gateway.close()
         await asyncio.gather(*(runner.close() for runner in self.runners.values()))
@@ -152,23 +173,10 @@ class Proxy:
         await self.deployment.close()
 
     async def _listen(self) -> None:
-        address = self.plan.config.listen
         tls = self.plan.tls
         if tls:
             tls.sni_callback = self._use_current_certificate
-        try:
-            self._listener = await asyncio.get_running_loop().create_server(
-                self.gateway.server,
-                address.host,
-                address.port,
-                ssl=tls,
-                backlog=_BACKLOG,
-                reuse_port=self.plan.config.reuse_port,
-                start_serving=False,
-            )
-        except OSError as error:
-            raise cannot_listen(address, error, "--host or --port") from None
-        self.address = Address(address.host, self._listener.sockets[0].getsockname()[1])
+        self.address = await self._port.open(self.plan.config, self.gateway.server, tls)
 
     def _use_current_certificate(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
         """The listener keeps its first TLS context, so a reloaded one is swapped in at each handshake."""
@@ -179,7 +187,15 @@ class Proxy:
         runners = {
             name: self.runners.get(name)
             or PoolRunner(
-                name, pool, self.queue, self.scaling, self._clock, self._pollers, self.sessions, self.recorder
+                name,
+                pool,
+                self.queue,
+                self.scaling,
+                self._clock,
+                self._pollers,
+                self._sources,
+                self.sessions,
+                self.recorder,
             )
             for name, pool in plan.pools.items()
         }
@@ -211,6 +227,8 @@ class Proxy:
 
     async def _become_ready(self) -> None:
         await _first_poll(self.runners)
+        if self._seat:
+            await self._seat.until_all_polled()
         self.gateway.ready.set()
 
     def _metrics(self) -> Iterator[Metric]:
@@ -222,7 +240,7 @@ class Proxy:
 
 
 def _changes_that_need_a_restart(running: Plan, new: Plan) -> list[str]:
-    keys = [key for key in _NEED_A_RESTART if getattr(new.config, key) != getattr(running.config, key)]
+    keys = [key for key in NEED_A_RESTART if getattr(new.config, key) != getattr(running.config, key)]
     # A certificate can be replaced, but TLS cannot be turned on or off.
     if (new.tls is None) != (running.tls is None):
         keys.append("tls")

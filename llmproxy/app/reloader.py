@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from llmproxy.app.plan import load_plan
-from llmproxy.app.proxy import Proxy
+from llmproxy.app.plan import Plan, load_plan
 from llmproxy.config.errors import ConfigError
 from llmproxy.config.loading import ConfigSource
+from llmproxy.telemetry.counts import Counts
 
 log = logging.getLogger(__name__)
 
 _POLL_INTERVAL = 0.5
+
+Apply = Callable[[Plan], Awaitable[None]]  # It raises ConfigError if it has changed nothing.
 
 
 class Reloader:
@@ -24,7 +27,7 @@ class Reloader:
     def request_reload(self) -> None:
         self._requested.set()
 
-    async def run(self, proxy: Proxy) -> None:
+    async def run(self, apply: Apply, counts: Counts, on_done: Callable[[], None] = lambda: None) -> None:
         interval = _POLL_INTERVAL if self._source.path else None  # With no file, there is nothing to poll.
         previous = self._last_loaded
         while True:
@@ -37,7 +40,8 @@ class Reloader:
             if self._requested.is_set() or has_changed:
                 self._requested.clear()
                 self._last_loaded = content
-                await self._reload(proxy)
+                await self._reload(apply, counts)
+                on_done()
 
     def _read(self) -> bytes | None:
         try:
@@ -45,16 +49,14 @@ class Reloader:
         except ConfigError:
             return None
 
-    async def _reload(self, proxy: Proxy) -> None:
-        counts = proxy.recorder.counts
+    async def _reload(self, apply: Apply, counts: Counts) -> None:
         try:
-            plan = await asyncio.to_thread(load_plan, self._source)
+            await apply(await asyncio.to_thread(load_plan, self._source))
         except ConfigError as error:
             counts.reloads["rejected"] += 1
             counts.reload_error = "; ".join(str(error).splitlines())
             log.error("Keeping the old config: %s", counts.reload_error)
         else:
             counts.reload_error = ""
-            await proxy.reload(plan)
             counts.reloads["applied"] += 1
             log.info("Reloaded the config")

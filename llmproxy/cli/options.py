@@ -8,6 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from llmproxy.app.workers.count import worker_count
 from llmproxy.config.errors import ConfigError
 from llmproxy.config.loading import ConfigSource, Overrides
 from llmproxy.scheduling.presets import PRESETS
@@ -30,6 +31,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", action="append", metavar="KEY", help="a key that clients must send; repeatable")
     add("--host", help="address to listen on (default: 127.0.0.1)")
     add("--port", help="port to listen on (default: 8080)")
+    add("--workers", metavar="N", help="processes that serve the port, or auto for one per CPU (default: 1)")
     add("--reuse-port", action=argparse.BooleanOptionalAction, help="share the port with other replicas")
     add("--admin", metavar="HOST:PORT", help="serve the dashboard and the admin API here")
     add("--admin-key", metavar="KEY", help="the admin listener's key; required off loopback")
@@ -49,6 +51,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 def configured(args: argparse.Namespace, environ: Mapping[str, str]) -> Iterator[ConfigSource]:
     """An error in a value that a flag or a variable gave names that, and not the file."""
     source = config_source(args, environ)
+    workers_asked_for(args, environ)  # `check` refuses what `serve` would.
     try:
         yield source
     except ConfigError as error:
@@ -56,17 +59,25 @@ def configured(args: argparse.Namespace, environ: Mapping[str, str]) -> Iterator
         raise
 
 
-def config_source(args: argparse.Namespace, environ: Mapping[str, str]) -> ConfigSource:
-    def setting(name: str) -> Any:
-        if (flag := getattr(args, name)) is not None:
-            return flag
-        text = environ.get(f"LLMPROXY_{name.upper()}")
-        if text is None or _SERVICE_LINK.match(text):
-            return None
-        if not text.strip() and not name.endswith("_key"):
-            return None  # an empty key goes on, to be reported: it must not turn into no key at all
-        return re.split(r"[,\s]+", text.strip(", \t\r\n")) if name in _LISTS else text
+def setting(args: argparse.Namespace, environ: Mapping[str, str], name: str) -> Any:
+    """Gives the flag's value, or else its variable's, or else None."""
+    if (flag := getattr(args, name)) is not None:
+        return flag
+    text = environ.get(f"LLMPROXY_{name.upper()}")
+    if text is None or _SERVICE_LINK.match(text):
+        return None
+    if not text.strip() and not name.endswith("_key"):
+        return None  # an empty key goes on, to be reported: it must not turn into no key at all
+    return re.split(r"[,\s]+", text.strip(", \t\r\n")) if name in _LISTS else text
 
-    given = {field.name: value for field in fields(Overrides) if (value := setting(field.name)) is not None}
-    path = setting("config")
+
+def workers_asked_for(args: argparse.Namespace, environ: Mapping[str, str]) -> int:
+    text = setting(args, environ, "workers")
+    return 1 if text is None else worker_count(text)
+
+
+def config_source(args: argparse.Namespace, environ: Mapping[str, str]) -> ConfigSource:
+    values = {field.name: setting(args, environ, field.name) for field in fields(Overrides)}
+    given = {name: value for name, value in values.items() if value is not None}
+    path = setting(args, environ, "config")
     return ConfigSource(None if path is None else Path(path), Overrides(**given), dict(environ))

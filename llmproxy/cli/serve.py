@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from llmproxy.cli.options import add_config_arguments, configured
+from llmproxy.cli.options import add_config_arguments, configured, workers_asked_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,5 +14,5 @@ def run(args: argparse.Namespace) -> int:
     from llmproxy.app.process import serve
 
     with configured(args, os.environ) as source:
-        serve(source)
+        serve(source, workers_asked_for(args, os.environ))
     return 0

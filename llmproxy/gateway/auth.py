@@ -25,18 +25,18 @@ class Keyring:
     def __init__(self) -> None:
         self._keys: dict[bytes, ClientKey] = {}
         self._running: Counter[str] = Counter()
-        self._had_keys = False
+        self.had_keys = False
         self._is_required = False
 
     def configure(self, config: Auth) -> None:
         self._keys = {entry.digest: entry for entry in config.keys}
         # Revoking the last key must not open the gateway to everyone.
-        self._had_keys |= bool(config.keys)
+        self.had_keys |= bool(config.keys)
         self._is_required = config.required
 
     @property
     def is_open(self) -> bool:
-        return not (self._had_keys or self._is_required)
+        return not (self.had_keys or self._is_required)
 
     @property
     def lockout(self) -> str:

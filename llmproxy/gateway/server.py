@@ -202,6 +202,7 @@ def _shutting_down() -> Refused:
 
 def _fail(client: Downstream, reply: ClientReply | None, record: RequestRecord, error: Refused) -> None:
     record.error = error.code
+    record.message = error.message
     if reply:
         reply.fail(error)
     else:

@@ -1,19 +1,38 @@
-"""Fetches an endpoint's pages. A server that is in several pools is asked once for all of them."""
+"""Fetches an endpoint's pages. A server is asked once for all pools that have it, and for all workers."""
 
 import asyncio
+from functools import partial
+from hashlib import blake2b
 
 from llmproxy.clock import RunningClock
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
+from llmproxy.monitor.shared_pages import PageId, SharedPages
+from llmproxy.state.machine import Machine
 from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.fetch import Page, fetch
 
 HEALTH = "/health"
 METRICS = "/metrics"
 MODELS = "/v1/models"
+IS_SLEEPING = "/is_sleeping"
 
-# All pools' pollers, by their endpoints' URL.
-Pollers = dict[str, list["Poller"]]
+
+class Pollers:
+    """All pools' pollers. A worker has a `machine`."""
+
+    def __init__(self, machine: Machine | None = None) -> None:
+        self.by_url: dict[str, list[Poller]] = {}
+        self.of_workers = SharedPages(machine, self._offer) if machine else None
+
+    def alike(self, url: str, access: str) -> list["Poller"]:
+        return [poller for poller in self.by_url.get(url, ()) if poller.access == access]
+
+    def _offer(self, page_id: PageId, page: Page) -> None:
+        offer: asyncio.Future[Page | None] = asyncio.Future()
+        offer.set_result(page)
+        for poller in self.alike(page_id.url, page_id.access):
+            poller.receive(page_id.target, offer)
 
 
 class Poller:
@@ -30,7 +49,7 @@ class Poller:
         self._connector = connector
         self._clock = clock
         self._pollers = pollers
-        pollers.setdefault(endpoint.url, []).append(self)
+        pollers.by_url.setdefault(endpoint.url, []).append(self)
 
     @property
     def has_key(self) -> bool:
@@ -38,43 +57,53 @@ class Poller:
 
     def close(self) -> None:
         url = self._endpoint.url
-        self._pollers[url].remove(self)
-        if not self._pollers[url]:
-            del self._pollers[url]
+        self._pollers.by_url[url].remove(self)
+        if not self._pollers.by_url[url]:
+            del self._pollers.by_url[url]
 
     async def get(self, target: str) -> Page:
-        if target not in (HEALTH, METRICS, MODELS):
+        if target not in (HEALTH, METRICS, MODELS, IS_SLEEPING):
             return await self._fetch(target, self._pool.config.monitor.timeout)
+        if self._pollers.of_workers:
+            self._pollers.of_workers.catch_up()
         while offer := self.offers.pop(target, None):
+            if target in self.due:
+                self.due[target].clear()  # The offer may have set it since the caller's wait ended.
             if page := await asyncio.shield(offer):
                 return page
-            if target in self.due:
-                self.due[target].clear()  # A newer offer may have set it, and is taken now.
         return await self._fetch_for_all(target)
 
     @property
-    def _access(self) -> tuple[object, ...]:
+    def access(self) -> str:
         """Pools that differ in this may get different answers."""
-        return self._endpoint.spec.host_header, self._connector.authorization, self._pool.config.ca
+        parts = self._endpoint.spec.host_header, self._connector.authorization, self._pool.config.ca
+        return blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
-    async def _fetch_for_all(self, target: str) -> Page:
-        access = self._access
-        alike = [poller for poller in self._pollers[self._endpoint.url] if poller._access == access]
-        offer: asyncio.Future[Page | None] = asyncio.Future()
-        for poller in alike:
-            if poller is not self:
-                poller._receive(target, offer)
-        page = None
-        try:
-            page = await self._fetch(target, max(poller._pool.config.monitor.timeout for poller in alike))
-            return page
-        finally:
-            offer.set_result(page)
-
-    def _receive(self, target: str, offer: "asyncio.Future[Page | None]") -> None:
+    def receive(self, target: str, offer: "asyncio.Future[Page | None]") -> None:
+        if target == HEALTH:
+            self.offers.pop(IS_SLEEPING, None)  # It belongs to the probe before.
         self.offers[target] = offer
         if target in self.due:
             self.due[target].set()
+
+    async def _fetch_for_all(self, target: str) -> Page:
+        page_id = PageId(self._endpoint.url, self.access, target)
+        alike = self._pollers.alike(page_id.url, page_id.access)
+        if target == HEALTH:
+            self.offers.pop(IS_SLEEPING, None)
+        offer: asyncio.Future[Page | None] = asyncio.Future()
+        for poller in alike:
+            if poller is not self:
+                poller.receive(target, offer)
+        timeout = max(poller._pool.config.monitor.timeout for poller in alike)
+        fetch_here = partial(self._fetch, target, timeout)
+        of_workers = self._pollers.of_workers
+        page = None
+        try:
+            page = await (of_workers.get(page_id, timeout, fetch_here) if of_workers else fetch_here())
+            return page
+        finally:
+            offer.set_result(page)
 
     async def _fetch(self, target: str, timeout: float) -> Page:
         """Repeats a request that failed while the proxy was paused, as that says nothing of the endpoint.

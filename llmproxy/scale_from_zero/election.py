@@ -1,10 +1,9 @@
-"""Leader election among replicas, for each pool, by heartbeats in the store.
+"""Leader election among replicas, for each pool, by heartbeats. Each worker counts as a replica here.
 
 Only a pool's leader scales it, so replicas need not agree on anything else, such as a group's places.
 
-A replica writes its heartbeat and reads the others' in one atomic step, so of any two replicas at least one
-sees the other. Hence a leader that has announced a drain either waits for a new replica, or the new replica
-sees the drain before it sends any request.
+Of any two replicas at least one sees the other. Hence a leader that has announced a drain either waits for a
+new replica, or the new replica sees the drain before it sends any request.
 """
 
 import asyncio
@@ -12,13 +11,15 @@ import logging
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import NamedTuple, Protocol
 
+from llmproxy.scale_from_zero.exchange import HEARTBEAT_TTL, Exchange, Received, StoreExchange, WorkerExchange
 from llmproxy.scale_from_zero.heartbeat import Heartbeat, PoolReport
 from llmproxy.scale_from_zero.phases import Phase
-from llmproxy.state.store import Store, StoreDown
+from llmproxy.state.bus import BusDown
+from llmproxy.state.deployment import Deployment
 from llmproxy.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -32,27 +33,6 @@ _VIEW_LIFETIME = 1.0
 _LEASE = 3.0
 # A silent replica gives up its seniority sooner than that, so that it cannot return as a second leader.
 _RENEW_DEADLINE = 2.0
-# A silent replica may still have requests on a pool for this long. It covers the slowest rejoin of the store.
-_HEARTBEAT_TTL = 10.0
-# Returns each stored heartbeat as (replica, age in ms, JSON), deletes the expired ones, and stores ours.
-_EXCHANGE_SCRIPT = """
-local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
-local ttl = tonumber(ARGV[3])
-local fields = redis.call('HGETALL', KEYS[1])
-local found = {}
-for i = 1, #fields, 2 do
-  local at, heartbeat = string.match(fields[i + 1], '^(%d+) (.*)$')
-  if at and math.abs(now - at) < ttl then
-    table.insert(found, {fields[i], math.max(now - at, 0), heartbeat})
-  else
-    redis.call('HDEL', KEYS[1], fields[i])
-  end
-end
-redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
-redis.call('PEXPIRE', KEYS[1], ttl)
-return found
-"""
 
 
 @dataclass(frozen=True)
@@ -88,20 +68,24 @@ class _Peer(NamedTuple):
     heartbeat: Heartbeat
 
 
+class _Rank(NamedTuple):
+    """The replica with the lowest rank leads."""
+
+    not_acting: bool  # A replica keeps the lead while its activator runs, so that runs do not overlap.
+    starting: bool  # A replica that has yet to learn the pool's phase comes last.
+    since: int
+    replica: str
+
+
 class LeaderElection:
-    def __init__(self, store: Store, participants: Callable[[], Mapping[str, Participant]]) -> None:
-        self._store = store
+    def __init__(self, deployment: Deployment, participants: Callable[[], Mapping[str, Participant]]) -> None:
+        machine = deployment.machine
+        self._workers = _Electorate(WorkerExchange(machine.bus)) if machine else None
+        self._replicas = _Electorate(StoreExchange(deployment.store)) if deployment.store else None
+        self._electorates = [each for each in (self._workers, self._replicas) if each]
         self._participants = participants  # by pool name
         self._tasks = Tasks()
         self._heartbeat_due = asyncio.Event()
-        # A peer is remembered until its heartbeat expires, so that emptying the store changes no leader.
-        self._peers: dict[str, _Peer] = {}
-        self._last_sent = b""  # It is empty if our last heartbeat named no pool.
-        self._last_sent_at = -math.inf
-        self._member_since = 0  # on the store's clock
-        self._all_readable = True
-        # Since this moment the store has lost no heartbeat, and we have been able to read them all.
-        self._in_sync_since = math.inf
 
     async def start(self) -> None:
         """Call this after the store's start and before the first request, which must not miss a drain."""
@@ -114,9 +98,8 @@ class LeaderElection:
     async def close(self) -> None:
         """Resigns with a heartbeat that names no pool, so that the next replica leads at once."""
         await self._tasks.close()
-        if self._last_sent:
-            with suppress(StoreDown):
-                await self._exchange_heartbeats({})
+        for electorate in self._electorates:
+            await electorate.exchange_heartbeats({})
 
     async def _run_forever(self) -> None:
         while True:
@@ -131,48 +114,67 @@ class LeaderElection:
         # The copy keeps a pool that a reload adds meanwhile out of this round, in which it has no report.
         participants = dict(self._participants())
         reports = {pool: report for pool, each in participants.items() if (report := each.report())}
-        try:
-            if reports or self._last_sent:
-                await self._exchange_heartbeats(reports)
-        except StoreDown:
-            self._in_sync_since = math.inf
+        for electorate in self._electorates:
+            await electorate.exchange_heartbeats(reports)
         now = monotonic()
-        self._peers = {
-            name: peer for name, peer in self._peers.items() if now - peer.seen_at < _HEARTBEAT_TTL
-        }
         for pool, participant in participants.items():
             participant.update_view(self._view(pool, reports[pool], now) if pool in reports else UNKNOWN)
         return reports
 
-    async def _exchange_heartbeats(self, reports: dict[str, PoolReport]) -> None:
-        store = self._store
-        if not store.up:
-            raise StoreDown
+    def _view(self, pool: str, own: PoolReport, now: float) -> ClusterView:
+        if not (self._workers and self._replicas):
+            return self._electorates[0].view(pool, own, now)
+        if self._workers.live(pool, now).keys() <= self._replicas.live(pool, now).keys():
+            return self._replicas.view(pool, own, now)
+        # Not all workers reach the store. They elect one of their own, who wakes the pool but never stops it.
+        return replace(self._workers.view(pool, own, now), complete_until=-math.inf)
+
+
+class _Electorate:
+    """Those whose heartbeats one exchange carries."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        # A peer is remembered until its heartbeat expires, so that emptying the store changes no leader.
+        self._peers: dict[str, _Peer] = {}
+        self._last_sent = b""  # It is empty if our last heartbeat named no pool.
+        self._last_sent_at = -math.inf
+        self._member_since = 0  # on the shared clock
+        self._all_readable = True
+        # Since this moment the store has lost no heartbeat, and we have been able to read them all.
+        self._in_sync_since = math.inf
+
+    async def exchange_heartbeats(self, reports: dict[str, PoolReport]) -> None:
+        try:
+            if reports or self._last_sent:
+                await self._swap(reports)
+        except BusDown:
+            self._in_sync_since = math.inf
+        now = monotonic()
+        self._peers = {name: peer for name, peer in self._peers.items() if now - peer.seen_at < HEARTBEAT_TTL}
+
+    async def _swap(self, reports: dict[str, PoolReport]) -> None:
+        if not self._exchange.up:
+            raise BusDown
         sent_at = monotonic()
         if sent_at - self._last_sent_at > _RENEW_DEADLINE:
-            self._member_since = store.to_shared_time(sent_at)
+            self._member_since = self._exchange.to_shared_time(sent_at)
             self._in_sync_since = math.inf
         heartbeat = Heartbeat(v=1, since=self._member_since, pools=reports).model_dump_json().encode()
-        # We date it ourselves. A frozen store runs the command when it thaws, and it must not look new then.
-        dated = b"%d %b" % (store.to_shared_time(sent_at) // 1000, heartbeat)
-        ttl_ms = int(_HEARTBEAT_TTL * 1000)
-        command = ("EVAL", _EXCHANGE_SCRIPT, 1, store.key("scaling"), store.replica_id, dated, ttl_ms)
-        [stored] = await store.run(command)
-        self._read_heartbeats(stored)
+        self._read_heartbeats(await self._exchange.swap(heartbeat, sent_at))
         self._last_sent = heartbeat if reports else b""
         self._last_sent_at = sent_at
 
-    def _read_heartbeats(self, stored: list[tuple[bytes, int, bytes]]) -> None:
+    def _read_heartbeats(self, received: list[Received]) -> None:
         now = monotonic()
         ours_was_kept = False  # If the store has lost ours, it may have lost others too.
         all_readable = True
-        for field_name, age_ms, data in stored:
-            replica = field_name.decode(errors="replace")
-            if replica == self._store.replica_id:
+        for replica, age, data in received:
+            if replica == self._exchange.member:
                 ours_was_kept = data == self._last_sent
                 continue
             try:
-                self._peers[replica] = _Peer(now - age_ms / 1000, Heartbeat.model_validate_json(data))
+                self._peers[replica] = _Peer(now - age, Heartbeat.model_validate_json(data))
             except ValueError:
                 all_readable = False
         if self._all_readable and not all_readable:
@@ -180,16 +182,24 @@ class LeaderElection:
         self._all_readable = all_readable
         self._in_sync_since = min(self._in_sync_since, now) if ours_was_kept and all_readable else math.inf
 
-    def _view(self, pool: str, own: PoolReport, now: float) -> ClusterView:
-        known = {name: peer for name, peer in self._peers.items() if pool in peer.heartbeat.pools}
-        live = {name: peer for name, peer in known.items() if now - peer.seen_at < _LEASE}
+    def live(self, pool: str, now: float) -> dict[str, _Peer]:
+        return {
+            name: peer
+            for name, peer in self._peers.items()
+            if pool in peer.heartbeat.pools and now - peer.seen_at < _LEASE
+        }
+
+    def view(self, pool: str, own: PoolReport, now: float) -> ClusterView:
+        live = self.live(pool, now)
         reports = {name: peer.heartbeat.pools[pool] for name, peer in live.items()}
 
-        ranks = [_rank(reports[name], peer.heartbeat.since, name) for name, peer in live.items()]
-        ranks.append(_rank(own, self._member_since, self._store.replica_id))
+        ranks = [self._rank(reports[name], peer.heartbeat.since, name) for name, peer in live.items()]
+        ranks.append(self._rank(own, self._member_since, self._exchange.member))
         last_uses = [peer.seen_at - reports[name].unused_for for name, peer in live.items()]
         # A replica that has fallen silent, or whose heartbeat we may have missed, may be using the pool.
-        is_complete = len(live) == len(known) and now - self._in_sync_since >= _HEARTBEAT_TTL
+        known = sum(pool in peer.heartbeat.pools for peer in self._peers.values())
+        is_in_sync = self._exchange.is_reliable or now - self._in_sync_since >= HEARTBEAT_TTL
+        is_complete = len(live) == known and is_in_sync
         is_confirmed = all(report.drain == own.drain for report in reports.values())
         return ClusterView(
             leader=reports.get(min(ranks).replica),
@@ -199,18 +209,10 @@ class LeaderElection:
             confirmed_drain=own.drain if is_confirmed else "",
         )
 
-
-class _Rank(NamedTuple):
-    """The replica with the lowest rank leads."""
-
-    not_acting: bool  # A replica keeps the lead while its activator runs, so that runs do not overlap.
-    starting: bool  # A replica that has yet to learn the pool's phase comes last.
-    since: int
-    replica: str
-
-
-def _rank(report: PoolReport, since: int, replica: str) -> _Rank:
-    return _Rank(not report.acting, report.phase is Phase.STARTING, since, replica)
+    def _rank(self, report: PoolReport, since: int, replica: str) -> _Rank:
+        # Workers start together. If the lead went to the first that is ready, two could take it at once.
+        is_starting = report.phase is Phase.STARTING and not self._exchange.is_reliable
+        return _Rank(not report.acting, is_starting, since, replica)
 
 
 def _interval(reports: Collection[PoolReport]) -> float:

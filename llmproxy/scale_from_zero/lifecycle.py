@@ -18,11 +18,13 @@ from llmproxy.scale_from_zero.activators.contract import ActivationError, Activa
 from llmproxy.scale_from_zero.activators.vllm_sleep import VllmSleepActivator
 from llmproxy.scale_from_zero.controller import Controller
 from llmproxy.scale_from_zero.election import LeaderElection
+from llmproxy.scale_from_zero.exchange import resign_for
 from llmproxy.scale_from_zero.groups import Groups
 from llmproxy.scale_from_zero.liveness import PoolMonitor
 from llmproxy.scale_from_zero.phases import Phase
 from llmproxy.scale_from_zero.plugin import ScaleFromZero
-from llmproxy.state.store import Store
+from llmproxy.state.deployment import Deployment
+from llmproxy.state.local_bus import LocalBus
 from llmproxy.telemetry.metrics import family
 from llmproxy.upstream.connector import Connector
 
@@ -57,14 +59,19 @@ async def check_activator(activator: object, pool: Pool, connector: Connector) -
     return None
 
 
+def worker_died(bus: LocalBus, worker: str) -> None:
+    """The supervisor calls this, so that the other workers need not wait for its heartbeat."""
+    resign_for(bus, worker)
+
+
 class Scaling:
     """Holds what all of a proxy's pools share: the groups, and the leader election among replicas."""
 
-    def __init__(self, queue: WaitQueue, store: Store | None) -> None:
+    def __init__(self, queue: WaitQueue, deployment: Deployment) -> None:
         self.queue = queue
         self.groups = Groups()
         self.controllers: dict[str, Controller] = {}  # by pool name
-        self.election = LeaderElection(store, lambda: self.controllers) if store else None
+        self.election = LeaderElection(deployment, lambda: self.controllers) if deployment.buses else None
 
     async def start(self) -> None:
         """Call this after the store has started, and before the first request."""

@@ -68,16 +68,31 @@ class Bus(Protocol):
 
 
 def new_member_id() -> str:
-    return secrets.token_hex(8)
+    """Makes the id of a supervisor, or of a process without workers."""
+    return f"{secrets.token_hex(8)}-0"
 
 
 def worker_id(supervisor: str, serial: int) -> str:
-    return f"{supervisor}-{serial}"
+    return f"{replica_of(supervisor)}-{serial}"
 
 
 def replica_of(member: str) -> str:
-    """Gives what the workers of one supervisor have in common. A process without workers is its own."""
+    """Gives what the ids of a supervisor and its workers have in common."""
     return member.partition("-")[0]
+
+
+def supervisor_of(worker: str) -> str:
+    return worker_id(worker, 0)
+
+
+def serial_of(worker: str) -> int:
+    """Workers are numbered from 1 in the order of their starts."""
+    return int(worker.partition("-")[2])
+
+
+def has_group(member: str) -> bool:
+    """The ids of releases from before `Group` have no serial."""
+    return "-" in member
 
 
 def is_echo(bus: Bus, message: Message) -> bool:

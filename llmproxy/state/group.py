@@ -26,7 +26,7 @@ _HEARTBEAT = 1.0
 _MEMBER_LIFETIME = 3.0
 _MAX_MEMBERS = 1024
 _MAX_OPEN_QUESTIONS = 256
-_SEND_TIMEOUT = 1.0
+_STORE_TIMEOUT = 1.0
 
 Answerer = Callable[[bytes], Awaitable[bytes]]
 _Kind = Literal["alive", "left", "note", "question", "answer", "failure"]
@@ -69,12 +69,16 @@ class _Inquiry:
 
 
 class Group:
-    def __init__(self, name: str, member: str, buses: Sequence[Bus]) -> None:
+    def __init__(self, name: str, member: str, buses: Sequence[Bus], is_listed: bool = True) -> None:
+        """A member that is not listed is among nobody's `others`, and is asked only by name."""
         self.member = member
         self.buses = buses
         self.unreadable = 0  # messages that were ignored
         # Each is called with a member that has said goodbye, was reported dead or has fallen silent.
         self.on_leave: list[Callable[[str], None]] = []
+        # Each is called when notes may have been missed.
+        self.on_gap: list[Callable[[], None]] = []
+        self._is_listed = is_listed
         self._name = name
         self._topic = Topic(name)
         self._members: dict[str, _Member] = {}
@@ -138,20 +142,23 @@ class Group:
         """Returns once it knows the members on each bus that is up."""
         for bus in self.buses:
             topics = [self._topic, self._inbox(self.member)]
-            self._subscriptions.append(bus.follow(topics, partial(self._receive, bus)))
-            self._tasks.keep_running(partial(self._beat_forever, bus))
-        if self.buses:
+            self._subscriptions.append(bus.follow(topics, partial(self._receive, bus), self._report_gap))
+            if self._is_listed:
+                self._tasks.keep_running(partial(self._beat_forever, bus))
+        if not all(bus.is_local for bus in self.buses):
             self._tasks.keep_running(self._expire_forever)
         for bus, subscription in zip(self.buses, self._subscriptions, strict=True):
             if bus.up:
-                await subscription.caught_up.wait()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(None if bus.is_local else _STORE_TIMEOUT):
+                        await subscription.caught_up.wait()
 
     async def close(self) -> None:
         await self._tasks.close()
         while self._subscriptions:
             self._subscriptions.pop().cancel()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_SEND_TIMEOUT):
+            async with asyncio.timeout(_STORE_TIMEOUT):
                 await self._broadcast("left", subject=self.member)
 
     def _inbox(self, member: str) -> Topic:
@@ -183,6 +190,10 @@ class Group:
                 if member.heard_at < cutoff and not member.bus.is_local:
                     self._forget(name)
 
+    def _report_gap(self) -> None:
+        for callback in self.on_gap:
+            callback()
+
     def _forget(self, member: str) -> None:
         self._members.pop(member, None)
         for inquiry in self._inquiries.values():
@@ -206,7 +217,7 @@ class Group:
         if head.kind == "left":
             self._forget(head.subject)
         elif head.kind == "alive":
-            if is_recent and (sender in self._members or len(self._members) < _MAX_MEMBERS):
+            if (is_recent or bus.is_local) and (sender in self._members or len(self._members) < _MAX_MEMBERS):
                 self._members[sender] = _Member(bus, sent_at)
         elif head.kind in ("answer", "failure"):
             if inquiry := self._inquiries.get(head.number):
@@ -216,7 +227,7 @@ class Group:
         elif head.kind == "note":
             if receive := self._listeners.get(head.subject):
                 receive(sender, data)
-        elif is_recent and self.member in (head.to or [self.member]):
+        elif is_recent and (self.member in head.to if head.to else self._is_listed):
             self._tasks.start(self._reply(bus, sender, head, data))
 
     async def _reply(self, bus: Bus, asker: str, question: _Head, data: bytes) -> None:

@@ -1,6 +1,5 @@
-"""What this replica has yet to tell the others. It is filled on the request path, and does no I/O."""
+"""What this process has yet to tell the others. It is filled on the request path, and does no I/O."""
 
-import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -18,9 +17,9 @@ _PREFIX_BYTES_PER_MESSAGE = 24 * 1024
 
 
 class Outbox:
-    def __init__(self, on_overflow: Callable[[], None]) -> None:
+    def __init__(self, on_change: Callable[[], None], on_overflow: Callable[[], None]) -> None:
         """`on_overflow` is called for each entry that does not fit."""
-        self.changed = asyncio.Event()
+        self._on_change = on_change
         self._on_overflow = on_overflow
         self._entries: dict[EntryId, Entry] = {}
         # Sends and withdrawals share one queue, which keeps their order. When it is full, the oldest goes.
@@ -34,12 +33,12 @@ class Outbox:
     def watch(self, pool: Pool) -> None:
         pool.cache.on_prompt.append(partial(self._prompt_sent, pool.name))
         pool.cache.on_withdrawal.append(partial(self._prompt_withdrawn, pool.name))
-        pool.on_capacity.append(lambda _: self.changed.set())  # A request that ends changes our load.
+        pool.on_capacity.append(lambda _: self._on_change())  # A request that ends changes our load.
 
     def add(self, entry: Entry) -> None:
         if len(self._entries) < MAX_ENTRIES or entry.id in self._entries:
             self._entries[entry.id] = entry
-            self.changed.set()
+            self._on_change()
         else:
             self._on_overflow()
 
@@ -77,9 +76,9 @@ class Outbox:
         self._busy[endpoint] = self._busy[endpoint.server] = pool
         if blocks:
             self._prefix_events.append(PrefixEvent.of(pool, endpoint.engine_name, blocks, withdrawn=False))
-        self.changed.set()
+        self._on_change()
 
     def _prompt_withdrawn(self, pool: str, endpoint: Endpoint, blocks: Sequence[int]) -> None:
         if blocks:
             self._prefix_events.append(PrefixEvent.of(pool, endpoint.engine_name, blocks, withdrawn=True))
-            self.changed.set()
+            self._on_change()

@@ -1,15 +1,17 @@
-"""Applies the other replicas' load and prefix events to our own view of the fleet."""
+"""Applies the other workers' and replicas' load and prefix events to our own view of the fleet."""
 
 import asyncio
-from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.state.bus import replica_of
 from llmproxy.state.timeslice import TimeSlice
 from llmproxy.state.wire import LoadRow, PrefixEvent
 
@@ -22,8 +24,17 @@ _BYTES_PER_PENDING_EVENT = 200  # on top of its blocks
 
 
 class _LoadReport(NamedTuple):
-    rows: Sequence[LoadRow]
+    rows: frozenset[LoadRow]
     sent_at: float
+
+
+@dataclass(slots=True)
+class _Sum:
+    """What all peers have on one endpoint."""
+
+    requests: int = 0
+    tokens: int = 0
+    of_workers: int = 0  # The part of `requests` that the other workers of this machine sent.
 
 
 class _Pending(NamedTuple):
@@ -36,45 +47,80 @@ class _Pending(NamedTuple):
 
 
 class Peers:
-    def __init__(self) -> None:
+    def __init__(self, member: str) -> None:
         self.pools: Mapping[str, Pool] = {}
-        self._reports: dict[bytes, _LoadReport] = {}  # by replica
+        self._replica = replica_of(member)
+        self._reports: dict[str, _LoadReport] = {}  # by member
+        self._sums: dict[tuple[str, str], _Sum] = {}  # by pool and endpoint
         self._endpoints_with_load: set[Endpoint] = set()
         # Events wait here for an endpoint that we have yet to discover or poll, as happens at every start.
         self._pending: dict[tuple[str, str], deque[_Pending]] = {}  # by pool and endpoint
         self._pending_bytes = 0
         self._fleet_changed = asyncio.Event()
 
-    def __len__(self) -> int:
-        """Gives the number of other replicas that have reported their load lately."""
-        return len(self._reports)
+    @property
+    def members(self) -> Collection[str]:
+        """The processes that have reported their load lately."""
+        return self._reports.keys()
+
+    @property
+    def replicas(self) -> set[str]:
+        """The other replicas among them. One with several workers counts once."""
+        return {replica_of(member) for member in self._reports} - {self._replica}
 
     def watch(self, pool: Pool) -> None:
         pool.on_state.append(lambda *_: self._fleet_changed.set())
 
-    def record_load(self, replica: bytes, rows: Sequence[LoadRow], sent_at: float) -> None:
-        """Replaces the replica's earlier report. The endpoints see it at the next `apply_load`."""
-        if replica in self._reports or len(self._reports) < _MAX_PEERS:
-            self._reports[replica] = _LoadReport(rows, sent_at)
+    def record_load(self, member: str, rows: Sequence[LoadRow], sent_at: float) -> None:
+        """Replaces the member's earlier report. Only the endpoints whose rows differ are touched."""
+        earlier = self._reports.get(member)
+        if sent_at <= monotonic() - LOAD_LIFETIME or not (earlier or len(self._reports) < _MAX_PEERS):
+            return
+        report = self._reports[member] = _LoadReport(frozenset(rows), sent_at)
+        self._replace_rows(member, earlier.rows if earlier else frozenset(), report.rows)
 
-    def forget(self, replica: bytes) -> None:
-        self._reports.pop(replica, None)
+    def forget(self, member: str) -> None:
+        if report := self._reports.pop(member, None):
+            self._replace_rows(member, report.rows, frozenset())
 
-    def apply_load(self) -> None:
-        """Drops the reports that have expired, and gives each endpoint the sum of the others."""
+    def _replace_rows(self, member: str, old: frozenset[LoadRow], new: frozenset[LoadRow]) -> None:
+        is_worker = replica_of(member) == self._replica
+        changed: dict[tuple[str, str], _Sum] = {}
+        for sign, rows in ((-1, old - new), (1, new - old)):
+            for pool, name, requests, tokens in rows:
+                total = changed[pool, name] = self._sums.get((pool, name)) or _Sum()
+                self._sums[pool, name] = total
+                total.requests += sign * requests
+                total.tokens += sign * tokens
+                total.of_workers += sign * requests * is_worker
+        for (pool, name), total in changed.items():
+            if not (total.requests or total.tokens):
+                del self._sums[pool, name]
+            if endpoint := self._find(pool, name):
+                self._apply_sum(self.pools[pool], endpoint, total)
+
+    def _apply_sum(self, pool: Pool, endpoint: Endpoint, total: _Sum) -> None:
+        has_freed_room = total.of_workers < endpoint.worker_in_flight
+        endpoint.worker_in_flight = total.of_workers
+        endpoint.set_peer_load(total.requests, total.tokens)
+        self._endpoints_with_load.add(endpoint)
+        if has_freed_room and (pool.max_in_flight or any(pool.held.values())):
+            # Waiting requests try after the remaining messages, which may say that the room is taken again.
+            asyncio.get_running_loop().call_soon(pool.released, endpoint)
+
+    def _refresh_load(self) -> None:
+        """Drops the reports that have expired, and follows endpoints that have come or were renamed."""
         cutoff = monotonic() - LOAD_LIFETIME
-        self._reports = {peer: report for peer, report in self._reports.items() if report.sent_at > cutoff}
-        requests: Counter[Endpoint] = Counter()
-        tokens: Counter[Endpoint] = Counter()
-        for report in self._reports.values():
-            for pool, name, in_flight, uncached_tokens in report.rows:
-                if endpoint := self._find(pool, name):
-                    requests[endpoint] += in_flight
-                    tokens[endpoint] += uncached_tokens
-        # An endpoint that no report names any more goes back to zero.
-        for endpoint in self._endpoints_with_load.union(requests):
-            endpoint.set_peer_load(requests[endpoint], tokens[endpoint])
-        self._endpoints_with_load = set(requests)
+        for member in [member for member, report in self._reports.items() if report.sent_at <= cutoff]:
+            self.forget(member)
+        earlier = self._endpoints_with_load
+        self._endpoints_with_load = set()
+        for (pool, name), total in self._sums.items():
+            if endpoint := self._find(pool, name):
+                self._apply_sum(self.pools[pool], endpoint, total)
+        for endpoint in earlier - self._endpoints_with_load:
+            endpoint.worker_in_flight = 0
+            endpoint.set_peer_load(0, 0)
 
     def apply_prefix_event(self, event: PrefixEvent) -> None:
         """An event never overtakes a pending one for its endpoint, so a withdrawal follows its send."""
@@ -93,7 +139,7 @@ class Peers:
                 async with asyncio.timeout(_REFRESH_INTERVAL):
                     await self._fleet_changed.wait()
             self._fleet_changed.clear()
-            self.apply_load()
+            self._refresh_load()
             await self._apply_pending()
 
     async def _apply_pending(self) -> None:

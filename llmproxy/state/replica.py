@@ -1,27 +1,22 @@
-"""Makes this process one of several replicas, by wiring the rest of this package to the store.
-
-Every replica routes from its own memory. The store only carries changes between them and keeps a copy, so
-that its loss costs knowledge and never a request.
-"""
+"""Makes this process route as one with the workers of its machine, the replicas of a store, or both."""
 
 import asyncio
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from time import monotonic
 
 from prometheus_client import Metric
 
 from llmproxy.config import schema
 from llmproxy.fleet.pool import Pool
+from llmproxy.state.bus import has_group
+from llmproxy.state.deployment import Deployment
 from llmproxy.state.limits import LimitsBus
-from llmproxy.state.outbox import Outbox
 from llmproxy.state.peers import Peers
-from llmproxy.state.persistence import Persistence
-from llmproxy.state.publisher import Publisher
-from llmproxy.state.sessions import Entry, EntryId, Sessions
-from llmproxy.state.store import Store
-from llmproxy.state.subscriber import Subscriber
+from llmproxy.state.sessions import Entry, Sessions
+from llmproxy.state.store_link import StoreLink
 from llmproxy.state.usage import UsageArchive
+from llmproxy.state.worker_link import WorkerLink
+from llmproxy.state.worker_usage import WorkerUsage
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry.metrics import scalar
 from llmproxy.telemetry.recorder import Recorder
@@ -29,121 +24,121 @@ from llmproxy.tenants.accounts import Accounts
 
 _START_TIMEOUT = 2.0
 _FLUSH_TIMEOUT = 2.0
-# This is about how long a busy replica keeps a change before it sends it.
-_FIRST_RETRY_DELAY = 0.005
 
 
 class Replica:
     def __init__(
-        self, config: schema.State, store: Store, sessions: Sessions, accounts: Accounts, recorder: Recorder
+        self,
+        config: schema.State,
+        deployment: Deployment,
+        sessions: Sessions,
+        accounts: Accounts,
+        recorder: Recorder,
     ) -> None:
+        machine = deployment.machine
+        store_bus = deployment.store_bus
+        self._deployment = deployment
         self._sessions = sessions
-        self._recall_timeout = config.timeout
         self._tasks = Tasks()
-        self.store = store
-        self._peers = Peers()
-        self._persistence = Persistence(self.store, sessions)
-        # Whenever changes may have been lost, in either direction, the stored keys make up for them.
-        reconcile = self._persistence.reconcile
-        self.outbox = Outbox(on_overflow=reconcile)
-        self._publisher = Publisher(self.store, self.outbox, self._persistence)
-        self._subscriber = Subscriber(self.store, sessions, self._peers, on_gap=reconcile)
-        self.store.on_data_loss.append(reconcile)
-        self.store.on_reconnect.append(reconcile)
-        self._limits = LimitsBus(self.store, accounts.limits, config.timeout)
-        self._usage = accounts.archive = UsageArchive(self.store, accounts.ledger)
+        self._peers = peers = Peers(deployment.group.member)
+        self.workers = WorkerLink(machine, sessions, peers, config.timeout) if machine else None
+        self.replicas = StoreLink(store_bus, sessions, peers, config.timeout) if store_bus else None
+        self._links = [link for link in (self.workers, self.replicas) if link]
+        self._limits = LimitsBus(machine.bus if machine else None, store_bus, accounts.limits, config.timeout)
+        self._archive = UsageArchive(store_bus.store, accounts.ledger) if store_bus else None
+        self._worker_usage = WorkerUsage(machine, accounts.ledger, self._archive) if machine else None
+        accounts.archive = self._archive
+        accounts.workers = self._worker_usage
+        deployment.count_older_replicas = lambda: sum(not has_group(peer) for peer in peers.members)
         sessions.share(self)
-        recorder.page.sources.append(self._metrics)
+        if store_bus:
+            recorder.page.sources.append(self._metrics)
 
     def configure(self, config: schema.Config, pools: Mapping[str, Pool]) -> None:
         for name, pool in pools.items():
             if self._peers.pools.get(name) is not pool:
-                self.outbox.watch(pool)
                 self._peers.watch(pool)
+                for link in self._links:
+                    link.outbox.watch(pool)
         self._peers.pools = pools
         self._limits.configure()
 
     async def start(self) -> None:
         """Waits a moment to learn what the others know, but starts without the store if it must."""
-        self._tasks.keep_running(self._publisher.run)
-        self._tasks.keep_running(self._subscriber.run)
         self._tasks.keep_running(self._peers.run)
-        self._tasks.keep_running(self._persistence.fetch_forever)
-        self._tasks.keep_running(self._persistence.reconcile_forever)
-        self._tasks.keep_running(self._limits.follow_forever)
-        self._tasks.keep_running(self._limits.publish_forever)
-        self._tasks.keep_running(self._limits.expire_forever)
-        self._tasks.keep_running(self._usage.save_forever)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_START_TIMEOUT):
-                if self.store.up:
-                    await self._subscriber.caught_up.wait()
+        if self.replicas:
+            self.replicas.start()
+        if self._archive:
+            self._tasks.keep_running(self._archive.save_forever)
+        await self._limits.start()
+        if self.workers:
+            await self.workers.start()
+        if self.replicas and self.replicas.store.up:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_START_TIMEOUT):
+                    await self.replicas.subscription.caught_up.wait()
                     await self._limits.until_joined()
 
     async def close(self) -> None:
         await self._tasks.close()
+        if self._worker_usage:
+            self._worker_usage.post()
+        if self.workers:
+            await self.workers.close()
+        # Each part tells the store its last changes, and a store that hangs must not keep another running.
+        closing = [self._limits.close()]
+        if self.replicas and self._archive:
+            closing += (self._archive.save(), self.replicas.close())
         with suppress(TimeoutError):
             async with asyncio.timeout(_FLUSH_TIMEOUT):
-                await self._limits.leave()
-                await self._usage.save()
-                await self._publisher.leave()
+                await asyncio.gather(*closing)
 
     def publish(self, entry: Entry) -> None:
-        self.outbox.add(entry)
+        for link in self._links:
+            link.publish(entry)
 
     async def recall(self, session: bytes | None, response: bytes | None) -> None:
-        """A follow-up can overtake the write of the turn before it, so a miss is retried.
-
-        An unknown session is most often just new, so it gets one retry, and none without other replicas.
-        An unknown response would fail the request, so it is retried until the time-out.
-        """
-        if not self.store.up or not (missing := self._missing(session, response)):
-            return
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._recall_timeout):
-                await self._persistence.fetch(missing)
-                if not self._peers:
-                    session = None
-                delay = _FIRST_RETRY_DELAY
-                while self.store.up and self._missing(session, response):
-                    await asyncio.sleep(delay)
-                    if missing := self._missing(session, response):
-                        await self._persistence.fetch(missing)
-                    session = None
-                    delay *= 2
+        self._catch_up()
+        if self.replicas:
+            await self.replicas.recall(session, response)
+        if self.workers and session and not self._sessions.knows(session):
+            await self.workers.claim(session)
 
     async def recall_owners(self, responses: list[bytes]) -> None:
-        if self.store.up:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._recall_timeout):
-                    await self._persistence.fetch([("response", key) for key in responses])
+        self._catch_up()
+        if self.replicas:
+            await self.replicas.recall_owners(responses)
 
-    def _missing(self, session: bytes | None, response: bytes | None) -> list[EntryId]:
-        maps = self._sessions.maps
-        now = monotonic()
-        missing: list[EntryId] = []
-        if session and not (maps["session"].get(session, now) or maps["minted"].get(session, now)):
-            missing += [("session", session), ("minted", session)]
-        if response and not maps["response"].get(response, now):
-            missing.append(("response", response))
-        return missing
+    def _catch_up(self) -> None:
+        if machine := self._deployment.machine:
+            machine.bus.catch_up()
 
     def _metrics(self) -> Iterator[Metric]:
+        assert self.replicas and self._archive
+        store = self.replicas.store
         yield scalar(
             "gauge",
             "state_up",
             "1 while the store answers; 0 while this replica routes alone.",
-            int(self.store.up),
+            int(store.up),
         )
         yield scalar(
-            "gauge", "state_peers", "Other replicas heard from in the last seconds.", len(self._peers)
+            "gauge",
+            "state_peers",
+            "Other replicas heard from in the last seconds.",
+            len(self._peers.replicas),
         )
-        yield scalar(
-            "counter", "state_errors", "Calls to the store that failed or timed out.", self.store.errors
+        yield scalar("counter", "state_errors", "Calls to the store that failed or timed out.", store.errors)
+        readers = (
+            self.replicas,
+            self._limits,
+            self._archive,
+            self._deployment.group,
+            self._deployment.tables,
         )
         yield scalar(
             "counter",
             "state_ignored_messages",
             "Messages and values that could not be read.",
-            sum(part.unreadable for part in (self._subscriber, self._persistence, self._limits, self._usage)),
+            sum(reader.unreadable for reader in readers),
         )

@@ -1,6 +1,7 @@
 """Which endpoint a session is bound to, and which one holds a stored response."""
 
 import asyncio
+from collections.abc import Iterator
 from hashlib import blake2b
 from time import monotonic
 from typing import Literal, NamedTuple, Protocol
@@ -39,13 +40,13 @@ class Entry(NamedTuple):
 
 
 class Replication(Protocol):
-    """The link to the other replicas."""
+    """The link to the other workers and replicas."""
 
     def publish(self, entry: Entry) -> None:
         """Passes on an entry that this replica has written. It must not wait."""
 
     async def recall(self, session: bytes | None, response: bytes | None) -> None:
-        """Fetches the entries with these keys, if this replica lacks them, and merges them."""
+        """Learns what the others have told us, and fetches the entries with these keys if we lack them."""
 
     async def recall_owners(self, responses: list[bytes]) -> None: ...
 
@@ -85,8 +86,8 @@ class Sessions:
         self._replication = replication
 
     async def recall(self, key_name: str, session: str, response: str) -> None:
-        """Fetches from the shared store what this replica does not know of these ids. Either may be empty."""
-        if self._replication and (session or response):
+        """Comes before every routing decision, to learn what the others know. Either id may be empty."""
+        if self._replication:
             await self._replication.recall(
                 state_key(key_name, session) if session else None,
                 state_key(key_name, response) if response else None,
@@ -107,6 +108,17 @@ class Sessions:
         elif kind == "minted" and self._in_use.get(key, written):
             return  # A client has sent this id back since it was minted.
         self.maps[kind].put(key, value, written)
+
+    def walk(self) -> Iterator[Entry]:
+        """Yields all live entries. The sessions may be changed meanwhile."""
+        for kind, entries in self.maps.items():
+            for key in entries.walk():
+                if value := entries.get(key, monotonic()):
+                    yield Entry(kind, key, value, entries.written(key))
+
+    def knows(self, session: bytes) -> bool:
+        now = monotonic()
+        return bool(self._in_use.get(session, now) or self._minted.get(session, now))
 
     def bindings(self, key: bytes, now: float) -> list[Binding]:
         """Gives the session's bindings, the latest first."""

@@ -20,6 +20,7 @@ from llmproxy.tasks import Tasks
 
 MAX_KEYS = 10_000
 _REMOVAL_KEPT_FOR = 3600
+_COPY_TIMEOUT = 5.0
 _SYNC_INTERVAL = 15.0
 _SAVED_TTL = 7 * 86400
 
@@ -72,6 +73,24 @@ class Table:
             raise TableFull
         return await self._tables.write(self._name, key, value)
 
+    def set_nowait(self, key: str, value: Any) -> None:
+        """As `set`, but the others are told in the background."""
+        self._tables.write_nowait(self._name, key, value)
+
+    async def until(self, condition: Callable[[Mapping[str, Any]], bool]) -> None:
+        changed = asyncio.Event()
+
+        def note_change(_: str) -> None:
+            changed.set()
+
+        self.on_change.append(note_change)
+        try:
+            while not condition(self._values):
+                changed.clear()
+                await changed.wait()
+        finally:
+            self.on_change.remove(note_change)
+
     async def remove(self, key: str) -> bool:
         """Returns as `set` does."""
         return await self._tables.write(self._name, key, None)
@@ -89,17 +108,21 @@ class Table:
 
 
 class Tables:
-    def __init__(self, group: Group, store: Store | None = None) -> None:
+    def __init__(self, group: Group, store: Store | None = None, keeper: str | None = None) -> None:
+        """`keeper` is a worker's supervisor, whose copy outlives all workers."""
         self.unreadable = 0  # saved rows that were ignored
         self._group = group
         self._store = store
+        self._keeper = keeper
         self._tables: dict[str, Table] = {}
         self._rows: dict[tuple[str, str], _Row] = {}
         self._removals: dict[tuple[str, str], None] = {}  # The oldest comes first.
         self._sync_due = asyncio.Event()
         self._tasks = Tasks()
-        group.answer("tables.write", self._take_rows)
+        group.listen("tables.write", lambda _, data: self._take_rows(data))
+        group.answer("tables.confirm", _confirm)
         group.answer("tables.read", self._give_rows)
+        group.on_gap.append(self._recover_from_gap)
         if store:
             store.on_data_loss.append(self._sync_due.set)
             store.on_reconnect.append(lambda _: self._sync_due.set())
@@ -109,39 +132,56 @@ class Tables:
             self._tables[name] = Table(name, self)
         return self._tables[name]
 
-    async def start(self, keeper: str | None = None) -> None:
-        """Call it after the group's start. `keeper` is a member that is sure to have all rows."""
+    async def start(self) -> None:
+        """Call it after the group's start."""
         if self._store:
             self._tasks.keep_running(self._sync_forever)
-        if keeper:
-            await self.copy_from(keeper)
+        await self._copy_from_machine()
         await self._sync()
 
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def copy_from(self, member: str) -> None:
-        answers = await self._group.ask("tables.read", members=[member], timeout=5)
+    def _recover_from_gap(self) -> None:
+        self._sync_due.set()
+        self._tasks.start(self._copy_from_machine())
+
+    async def _copy_from_machine(self) -> None:
+        """The keeper does not follow the store. While that is down, only workers know what came from it."""
+        if not self._keeper:
+            return
+        others = [] if self._group.is_whole else self._group.others[:1]
+        answers = await self._group.ask("tables.read", members=[self._keeper, *others], timeout=_COPY_TIMEOUT)
         for answer in answers.by_member.values():
-            await self._take_rows(answer)
+            self._take_rows(answer)
 
     async def write(self, table: str, key: str, value: Any) -> bool:
+        return await self._spread([self._change(table, key, value)])
+
+    def write_nowait(self, table: str, key: str, value: Any) -> None:
+        row = self._change(table, key, value)
+
+        async def spread() -> None:
+            await self._spread([row])
+
+        self._tasks.start(spread())
+
+    def _change(self, table: str, key: str, value: Any) -> _Row:
         earlier = self._rows.get((table, key))
         # A change wins over the one that it replaces, even if this machine's clock is behind.
         row = _Row(table, key, max(time.time_ns() // 1000, earlier.at + 1 if earlier else 0), value)
         self._merge(row)
-        return await self._spread([row])
+        return row
 
     async def _spread(self, rows: list[_Row]) -> bool:
-        answers, is_saved = await asyncio.gather(
-            self._group.ask("tables.write", _pack(rows)), self._save(rows)
-        )
+        """The rows go in a note, which also reaches members that are late or that we do not know yet."""
+        await self._group.tell("tables.write", _pack(rows))
+        answers, is_saved = await asyncio.gather(self._group.ask("tables.confirm"), self._save(rows))
         return is_saved and not answers.silent
 
-    async def _take_rows(self, data: bytes) -> bytes:
+    def _take_rows(self, data: bytes) -> None:
         for row in _ROWS.validate_json(data):
             self._merge(row)
-        return b""
 
     async def _give_rows(self, _: bytes) -> bytes:
         return _pack(self._rows.values())
@@ -216,6 +256,11 @@ class Tables:
             self._merge(row)
             await time_slice.yield_if_used_up()
         return stored
+
+
+async def _confirm(_: bytes) -> bytes:
+    """Messages arrive in order, so whoever answers has had the note before the question."""
+    return b""
 
 
 def _pack(rows: Iterable[_Row]) -> bytes:

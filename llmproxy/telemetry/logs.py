@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import zlib
 from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -13,6 +14,17 @@ from llmproxy.telemetry.records import RequestRecord
 
 _MAX_PENDING_LINES = 50_000
 _FLUSH_INTERVAL = 0.05
+_MARK = "\x1e"  # No message has it, since control characters are escaped.
+
+
+def mark_repeatable(message: str, line: str) -> str:
+    """A worker's line gets a mark that tells the supervisor whether another worker has said the same."""
+    return f"{_MARK}{zlib.crc32(message.encode(errors='replace')):08x}{line}"
+
+
+def split_mark(text: str) -> tuple[str, str]:
+    """Gives the mark, which may be empty, and the line."""
+    return (text[1:9], text[9:]) if text.startswith(_MARK) else ("", text)
 
 
 def _timestamp() -> str:
@@ -20,10 +32,11 @@ def _timestamp() -> str:
 
 
 class Logs(logging.Handler):
-    def __init__(self, stream: TextIO) -> None:
+    def __init__(self, stream: TextIO, marks_repeatable: bool = False) -> None:
         super().__init__()
         self.dropped = 0  # It counts the lines that did not fit while the reader was behind.
         self._stream = stream
+        self._marks_repeatable = marks_repeatable
         self._as_json = False
         self._logs_access = True
         self._pending: deque[str] = deque()
@@ -54,17 +67,18 @@ class Logs(logging.Handler):
             if trace:
                 # A trace can quote lone surrogates, which orjson refuses.
                 fields["exception"] = trace.encode("utf-8", "backslashreplace").decode()
-            self._add(printable_json(fields))
+            line = printable_json(fields)
         else:
             indented = "".join(f"\n    {printable(line)}" for line in trace.splitlines())
-            self._add(f"{_timestamp()} {level:<7} {message}{indented}")
+            line = f"{_timestamp()} {level:<7} {message}{indented}"
+        self.add_line(mark_repeatable(message, line) if self._marks_repeatable and not trace else line)
 
     def access(self, record: RequestRecord) -> None:
         """Writes the access line without `logging`, which would cost more than scheduling the request did."""
         if self._logs_access:
-            self._add(_access_json(record) if self._as_json else _access_text(record))
+            self.add_line(_access_json(record) if self._as_json else _access_text(record))
 
-    def _add(self, line: str) -> None:
+    def add_line(self, line: str) -> None:
         if len(self._pending) < _MAX_PENDING_LINES:
             self._pending.append(line)
         else:

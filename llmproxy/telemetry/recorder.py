@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from llmproxy.telemetry.counts import Counts
@@ -21,6 +21,7 @@ class Recorder:
         self.counts = Counts()
         self.recent = RecentRequests()
         self.page = MetricsPage()
+        self.render: Callable[[], Awaitable[bytes]] = self.page.render  # With workers it gives their sum.
         # Each is called with the record of every request that has ended.
         self.on_end: list[Callable[[RequestRecord], None]] = [
             self.counts.add,
@@ -43,7 +44,7 @@ class Recorder:
         async with self._rendering:
             if self._latest_page[0] <= begun_before:
                 self._renders += 1
-                self._latest_page = self._renders, await self.page.render()
+                self._latest_page = self._renders, await self.render()
             return self._latest_page[1]
 
     def plugin_failed(self, name: str, error: Exception) -> None:

@@ -13,7 +13,7 @@ from llmproxy.fleet.catalog import UNLISTED
 from llmproxy.scheduling.request import Request
 from llmproxy.telemetry.metrics import family
 from llmproxy.tenants.estimates import ModelEstimates
-from llmproxy.tenants.ledger import Ledger, Period, Rows, add_row
+from llmproxy.tenants.ledger import Ledger, Period, Rows
 from llmproxy.tenants.limits import Limits
 from llmproxy.tenants.reservation import OverLimitCounts, Reservation
 
@@ -26,9 +26,17 @@ class Archive(Protocol):
         """Adds what other processes served, past ones included. False if that cannot be known now."""
 
 
+class Workers(Protocol):
+    async def post_all(self) -> None:
+        """Has every worker of this machine post its latest usage, also to the archive."""
+
+    async def totals(self, periods: Sequence[Period]) -> Rows | None:
+        """Gives what all of them served, past ones included. None if that cannot be known now."""
+
+
 class Totals(NamedTuple):
     rows: Rows
-    covers_deployment: bool  # Otherwise it has only what this process served.
+    covers_deployment: bool  # Otherwise it has only what this replica served.
 
 
 class Accounts:
@@ -38,6 +46,7 @@ class Accounts:
         self.limits = Limits()
         self.ledger = Ledger()
         self.archive: Archive | None = None
+        self.workers: Workers | None = None
         self._keys: dict[str, ClientKey] = {}  # the last entry of each name
         self._over_limit: OverLimitCounts = Counter()
         self._estimates: dict[tuple[str, str], ModelEstimates] = {}  # by pool and model
@@ -66,15 +75,16 @@ class Accounts:
             self.ledger.post(time.time())
 
     async def totals(self, periods: Sequence[Period]) -> Totals:
+        if self.workers:
+            await self.workers.post_all()
         rows: Rows = {}
         covers_deployment = bool(self.archive and await self.archive.add_others(periods, rows))
         if not covers_deployment:
+            if self.workers and (of_workers := await self.workers.totals(periods)) is not None:
+                return Totals(of_workers, covers_deployment=self.archive is None)
             rows.clear()
         self.ledger.post(time.time())
-        for period in periods:
-            for pair, counts in self.ledger.periods.get(period, {}).items():
-                add_row(rows, pair, counts)
-            await asyncio.sleep(0)
+        await self.ledger.add_up(periods, rows)
         return Totals(rows, covers_deployment)
 
     def describe_keys(self) -> list[dict[str, Any]]:

@@ -1,7 +1,8 @@
 """What this process has served, by key and model, in periods of a minute, an hour and a day."""
 
+import asyncio
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from llmproxy.protocol.replies.facts import Usage
@@ -66,6 +67,7 @@ class Ledger:
     def __init__(self) -> None:
         self.periods: dict[Period, Rows] = {}
         self.unsaved: dict[Period, set[Pair]] | None = None  # It is kept only if there is a store.
+        self.on_post: Callable[[Mapping[Pair, Sequence[int]]], None] | None = None
         self._latest: dict[Pair, list[int]] = {}
 
     def add(self, key: str, model: str, usage: Usage, is_estimated: bool) -> None:
@@ -81,7 +83,19 @@ class Ledger:
     def post(self, now: float) -> None:
         """Enters what was added since the last call into the periods of this moment."""
         latest, self._latest = self._latest, {}
-        for resolution in RESOLUTIONS if latest else ():
+        if latest:
+            self.enter(latest, now)
+            if self.on_post:
+                self.on_post(latest)
+
+    async def add_up(self, periods: Sequence[Period], totals: Rows) -> None:
+        for period in periods:
+            for pair, counts in self.periods.get(period, {}).items():
+                add_row(totals, pair, counts)
+            await asyncio.sleep(0)
+
+    def enter(self, latest: Mapping[Pair, Sequence[int]], now: float) -> None:
+        for resolution in RESOLUTIONS:
             period = resolution.period_at(now)
             if period not in self.periods:
                 self._drop_old_periods(now)

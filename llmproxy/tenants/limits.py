@@ -48,7 +48,7 @@ class Limits:
         self.tenants: dict[str, Tenant] = {}  # Only keys with a limit have one.
         self.bus: Bus | None = None
         self.has_news = asyncio.Event()  # It is set until `take_report` is called.
-        self._peers: dict[bytes, _Peer] = {}
+        self._peers: dict[str, _Peer] = {}
         self._report_arrived = asyncio.Event()
         self._claims: dict[_Claim, None] = {}  # These are undecided, the oldest first.
         self._claimed: dict[Tenant, Amount] = {}  # their sums
@@ -186,7 +186,7 @@ class Limits:
                     },
                 )
         return Report.model_construct(
-            v=1, at=at, number=self._reports, whole=whole, leaving=leaving, keys=keys
+            v=1, at=at, number=self._reports, whole=whole, leaving=leaving, keys=keys, is_copy=False
         )
 
     def own_report_came_back(self, number: int) -> None:
@@ -197,7 +197,7 @@ class Limits:
             claim.decided.set()
         self._wake_waiters()
 
-    def apply_report(self, sender: bytes, report: Report, sent_at: float, *, is_history: bool) -> None:
+    def apply_report(self, sender: str, report: Report, sent_at: float, *, is_history: bool) -> None:
         """The charges of a report from before we joined are passed over, since what is owed includes them."""
         is_alive = not report.leaving and sent_at > monotonic() - PEER_LIFETIME
         if is_alive and sender not in self._peers and len(self._peers) < _MAX_PEERS:
@@ -239,7 +239,7 @@ class Limits:
         self._report_arrived.set()
         self._report_arrived.clear()
 
-    def _forget(self, sender: bytes) -> None:
+    def _forget(self, sender: str) -> None:
         peer = self._peers.pop(sender)
         _set_held(peer, dict.fromkeys(peer.held, NOTHING))
 

@@ -21,3 +21,4 @@ class Report(BaseModel):
     whole: bool  # The sender holds nothing of the keys that are left out.
     leaving: bool
     keys: dict[str, tuple[HeldRow, BudgetRows]]
+    is_copy: bool = False  # A worker has sent the same report through the store.

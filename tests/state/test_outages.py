@@ -111,7 +111,7 @@ async def test_a_replica_that_was_cut_off_neither_undoes_nor_misses_a_move(fleet
 
     other.proxy.pools[0].hold(other.endpoint(before), "test", State.DRAINING)
     after = await other.served_by(session="s")
-    await eventually(lambda: not other.proxy.services[0].outbox)
+    await eventually(lambda: not other.proxy.services[0].replicas.outbox)
     await client.xtrim("llmproxy:v1:events", 0, approximate=False)
     for _ in range(100):
         await client.xadd("llmproxy:v1:events", {"from": "busy", "data": '{"v":1}'})
@@ -131,7 +131,7 @@ async def test_the_outbox_is_bounded_while_frozen_and_no_session_is_lost(fleet, 
         await replica.served_by("A prompt. " * 100, session=f"s{number}")
     await replica.until_metric(UP, 0)
     # A batch that was on its way comes back at its own timeout, which may be after the store is known down.
-    await eventually(lambda: len(replica.proxy.services[0].outbox) == 55)
+    await eventually(lambda: len(replica.proxy.services[0].replicas.outbox) == 55)
     fleet.store.thaw()
     await until_sessions_stored(fleet, 500)
 

@@ -101,7 +101,7 @@ async def refuse(received):
 
 async def until_heard(sender, listener):
     """Messages arrive in order, so the listener has then applied all that the sender did before."""
-    await eventually(lambda: not sender.proxy.services[0].outbox)
+    await eventually(lambda: not sender.proxy.services[0].replicas.outbox)
     session = uuid.uuid4().hex
     sender.proxy.sessions.bind(
         state_key("", session), Binding("m", "default", "m", "a"), [], False, monotonic()
@@ -168,7 +168,7 @@ async def test_prefixes_wait_for_a_pool_that_a_reload_adds(fleet):
 
 
 async def test_the_stream_keeps_only_its_latest_bytes(fleet, monkeypatch):
-    monkeypatch.setattr(publisher, "MAX_EVENT_STREAM_BYTES", 4000)
+    monkeypatch.setattr(publisher, "EVENTS", publisher.EVENTS._replace(kept_bytes=4000))
     replica = await fleet.replica()
     for number in range(30):
         await replica.chat(document(number), session=f"s{number}")

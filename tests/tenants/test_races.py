@@ -30,7 +30,7 @@ async def exchange_reports(replicas):
             if receiver == sender:
                 limits.own_report_came_back(report.number)
             else:
-                limits.apply_report(b"%d" % sender, report, monotonic(), is_history=False)
+                limits.apply_report(str(sender), report, monotonic(), is_history=False)
 
 
 async def race(replicas, *requests):
