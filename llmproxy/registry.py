@@ -27,6 +27,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = MappingProxyType(
             "file": "llmproxy.discovery.file:FileDiscovery",
             "dns": "llmproxy.discovery.dns:DnsDiscovery",
             "kubernetes": "llmproxy.discovery.kubernetes:KubernetesDiscovery",
+            "api": "llmproxy.discovery.api:ApiDiscovery",
         },
         "extractor": {
             "topology": "llmproxy.fleet.topology:TopologyExtractor",

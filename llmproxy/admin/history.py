@@ -60,7 +60,6 @@ class History:
     def __init__(
         self, endpoints: Callable[[], Iterable[Endpoint]], clock: Callable[[], float] = time.time
     ) -> None:
-        self.on_tally: list[Callable[[Tally], None]] = []  # Each is given our own tally when a step ends.
         self._endpoints = endpoints
         self._clock = clock
         self._own = Tally(step=self._step_now())
@@ -125,19 +124,15 @@ class History:
             return _ratio(metrics.cache_hits, metrics.cache_queries or 0)
         return _ratio(recent.hits, recent.queries)
 
-    async def sample_forever(self) -> None:
-        while True:
+    async def until_step_is_over(self) -> None:
+        while self._step_now() == self._own.step:
             await asyncio.sleep(STEP - self._clock() % STEP)
-            if self._step_now() != self._own.step:  # A timer may fire a little early.
-                self.sample()
 
-    def sample(self) -> None:
-        """Ends our own step."""
+    def end_step(self) -> Tally:
+        """Gives our own tally of the step, for the other processes."""
         ended = self._own
         now = self._step_now()
         self._own = Tally(step=now)
-        for on_tally in self.on_tally:
-            on_tally(ended)
         self._read_caches()
         caches = [self._recent_cache(endpoint) for endpoint in self._cache]
         total = self._add_to_step(ended.step, ended)
@@ -146,6 +141,7 @@ class History:
         for tally in self._tallies.values():
             if tally.step < now - _ENDPOINT_STEPS:
                 tally.first_tokens_by_url.clear()
+        return ended
 
     def _step_now(self) -> int:
         return int(self._clock() / STEP)

@@ -1,6 +1,7 @@
 """The admin listener: its socket, its guard and the dashboard's files."""
 
 import logging
+import socket
 from collections.abc import Mapping
 from importlib.resources import files
 from types import MappingProxyType
@@ -10,7 +11,7 @@ from aiohttp.typedefs import Handler
 
 from llmproxy.admin import guard
 from llmproxy.admin.api import Api
-from llmproxy.admission.queue import WaitQueue
+from llmproxy.admin.operations import Operations
 from llmproxy.config.schema import Admin, Config
 from llmproxy.config.values import Address
 from llmproxy.errors import cannot_listen
@@ -19,7 +20,6 @@ from llmproxy.gateway.app_listener import listener_for
 from llmproxy.gateway.auth import key_digest
 from llmproxy.gateway.server import Gateway
 from llmproxy.protocol.errors import Refused, error_body, quoted
-from llmproxy.tasks import Tasks
 from llmproxy.telemetry.recorder import Recorder
 
 log = logging.getLogger(__name__)
@@ -32,13 +32,20 @@ _CONTENT_TYPES = MappingProxyType(
 class AdminServer:
     url: str  # `start` sets this, with the port that was really bound.
 
-    def __init__(self, config: Admin, gateway: Gateway, recorder: Recorder, queue: WaitQueue) -> None:
+    def __init__(
+        self,
+        config: Admin,
+        gateway: Gateway,
+        recorder: Recorder,
+        operations: Operations,
+        sock: socket.socket | None = None,
+    ) -> None:
+        """`sock` is bound to the address already. Workers share one."""
         assert config.listen
         self._address = config.listen
-        self._recorder = recorder
+        self._sock = sock
         self._key_digest = key_digest(config.key.get_secret_value()) if config.key else None
-        self._api = Api(gateway, recorder, queue)
-        self._tasks = Tasks()
+        self._api = Api(gateway, recorder, operations)
         self._files = _read_static_files()
         app = web.Application(middlewares=[self._guard])
         app.add_routes([*self._api.routes(), *(web.get(path, self._serve_file) for path in self._files)])
@@ -46,7 +53,6 @@ class AdminServer:
         self._runner: web.ServerRunner | None = None
 
     def configure(self, config: Config, pools: Mapping[str, Pool]) -> None:
-        self._api.pools = pools
         admin = config.admin
         if admin.listen != self._address:
             log.warning("The change of `admin.listen` takes effect only after a restart")
@@ -60,18 +66,17 @@ class AdminServer:
     async def start(self) -> None:
         self._runner = web.ServerRunner(await listener_for(self._app), shutdown_timeout=0.5)
         await self._runner.setup()
+        runner = self._runner
+        site = web.SockSite(runner, self._sock) if self._sock else web.TCPSite(runner, *self._address)
         try:
-            await web.TCPSite(self._runner, *self._address).start()
+            await site.start()
         except OSError as error:
             await self._runner.cleanup()
             raise cannot_listen(self._address, error, "--admin") from None
         self.url = f"http://{Address(self._address.host, self._runner.addresses[0][1])}"
-        self._recorder.on_end += (self._api.history.add, self._api.failures.add)
-        self._tasks.keep_running(self._api.history.sample_forever)
         log.info("Dashboard and admin API at %s", self.url)
 
     async def close(self) -> None:
-        await self._tasks.close()
         if self._runner and self._runner.server:
             await self._runner.cleanup()
         self._api.workers.close()

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from typing import Any
 
 from llmproxy.config.tls import client_context
@@ -60,6 +61,9 @@ def call_admin(args: argparse.Namespace, method: str, path: str, **query: str) -
         raise not_admin_listener
     if error_code:
         raise CommandError(printable(body["error"]["message"]))
+    # An answer that lists problems has this sentence among them.
+    if (partial := body.get("partial")) and partial not in body.get("problems", ()):
+        print(f"llmproxy: {printable(partial)}", file=sys.stderr)
     return body
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from llmproxy.cli.admin_client import add_admin_arguments, call_admin
@@ -34,16 +35,17 @@ def run(args: argparse.Namespace) -> int:
     endpoint = call_admin(args, "POST", "/api/drain", endpoint=args.endpoint, pool=args.pool)
     print(f"{endpoint['name']} is draining, with {endpoint['in_flight']} in flight.", flush=True)
     if args.wait:
-        _wait_until_empty(args, endpoint["pool"], endpoint["name"])
+        _wait_until_empty(args, endpoint)
         print(f"{endpoint['name']} has no requests left.")
     return 0
 
 
-def _wait_until_empty(args: argparse.Namespace, pool: str, name: str) -> None:
+def _wait_until_empty(args: argparse.Namespace, drained: dict[str, Any]) -> None:
+    name = drained["name"]
     timeout = _DEFAULT_TIMEOUT if args.timeout is None else args.timeout
     started = time.monotonic()
     reported = ""
-    while left := _requests_left(args, pool, name):
+    while left := _obstacles(args, drained):
         waited = time.monotonic() - started
         if waited >= timeout:
             raise CommandError(f"{name} is not empty after {timeout:g} s, and stays drained: {left}")
@@ -53,18 +55,33 @@ def _wait_until_empty(args: argparse.Namespace, pool: str, name: str) -> None:
         time.sleep(min(_POLL_INTERVAL, timeout - waited))
 
 
-def _requests_left(args: argparse.Namespace, pool: str, name: str) -> str:
-    """Says who has requests on the endpoint. The result is empty when nobody has."""
-    listed = call_admin(args, "GET", "/api/endpoints")["endpoints"]
-    endpoint = next((each for each in listed if (each["pool"], each["name"]) == (pool, name)), None)
+def _obstacles(args: argparse.Namespace, drained: dict[str, Any]) -> str:
+    """Says who has requests on the endpoint, or may yet send it some. The result is empty when nobody may."""
+    name = drained["name"]
+    fleet = call_admin(args, "GET", "/api/endpoints")
+    unknown = list(_unknowns(fleet.get("coverage", {})))
+    wanted = (drained["pool"], drained["url"])
+    endpoint = next((each for each in fleet["endpoints"] if (each["pool"], each["url"]) == wanted), None)
     if endpoint is None:
-        return ""  # One that has left discovery is listed until its last request ends.
+        return ", ".join(unknown)  # One that has left discovery is listed until its last request ends.
     if not endpoint["drained"]:
         raise CommandError(f"{name} is no longer drained: it was restored, or the gateway restarted")
-    left = ", ".join(f"{count} {source}" for source, count in _counts(endpoint).items() if count)
+    if pending := endpoint.get("drain_pending"):
+        unknown.append(f"the drain has not reached {pending} of the gateway's processes")
+    left = ", ".join(
+        [*(f"{count} {source}" for source, count in _counts(endpoint).items() if count), *unknown]
+    )
     if not left and endpoint["running"] is None:
         print(f"The metrics of {name} cannot be read, so other clients' requests are not counted.")
     return left
+
+
+def _unknowns(coverage: dict[str, Any]) -> Iterator[str]:
+    """A replica of an older release never answers, so only the load that it reports is waited for."""
+    if silent := coverage.get("silent"):
+        yield f"no answer from {silent} of the gateway's processes"
+    if coverage.get("store_is_down"):
+        yield "the store is down, so other replicas may not know of the drain"
 
 
 def _counts(endpoint: dict[str, Any]) -> dict[str, int]:

@@ -1,14 +1,17 @@
 """`llmproxy status` prints a running gateway's pools and endpoints."""
 
 import argparse
+from collections.abc import Iterator
 from typing import Any
 
 from llmproxy.cli.admin_client import add_admin_arguments, call_admin
-from llmproxy.cli.tables import percent, table
+from llmproxy.cli.tables import duration, percent, table
 from llmproxy.telemetry.printable import printable
 
 _POOL_COLUMNS = ("POOL", "READY", "IN FLIGHT", "QUEUED", "HELD", "PHASE", "SCHEDULER", "MODELS")
 _ENDPOINT_COLUMNS = ("POOL", "ENDPOINT", "STATE", "IN FLIGHT", "WAITING", "KV USE", "CACHE HITS", "TOPOLOGY")
+_RANK_COLUMNS = ("POOL", "ENDPOINT", "RANK", "LOAD", "RUNNING", "WAITING", "KV USE", "CACHE SOURCE")
+_NAMES_SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +25,49 @@ def run(args: argparse.Namespace) -> int:
     for problem in fleet.get("problems", ()):
         print(f"Warning: {printable(problem)}", end="\n\n")
     print(table([_POOL_COLUMNS, *(_pool_row(pool, endpoints) for pool in fleet["pools"])]), end="\n\n")
-    print(table([_ENDPOINT_COLUMNS, *map(_endpoint_row, endpoints)]) if endpoints else "No endpoints.")
+    print(_endpoint_table(endpoints) if endpoints else "No endpoints.")
+    if ranks := [_rank_row(each, rank) for each in endpoints for rank in each.get("ranks", ())]:
+        print("\n" + table([_RANK_COLUMNS, *ranks]))
+    if problems := list(_problem_lines(endpoints)):
+        print("\nProblems:", *problems, sep="\n")
     return 0
+
+
+def _endpoint_table(endpoints: list[dict[str, Any]]) -> str:
+    """A column that would say the same dull thing for every endpoint is left out."""
+    extra = {}
+    if any(each.get("first_token_p50") is not None for each in endpoints):
+        extra["FIRST TOKEN"] = [duration(each["first_token_p50"]) for each in endpoints]
+    if any(each.get("role") for each in endpoints):
+        extra["ROLE"] = [each["role"] for each in endpoints]
+    if any(each.get("cache_source") == "events" for each in endpoints):
+        extra["CACHE SOURCE"] = [each["cache_source"] for each in endpoints]
+    rows = [(*_endpoint_row(each), *cells) for each, *cells in zip(endpoints, *extra.values(), strict=True)]
+    return table([(*_ENDPOINT_COLUMNS, *extra), *rows])
+
+
+def _problem_lines(endpoints: list[dict[str, Any]]) -> Iterator[str]:
+    """A problem that many endpoints of a pool share is printed once."""
+    names_of: dict[tuple[str, str], list[str]] = {}
+    for endpoint in endpoints:
+        for problem in endpoint.get("problems", ()):
+            names_of.setdefault((endpoint["pool"], problem), []).append(endpoint["name"])
+    for (pool, problem), names in names_of.items():
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        yield printable(f"  {', '.join(names[:_NAMES_SHOWN])}{more} (pool {pool}): {problem}")
+
+
+def _rank_row(endpoint: dict[str, Any], rank: dict[str, Any]) -> tuple[object, ...]:
+    return (
+        endpoint["pool"],
+        endpoint["name"],
+        rank["rank"],
+        rank["load"],
+        rank["running"],
+        rank["waiting"],
+        percent(rank["kv_use"]),
+        rank["cache_source"],
+    )
 
 
 def _pool_row(pool: dict[str, Any], endpoints: list[dict[str, Any]]) -> tuple[object, ...]:
@@ -45,6 +89,8 @@ def _pool_row(pool: dict[str, Any], endpoints: list[dict[str, Any]]) -> tuple[ob
 
 def _endpoint_row(endpoint: dict[str, Any]) -> tuple[object, ...]:
     note = endpoint["reason"] or ("saturated" if endpoint["saturated"] else "")
+    if endpoint["drained"] and endpoint.get("health", "ready") != "ready":
+        note += f"; also {endpoint['health']}"
     return (
         endpoint["pool"],
         endpoint["name"],

@@ -57,7 +57,8 @@ class Client:
         else:
             [(host, port)] = url.hosts
             self._redis = Redis.from_pool(ConnectionPool(host=host, port=port, **server))
-            self._database_zero = Redis.from_pool(ConnectionPool(host=host, port=port, **server | {"db": 0}))
+            server["db"] = 0
+            self._database_zero = Redis.from_pool(ConnectionPool(host=host, port=port, **server))
 
     async def run(self, commands: Sequence[Sequence[Any]]) -> list[Any]:
         pipeline = self._redis.pipeline(transaction=False)

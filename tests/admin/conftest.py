@@ -7,6 +7,7 @@ from llmproxy.admin.server import AdminServer
 from llmproxy.cli import main
 from tests.support.backend import event
 from tests.support.proxy import pool_of
+from tests.support.valkey import valkey  # noqa: F401
 
 
 @pytest.fixture

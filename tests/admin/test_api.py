@@ -169,7 +169,7 @@ async def test_a_dry_run_reads_a_large_body_sent_as_curl_sends_it(with_admin, ba
         ("/api/explain?key_name=x", "{}", 400, "unknown_key_name"),
         ("/api/drain", "", 400, "endpoint_required"),
         ("/api/drain?endpoint=x", "", 404, "endpoint_not_found"),
-        ("/api/endpoints", "", 405, "method_not_allowed"),
+        ("/api/decisions", "", 405, "method_not_allowed"),
         ("/v1/chat/completions", "{}", 404, "unknown_route"),
     ],
     ids=lambda value: str(value)[:20],

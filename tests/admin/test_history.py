@@ -21,7 +21,9 @@ class Clock:
     def end_step(self, *histories):
         self.now += STEP
         for history in histories:
-            history.sample()
+            tally = over_the_wire(history.end_step())
+            for other in set(histories) - {history}:
+                other.merge(tally)
 
 
 def ended(status, error="", first_token=None):
@@ -70,7 +72,7 @@ def test_the_cache_hit_rate_is_recent_and_survives_an_engines_restart():
     history, rates = History(lambda: [engine]), []
     for hits, queries in ((100, 1000), (190, 1100), (5, 10), (5, 20)):
         engine.metrics = EngineMetrics(cache_hits=hits, cache_queries=queries)
-        history.sample()
+        history.end_step()
         rates.append(history.cache_hit_rate(engine))
     assert rates == [0.1, 0.9, 0.5, 0]
 
@@ -90,8 +92,6 @@ def test_an_endpoints_first_token_leaves_out_our_queue_and_needs_three_recent_st
 def test_processes_that_share_their_tallies_have_one_history_and_so_has_a_newcomer():
     engine, clock = Engine(), Clock()
     first, second = History(list, clock), History(list, clock)
-    first.on_tally.append(lambda tally: second.merge(over_the_wire(tally)))
-    second.on_tally.append(lambda tally: first.merge(over_the_wire(tally)))
     for history, seconds in ((first, 1), (second, 2), (second, 3)):
         history.add(streamed_by(engine, seconds))
     clock.end_step(first, second)

@@ -1,0 +1,209 @@
+"""Pools and endpoints as all of the gateway's processes see them, merged into one answer.
+
+Counts of requests are summed. Each process judges an endpoint's health by itself, so the answer has the state
+that most of them see, and every problem that any of them sees. The result does not depend on who asks.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter
+
+from llmproxy.admin import fleet
+from llmproxy.admin.history import History
+from llmproxy.admin.inquiry import Coverage, Inquiries
+from llmproxy.admission.queue import WaitQueue
+from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.fleet.health import State
+from llmproxy.fleet.pool import Pool
+
+_SUBJECT = "admin.fleet"
+_MAX_PROBLEMS = 10  # of one endpoint
+
+K = TypeVar("K")
+T = TypeVar("T")
+# An endpoint that is leaving may have the name of a newer one, so its id has its URL too.
+_Id = tuple[str, str, str]
+
+
+class _Row(NamedTuple):
+    """This is all that a process says of a sound endpoint which the asker also finds sound."""
+
+    pool: str
+    name: str
+    url: str
+    state: str
+    drained: bool
+    in_flight: int
+    requests: int
+
+
+class _Description(BaseModel):
+    """The fields that are declared are those that merging reads."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class _Pool(_Description):
+    name: str
+    in_flight: int
+    queued: int
+    held: dict[str, int]
+
+
+class _Endpoint(_Description):
+    pool: str
+    name: str
+    url: str
+    state: str
+    in_flight: int
+    peer_in_flight: int
+    problems: list[str]
+
+
+class _Report(BaseModel):
+    pools: list[_Pool]
+    rows: list[_Row]
+    endpoints: list[_Endpoint]
+    problems: list[str]
+
+
+_QUESTION = TypeAdapter(set[_Id])
+_REPORT = TypeAdapter(_Report)
+
+
+class FleetView:
+    def __init__(
+        self,
+        inquiries: Inquiries,
+        queue: WaitQueue,
+        history: History,
+        own_problems: Callable[[], list[str]],
+        is_ready: Callable[[], bool],
+    ) -> None:
+        self.pools: Mapping[str, Pool] = {}
+        self._inquiries = inquiries
+        self._queue = queue
+        self._history = history
+        self._own_problems = own_problems
+        self._is_ready = is_ready
+        inquiries.answer(_SUBJECT, _QUESTION, self._answer)
+
+    async def describe(self) -> dict[str, Any]:
+        own = _Report.model_validate(self._report(self._describe_endpoints(), sound=set()))
+        sound = [_id(each) for each in own.endpoints if _is_sound(each.state, each.problems)]
+        others, coverage = await self._inquiries.ask(_SUBJECT, sound, _REPORT)
+        reports = [report for _, report in sorted({**others, self._inquiries.member: own}.items())]
+        endpoints = _merge_endpoints(own, reports, coverage)
+        problems = dict.fromkeys(problem for report in reports for problem in report.problems)
+        fields = coverage.fields()
+        return {
+            "pools": _merge_pools(own, reports, endpoints),
+            "endpoints": endpoints,
+            "problems": [*problems, fields["partial"]] if coverage.gaps else list(problems),
+            **fields,
+        }
+
+    async def describe_one(self, pool: Pool, endpoint: Endpoint) -> dict[str, Any]:
+        # The endpoint may leave while the others are asked.
+        found = fleet.describe_endpoint(pool, endpoint, self._history)
+        described = await self.describe()
+        for each in described["endpoints"]:
+            if (each["pool"], each["url"]) == (pool.name, endpoint.url):
+                found = each
+        return {**found, "partial": described["partial"], "coverage": described["coverage"]}
+
+    def _answer(self, sound: set[_Id]) -> dict[str, Any]:
+        # A process that has yet to poll the endpoints has no requests on them, and no opinion of them.
+        return self._report(self._describe_endpoints() if self._is_ready() else [], sound)
+
+    def _describe_endpoints(self) -> list[dict[str, Any]]:
+        return [fleet.describe_endpoint(*each, self._history) for each in fleet.members(self.pools.values())]
+
+    def _report(self, endpoints: list[dict[str, Any]], sound: set[_Id]) -> dict[str, Any]:
+        return {
+            "pools": [fleet.describe_pool(pool, self._queue.waiting[pool]) for pool in self.pools.values()],
+            "rows": [[each[field] for field in _Row._fields] for each in endpoints],
+            "endpoints": [
+                each
+                for each in endpoints
+                if (each["pool"], each["name"], each["url"]) not in sound
+                or not _is_sound(each["state"], each["problems"])
+            ],
+            "problems": self._own_problems(),
+        }
+
+
+def _id(endpoint: _Row | _Endpoint) -> _Id:
+    return endpoint.pool, endpoint.name, endpoint.url
+
+
+def _is_sound(state: str, problems: list[str]) -> bool:
+    return state == State.READY and not problems
+
+
+def _merge_pools(
+    own: _Report, reports: list[_Report], endpoints: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    ready = Counter(each["pool"] for each in endpoints if each["state"] == State.READY)
+    in_order = [own, *(report for report in reports if report is not own)]
+    merged = []
+    for name, views in _group((pool.name, pool) for report in in_order for pool in report.pools).items():
+        held: Counter[str] = Counter()
+        for view in views:
+            held.update(view.held)
+        totals = {
+            "ready": ready[name],
+            "in_flight": sum(view.in_flight for view in views),
+            "queued": sum(view.queued for view in views),
+            "held": dict(held),
+        }
+        merged.append(views[0].model_dump() | totals)
+    return merged
+
+
+def _merge_endpoints(own: _Report, reports: list[_Report], coverage: Coverage) -> list[dict[str, Any]]:
+    rows = _group((_id(row), row) for report in reports for row in report.rows)
+    views = _group((_id(view), view) for report in reports for view in report.endpoints)
+    own_views = {_id(view): view for view in own.endpoints}
+    merged = []
+    for each in dict.fromkeys([*own_views, *views]):
+        # Whoever describes an endpoint has a row for it too, unless the answer was damaged.
+        if each in rows:
+            unaccounted = _unaccounted(own_views.get(each), rows[each]) if coverage.gaps else 0
+            merged.append(_merge_endpoint(rows[each], views[each]) | {"peer_in_flight": unaccounted})
+    return merged
+
+
+def _merge_endpoint(rows: list[_Row], views: list[_Endpoint]) -> dict[str, Any]:
+    votes = Counter(row.state for row in rows)
+    # In a tie, bad news wins. Among the views of one state, the one with most to say does.
+    typical = max(views, key=lambda view: (votes[view.state], view.state != State.READY, len(view.problems)))
+    drained = sum(row.drained for row in rows)
+    seen = Counter(problem for view in views for problem in view.problems)
+    problems = [
+        problem if count == len(rows) else f"{problem} (Seen by {count} of {len(rows)} processes.)"
+        for problem, count in seen.items()
+    ]
+    return typical.model_dump() | {
+        "problems": problems[:_MAX_PROBLEMS],
+        "drained": drained > 0,
+        "drain_pending": len(rows) - drained if drained else 0,
+        "in_flight": sum(row.in_flight for row in rows),
+        "requests": sum(row.requests for row in rows),
+    }
+
+
+def _unaccounted(own: _Endpoint | None, rows: list[_Row]) -> int:
+    """Gives the requests that processes which did not answer have reported with their load."""
+    if own is None:
+        return 0
+    return max(own.in_flight + own.peer_in_flight - sum(row.in_flight for row in rows), 0)
+
+
+def _group(pairs: Iterable[tuple[K, T]]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
