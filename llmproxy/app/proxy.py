@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
@@ -17,6 +17,7 @@ from llmproxy.app.port import OwnPort, Port
 from llmproxy.clock import RunningClock
 from llmproxy.config.schema import Config
 from llmproxy.config.values import Address
+from llmproxy.discovery.contract import Discovery
 from llmproxy.discovery.shared import SharedSources
 from llmproxy.fleet.pool import Pool
 from llmproxy.gateway.routing import Routing
@@ -80,6 +81,8 @@ class Proxy:
         self._tasks = Tasks()
         self.recorder.page.sources.append(self._metrics)
         self.deployment = Deployment(plan.config.state, machine)
+        # Each is given every pool's sources of a new plan, before they start.
+        self._before_discovery: list[Callable[[Mapping[str, Sequence[Discovery]]], None]] = []
         self.services = list(self._optional_services(plan.config))
         self.scaling = Scaling(self.queue, self.deployment)
 
@@ -93,10 +96,17 @@ class Proxy:
             from llmproxy.telemetry.tracing import Tracer
 
             yield Tracer(config.tracing, self.recorder)
-        if config.admin.listen:
-            from llmproxy.admin.server import AdminServer
+        if config.admin.listen or self.deployment.buses:
+            from llmproxy.admin.operations import Operations
 
-            yield AdminServer(config.admin, self.gateway, self.recorder, self.queue)
+            operations = Operations(self.deployment, self.gateway, self.recorder, self.queue)
+            self._before_discovery.append(operations.registrations.prepare)
+            yield operations
+            if config.admin.listen:
+                from llmproxy.admin.server import AdminServer
+
+                shared_socket = self._seat.admin_socket if self._seat else None
+                yield AdminServer(config.admin, self.gateway, self.recorder, operations, shared_socket)
 
     @property
     def url(self) -> str:
@@ -199,6 +209,8 @@ class Proxy:
             )
             for name, pool in plan.pools.items()
         }
+        for callback in self._before_discovery:
+            callback({name: pool.discovery for name, pool in plan.pools.items()})
         for name, runner in runners.items():
             await runner.prepare(plan.pools[name])
         return runners

@@ -152,7 +152,7 @@ class Store:
     async def _check(self) -> None:
         # The script uses only the first key. With the others, it fails on a cluster as our commands would.
         keys = [self.key(name) for name in (f"replica:{self.replica_id}", "events", "load")]
-        command = ("EVAL", _CHECK_SCRIPT, len(keys), *keys)
+        command: Command = ("EVAL", _CHECK_SCRIPT, len(keys), *keys)
         timeout = self._timeout if self.up else max(self._timeout, _CONNECT_TIMEOUT)
         sent_at = monotonic()
         [(check_count, (seconds, microseconds))] = await self._send([command], timeout)

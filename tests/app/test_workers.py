@@ -1,0 +1,330 @@
+"""From outside, workers are one gateway. These run the real command."""
+
+import asyncio
+import json
+import re
+import signal
+import ssl
+from contextlib import suppress
+
+import aiohttp
+import psutil
+import trustme
+
+from tests.app.crews import crew  # noqa: F401
+from tests.gateway.wire import Held, arrived
+from tests.state.fleet import create_response, respond
+from tests.support.backend import DONE
+from tests.support.proxy import pool_of, write_config
+from tests.support.valkey import valkey  # noqa: F401
+from tests.support.waiting import eventually
+
+# ruff: noqa: F811
+
+TEAM = {"x-api-key": "k"}
+
+
+def keys(**limits):
+    return {"keys": [{"name": "team", "key": "k", **limits}]}
+
+
+def document(number):
+    return f"Document {number}. " * 2000
+
+
+def admin_url(gateway):
+    return re.search(r"admin API at (\S+)", gateway.log)[1]
+
+
+async def ask_admin(gateway, path):
+    await eventually(lambda: "admin API at" in gateway.log)
+    async with aiohttp.ClientSession() as http:
+        return await (await http.get(admin_url(gateway) + path)).json()
+
+
+async def test_sessions_responses_and_prefixes_hold_on_every_worker_and_on_replacements(backend, crew):
+    fleet = [await backend(name, script=respond) for name in "abcd"]
+    running = await crew(*fleet, workers=3)
+    clients = await running.client_of_each()
+    assert min(running.connections()) == 1
+
+    homes = {}
+    for number in range(30):
+        in_a_row = [await each.served_by(session=f"row {number}") for each in clients]
+        together = await asyncio.gather(*(each.served_by(session=f"burst {number}") for each in clients))
+        assert len(set(in_a_row)) == len(set(together)) == 1
+        homes[f"row {number}"] = in_a_row[0]
+    assert len(set(homes.values())) > 1
+    for number in range(10):
+        response, owner = await create_response(clients[0])
+        assert (await create_response(clients[1], previous_response_id=response))[1] == owner
+        assert len({await each.served_by(document(number)) for each in clients}) == 1
+    cached = await clients[0].served_by(document(0))
+
+    for worker in running.workers:
+        await running.replace(worker)
+    for client in await running.client_of_each():
+        assert {session: await client.served_by(session=session) for session in homes} == homes
+        assert (await create_response(client, previous_response_id=response))[1] == owner
+        assert await client.served_by(document(0)) == cached
+    assert "Traceback" not in running.gateway.log
+
+
+async def test_limits_hold_over_all_workers_and_a_dead_ones_share_is_released(backend, crew):
+    a = await backend(script=(held := Held()))
+    auth = keys(max_concurrent=2, requests_per_minute=1000)
+    running = await crew(a, auth=auth, state={"timeout": "300ms"}, admin={"listen": "127.0.0.1:0"})
+    clients = await running.client_of_each() + await running.client_of_each()
+    replies = await asyncio.gather(*(each.open_chat(stream=True, headers=TEAM) for each in clients))
+    assert sorted(reply.status for reply in replies) == [200, 200, 429, 429]
+    for reply in replies:
+        reply.close()
+    await running.gateway.until_metric("llmproxy_in_flight_requests", 0)
+
+    streams = [await each.open_chat(stream=True, headers=TEAM) for each in await running.client_of_each()]
+    assert await running.gateway.metric("llmproxy_in_flight_requests") == 2
+    await running.replace(running.workers[0])
+    [endpoint] = (await ask_admin(running.gateway, "/api/endpoints"))["endpoints"]
+    assert endpoint["load"] == 1
+    streams.append(await (await running.connect()).open_chat(stream=True, headers=TEAM))
+    held.release()
+    bodies = await asyncio.gather(*(stream.read() for stream in streams), return_exceptions=True)
+    assert sorted(isinstance(body, bytes) and body.endswith(DONE) for body in bodies) == [False, True, True]
+
+
+async def test_counters_usage_and_budgets_are_sums_that_outlive_every_worker(backend, crew):
+    auth = keys(tokens_per_day=5000, requests_per_minute=100)
+    running = await crew(await backend("a"), await backend("b"), auth=auth, admin={"listen": "127.0.0.1:0"})
+    for client in await running.client_of_each() * 3:
+        await client.served_by(headers=TEAM)
+
+    async def counted():
+        client = await running.connect()
+        [usage] = (await ask_admin(running.gateway, "/api/usage"))["usage"]
+        names = ("requests_total", "request_duration_seconds_count", "ready_endpoints", "budget_limit")
+        return [usage["requests"], *[await client.metric(f"llmproxy_{name}") for name in names]]
+
+    assert await counted() == [6, 6, 6, 2, 5100]
+    for worker in running.workers:
+        await running.replace(worker)
+    assert await counted() == [6, 6, 6, 2, 5100]
+    last = await running.connect()
+    assert await last.metric("llmproxy_budget_remaining", budget="tokens_per_day") < 5000
+    assert await last.metric("llmproxy_worker_restarts_total") == 2
+    await last.served_by(headers=TEAM)
+    assert await counted() == [7, 7, 7, 2, 5100]
+
+
+PLUGINS = """
+import asyncio, os
+from llmproxy.plugins import EndpointSpec
+
+class Listed:
+    def __init__(self, *, port: int, record: str):
+        self._port, self._record = port, record
+
+    async def watch(self):
+        with open(self._record, "a") as file:
+            print(os.getpid(), file=file)
+        yield [EndpointSpec("127.0.0.1", self._port, "a")]
+        await asyncio.Event().wait()
+"""
+
+
+async def test_polls_and_discovery_run_once_and_move_on_when_their_worker_dies(
+    backend, crew, proxy, tmp_path, monkeypatch
+):
+    (tmp_path / "crew_plugins.py").write_text(PLUGINS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    a, alone, record = await backend("a"), await backend("alone"), tmp_path / "watchers"
+    monitor = {"health": "200ms", "metrics": "200ms", "models": "200ms"}
+    source = {"type": "crew_plugins:Listed", "port": a.port, "record": str(record)}
+    running = await crew(workers=3, pools={"default": {"discovery": [source], "monitor": monitor}})
+    await proxy(alone, pool={"monitor": monitor})
+    a.polls.clear()
+    alone.polls.clear()
+
+    def polls(server, target):
+        return sum(poll.target == target for poll in server.polls)
+
+    await eventually(lambda: polls(alone, "/health") >= 12)
+    for target in ("/health", "/metrics", "/v1/models"):
+        assert 0.5 < polls(a, target) / polls(alone, target) < 1.8
+    assert running.gateway.log.count("Endpoint a of pool default is ready") == 1
+
+    first, second, _ = running.workers
+    assert record.read_text().split() == [str(first.pid)]
+    await running.replace(first)
+    assert record.read_text().split() == [str(first.pid), str(second.pid)]
+    assert {await client.served_by() for client in await running.client_of_each()} == {"a"}
+    a.health = 500
+    await (await running.connect()).until_metric("llmproxy_ejections_total", 1)
+
+
+async def test_an_activator_runs_once_for_requests_on_all_workers(backend, crew):
+    a = await backend(health=503)
+
+    async def scale(received):
+        a.health = 200 if received.json["action"] == "up" else 503
+        await received.reply()
+
+    hook = await backend("hook", script=scale)
+    activator = {"type": "webhook", "up": f"{hook.url}/up", "down": f"{hook.url}/down"}
+    plugin = {"type": "scale-from-zero", "idle": "1s", "activator": activator}
+    running = await crew(a, workers=3, pool={"pre_schedule": plugin})
+    clients = await running.client_of_each()
+    for _ in range(2):
+        assert await asyncio.gather(*(client.served_by() for client in clients)) == ["a"] * 3
+        await running.gateway.until_metric("llmproxy_pool_phase", 1, phase="asleep")
+    assert [request.target for request in hook.requests] == ["/up", "/down"] * 2
+    assert await running.gateway.metric("llmproxy_activations_total") == 4
+
+
+PICKY = """
+import os
+
+class Picky:
+    def __init__(self, *, refused_by: int):
+        if os.getpid() == refused_by:
+            raise ValueError("not in this process")
+
+    def filter(self, request, endpoints):
+        return endpoints
+"""
+
+
+async def test_a_reload_reaches_all_or_none_and_a_replacement_has_what_was_applied(
+    backend, crew, tmp_path, monkeypatch
+):
+    (tmp_path / "crew_picky.py").write_text(PICKY)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    a, b, c = [await backend(name) for name in "abc"]
+    running = await crew(a, auth=keys())
+    clients = await running.client_of_each()
+
+    write_config(running.path, pools={"default": pool_of(b)}, auth=keys())
+    await running.gateway.until_metric("llmproxy_config_reloads_total", 1, result="applied")
+    assert [await each.served_by(headers=TEAM) for each in clients] == ["b", "b"]
+
+    picky = {"filters": [{"type": "crew_picky:Picky", "refused_by": running.workers[1].pid}]}
+    write_config(running.path, pools={"default": pool_of(c, scheduler=picky)})
+    await running.gateway.until_metric("llmproxy_config_reloads_total", 1, result="rejected")
+    await eventually(lambda: "not in this process" in running.gateway.log)
+    await running.replace(running.workers[0])
+    clients = await running.client_of_each()
+    assert [await each.served_by(headers=TEAM) for each in clients] == ["b", "b"]
+
+    # A gateway whose last key was revoked stays closed, also on a worker that never knew the key.
+    write_config(running.path, pools={"default": pool_of(c)})
+    await clients[0].until_metric("llmproxy_config_reloads_total", 2, result="applied")
+    await running.replace(running.workers[0])
+    assert [(await each.chat()).status for each in await running.client_of_each()] == [401, 401]
+
+
+async def test_sigterm_to_every_process_drains_them_all_and_the_log_has_whole_lines(backend, crew):
+    a = await backend(script=(held := Held()))
+    running = await crew(a, log={"format": "json"})
+    gateway = running.gateway
+    streams = [await each.open_chat(stream=True) for each in await running.client_of_each()]
+    await asyncio.gather(*(gateway.http.get(f"/{'x' * 200}") for _ in range(200)))
+    workers = running.workers
+    for process in (gateway.process, *workers):
+        process.terminate()
+
+    async def is_draining():
+        return (await (await running.connect()).http.get("/health")).status == 503
+
+    await eventually(is_draining)
+    held.release()
+    assert all([(await stream.read()).endswith(DONE) for stream in streams])
+    assert await gateway.process.wait() == 0
+    assert not any(worker.is_running() for worker in workers)
+    lines = [json.loads(line) for line in gateway.log.splitlines()]
+    assert sum(line["level"] == "access" for line in lines) == 202
+    assert sum("Draining" in line.get("message", "") for line in lines) == 1
+
+
+async def test_a_second_signal_ends_the_streams_visibly(backend, crew):
+    running = await crew(await backend(script=Held()))
+    stream = await running.gateway.open_chat(stream=True)
+    running.gateway.process.terminate()
+    await eventually(lambda: "Draining" in running.gateway.log)
+    running.gateway.process.send_signal(signal.SIGINT)
+    received = b""
+    with suppress(aiohttp.ClientPayloadError):
+        async for piece in stream.content.iter_any():
+            received += piece
+    assert await running.gateway.process.wait() == 0
+    assert DONE not in received
+    assert "error=shutting_down" in running.gateway.log
+
+
+async def test_a_stopped_worker_is_passed_over_and_none_outlives_a_killed_supervisor(backend, crew):
+    running = await crew(await backend())
+    workers = running.workers
+    workers[0].suspend()
+    try:
+        assert [await client.served_by() for client in await running.client_of_each()] == ["a", "a"]
+    finally:
+        workers[0].resume()
+    running.gateway.process.kill()
+
+    def has_ended(worker):
+        with suppress(psutil.NoSuchProcess):
+            return worker.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    await eventually(lambda: all(map(has_ended, workers)))
+
+
+async def test_every_worker_speaks_tls(backend, serve, tmp_path):
+    authority = trustme.CA()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        pem := tmp_path / "tls.pem"
+    )
+    context = ssl.create_default_context()
+    authority.configure_trust(context)
+    pools = {"default": pool_of(await backend())}
+    path = write_config(tmp_path / "tls.yaml", pools=pools, tls={"cert": str(pem), "key": str(pem)})
+    gateway = await serve("--config", path, "--workers", 2, ready=False)
+    for _ in range(2):
+        _, plain = await asyncio.open_connection("127.0.0.1", gateway.port)
+        plain.write(b"GET / HTTP/1.1\r\n\r\n")
+        plain.close()
+    for _ in range(2):
+        reply = await gateway.http.get("/v1/models", ssl=context, headers={"Connection": "close"})
+        assert reply.status == 200
+    assert "Traceback" not in gateway.log
+
+
+async def test_with_a_store_two_machines_are_one_and_without_it_each_still_is(backend, crew, proxy, valkey):
+    store = await valkey()
+    fleet = [await backend(name, script=respond) for name in "abcd"]
+    config = {"state": {"url": store.url, "timeout": "1s"}, "auth": keys(max_concurrent=2)}
+    running = await crew(*fleet, **config)
+    other = await proxy(*fleet, **config)
+    clients = await running.client_of_each()
+    for each in (other, running.gateway):
+        await each.until_metric("llmproxy_state_peers", 1)
+
+    async def act_as_one(everyone, label):
+        for number in range(10):
+            session = f"{label} {number}"
+            assert len({await each.served_by(session=session, headers=TEAM) for each in everyone}) == 1
+        before = sum(len(each.requests) for each in fleet)
+        holding = [
+            asyncio.create_task(each.chat("hold", headers=TEAM)) for each in (clients[0], everyone[-1])
+        ]
+        await arrived(before + 2, *fleet)
+        assert (await (await running.connect()).chat(headers=TEAM)).status == 429
+        for task in holding:
+            task.cancel()
+
+    await act_as_one([*clients, other], "up")
+    store.kill()
+    await running.gateway.until_metric("llmproxy_state_up", 0)
+    # What the other replica held is given back when it has been silent for a while.
+    await eventually(lambda: running.gateway.metric("llmproxy_state_errors_total"))
+    await running.gateway.until_metric("llmproxy_state_peers", 0)
+    clients = await running.client_of_each()
+    await act_as_one(clients, "down")
