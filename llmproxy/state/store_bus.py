@@ -110,9 +110,10 @@ class _Reader:
         self._task = tasks.keep_running(self._read_forever)
 
     def cancel(self) -> None:
-        self._is_cancelled = True
-        self._store.on_data_loss.remove(self._rewind)
-        self._task.cancel()
+        if not self._is_cancelled:
+            self._is_cancelled = True
+            self._store.on_data_loss.remove(self._rewind)
+            self._task.cancel()
 
     async def _read_forever(self) -> None:
         while not self._is_cancelled:
