@@ -27,7 +27,14 @@ from benchmarks.processes import (
     url_of,
 )
 from benchmarks.report import table
-from benchmarks.routers import ROUTER_HELP, Router, installed_peers, parse_single_router, start_router
+from benchmarks.routers import (
+    ROUTER_HELP,
+    Replica,
+    Router,
+    installed_peers,
+    parse_single_router,
+    start_router,
+)
 from llmproxy.sim.settings import SimSettings
 
 _ENDPOINTS = 4
@@ -37,82 +44,96 @@ _LEAST_DELIVERED = 0.9
 
 
 @dataclass(frozen=True)
-class _Case:
+class Case:
     title: str
     prompt_bytes: int
     connections: int
     streamed: bool = False
 
 
-_CASES = (
-    _Case("1 KB request", 1000, 32),
-    _Case("100 KB request", 100_000, 32),
-    _Case("streamed event", 1000, 100, streamed=True),
+CASES = (
+    Case("1 KB request", 1000, 32),
+    Case("100 KB request", 100_000, 32),
+    Case("streamed event", 1000, 100, streamed=True),
 )
 
 
-async def _served(url: str, case: _Case) -> int:
+async def _served(url: str, case: Case) -> int:
     async with aiohttp.request("GET", f"{url}/served") as reply:
         return int((await reply.json())["events" if case.streamed else "requests"])
 
 
-def _start_load(testbed: Testbed, url: str, case: _Case, seconds: float, cores: list[int]) -> Program:
+def _start_load(testbed: Testbed, url: str, case: Case, seconds: float, cores: list[int]) -> Program:
     flags = ["-t1", f"-c{case.connections}", f"-d{math.ceil(seconds)}s", "--timeout", "60s"]
     script = ["-s", Path(__file__).with_suffix(".lua"), url, "--", SimSettings.model, case.prompt_bytes]
     return testbed.start("wrk", find_program("wrk"), *flags, *script, json.dumps(case.streamed), cores=cores)
 
 
-async def _measure(router: Router, case: _Case, seconds: float) -> float:
-    """Gives microseconds of user and system time for each request or event, on a fresh router."""
+async def start_rig(testbed: Testbed, router: Router, endpoints: int = _ENDPOINTS) -> tuple[Replica, str]:
+    """Gives the router, with all its processes on one core, and a URL of the back end."""
     *others, own = sorted(os.sched_getaffinity(0))
-    with Testbed() as testbed:
-        ports = [testbed.port() for _ in range(_ENDPOINTS)]
-        back_end = testbed.start(
-            "the back end", sys.executable, "-m", "benchmarks.instant", *ports, cores=others
-        )
-        await back_end.until_listening(ports[-1])
-        endpoints = [url_of(port) for port in ports]
-        [replica] = await start_router(testbed, router, endpoints, cores=[own])
-        load = _start_load(testbed, replica.url, case, _WARM_UP_SECONDS + seconds + 0.5, others)
-        await asyncio.sleep(_WARM_UP_SECONDS)
-        count_before = await _served(endpoints[0], case)
-        cpu_before = replica.program.cpu_seconds()
-        await asyncio.sleep(seconds)
-        count = await _served(endpoints[0], case)
-        cpu = replica.program.cpu_seconds()
-        if await asyncio.to_thread(load.process.wait):
-            raise load.failure("failed")
-        summary = json.loads(load.log.read_text().splitlines()[-1])
-        undelivered = case.streamed and summary["bytes"] < _LEAST_DELIVERED * count * len(EVENT)
-        if summary["failures"] or undelivered or count == count_before:
-            raise replica.program.failure(f"did not relay every {case.title} (wrk saw {summary})")
+    ports = [testbed.port() for _ in range(endpoints)]
+    back_end = testbed.start("the back end", sys.executable, "-m", "benchmarks.instant", *ports, cores=others)
+    await back_end.until_listening(ports[-1])
+    [replica] = await start_router(testbed, router, [url_of(port) for port in ports], cores=[own])
+    return replica, url_of(ports[0])
+
+
+async def measure_cpu(testbed: Testbed, replica: Replica, back_end: str, case: Case, seconds: float) -> float:
+    """Gives microseconds of user and system time for each request or event, over all its processes."""
+    *others, _ = sorted(os.sched_getaffinity(0))
+    count_at_start = await _served(back_end, case)
+    load = _start_load(testbed, replica.url, case, _WARM_UP_SECONDS + seconds + 0.5, others)
+    await asyncio.sleep(_WARM_UP_SECONDS)
+    count_before = await _served(back_end, case)
+    cpu_before = replica.program.cpu_seconds()
+    await asyncio.sleep(seconds)
+    count = await _served(back_end, case)
+    cpu = replica.program.cpu_seconds()
+    if await asyncio.to_thread(load.process.wait):
+        raise load.failure("failed")
+    summary = json.loads(load.log.read_text().splitlines()[-1])
+    undelivered = case.streamed and summary["bytes"] < _LEAST_DELIVERED * (count - count_at_start) * len(
+        EVENT
+    )
+    if summary["failures"] or undelivered or count == count_before:
+        raise replica.program.failure(f"did not relay every {case.title} (wrk saw {summary})")
     return (cpu - cpu_before) / (count - count_before) * 1e6
 
 
-def _cell(runs: list[float]) -> str:
+def require_wrk_and_two_cores() -> None:
+    find_program("wrk")
+    if len(os.sched_getaffinity(0)) < 2:
+        raise BenchmarkError("this run needs two cores: one for the router, and one for wrk and the back end")
+
+
+async def _measure(router: Router, case: Case, seconds: float) -> float:
+    with Testbed() as testbed:
+        return await measure_cpu(testbed, *await start_rig(testbed, router), case, seconds)
+
+
+def median_and_range(runs: list[float]) -> str:
     return f"{median(runs):.0f} ({min(runs):.0f} to {max(runs):.0f})"
 
 
 async def main(args: argparse.Namespace) -> int:
-    find_program("wrk")
-    if len(os.sched_getaffinity(0)) < 2:
-        raise BenchmarkError("this run needs two cores: one for the router, and one for wrk and the back end")
+    require_wrk_and_two_cores()
     routers = args.routers or [Router("balanced"), *installed_peers()]
-    costs: defaultdict[tuple[Router, _Case], list[float]] = defaultdict(list)
+    costs: defaultdict[tuple[Router, Case], list[float]] = defaultdict(list)
     # Routers take turns, so that a slow spell of the machine does not fall on one of them.
     for run in range(1, args.runs + 1):
-        for case in _CASES:
+        for case in CASES:
             for router in routers:
                 costs[router, case].append(cost := await _measure(router, case, args.duration))
                 progress(f"run {run} of {args.runs}: {router.label}: {cost:.0f} µs per {case.title}")
-    rows = [[router.label, *(_cell(costs[router, case]) for case in _CASES)] for router in routers]
+    rows = [[router.label, *(median_and_range(costs[router, case]) for case in CASES)] for router in routers]
     publish(
         args.output / "overhead.md",
         f"# Overhead\n\nMicroseconds of CPU on one core: the median and range of {args.runs} runs of "
-        f"{args.duration:g} s. Requests come from {_CASES[0].connections} connections as fast as they "
-        f"are answered; {_CASES[-1].connections} streams each carry "
+        f"{args.duration:g} s. Requests come from {CASES[0].connections} connections as fast as they "
+        f"are answered; {CASES[-1].connections} streams each carry "
         f"{1 / EVENT_SECONDS:.0f} events a second.\n\n"
-        + table(["Router", *(f"Per {case.title}" for case in _CASES)], rows),
+        + table(["Router", *(f"Per {case.title}" for case in CASES)], rows),
     )
     return 0
 

@@ -85,7 +85,7 @@ async def _show_progress(workload: Workload, replays: list[_Replay]) -> None:
         progress(f"  {elapsed:3.0f} s of {workload.calls[-1].at:.0f}; answered, of {total}: {done}")
 
 
-async def _measure(workload: Workload, routers: list[Router], seed: int) -> tuple[list[Score], str]:
+async def measure_workload(workload: Workload, routers: list[Router], seed: int) -> tuple[list[Score], str]:
     """Gives the scores, and the workload's section of the report."""
     if not workload.calls:
         raise BenchmarkError(f"{workload.name} has no request in so short a run; raise --duration")
@@ -118,7 +118,7 @@ async def main(args: argparse.Namespace) -> int:
     results = {}
     args.output.mkdir(parents=True, exist_ok=True)
     for workload in workloads:
-        results[workload.name], section = await _measure(workload, routers, scale.seed)
+        results[workload.name], section = await measure_workload(workload, routers, scale.seed)
         report += section
         # The files are written as the run goes, so that an interruption loses one workload at most.
         (args.output / "routing.md").write_text(report)

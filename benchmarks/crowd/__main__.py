@@ -6,39 +6,17 @@ histories outgrow the caches, agents evict each other's. The default routers are
 
 import argparse
 
-from benchmarks.client import new_session
 from benchmarks.closed_loop import (
-    REQUEST_TIMEOUT,
-    Window,
     add_common_arguments,
     describe_setup,
     fleet_of,
-    running,
 )
 from benchmarks.crowd.agents import LONGEST_REQUEST
 from benchmarks.crowd.report import crowd_table, plot_crowd
-from benchmarks.crowd.run import Crowd, CrowdScore
-from benchmarks.headroom import Headroom, watch_headroom
-from benchmarks.lanes import start_lanes
-from benchmarks.processes import BenchmarkError, Testbed, above_zero, progress, publish, run_benchmark
+from benchmarks.crowd.run import measure_crowd
+from benchmarks.processes import BenchmarkError, above_zero, progress, publish, run_benchmark
 from benchmarks.report import require_matplotlib
 from benchmarks.routers import Router, installed_peers
-
-
-async def _measure(args: argparse.Namespace, agents: int) -> tuple[list[CrowdScore], Headroom]:
-    routers = args.routers or [Router("balanced"), *installed_peers()]
-    with Testbed() as testbed:
-        lanes = await start_lanes(testbed, routers, fleet_of(args), args.seed)
-        window = Window.after_warm_up(args.duration)
-        crowds = [Crowd(lane, window, agents, args.tool_seconds, args.seed) for lane in lanes]
-        async with (
-            new_session(REQUEST_TIMEOUT) as session,
-            running(crowd.play_agent(session, number) for number in range(agents) for crowd in crowds),
-        ):
-            headroom = await watch_headroom(testbed, window.start, window.end)
-    for lane in lanes:
-        lane.show_failures()
-    return [crowd.score() for crowd in crowds], headroom
 
 
 async def main(args: argparse.Namespace) -> int:
@@ -49,11 +27,14 @@ async def main(args: argparse.Namespace) -> int:
         f"# Crowd\n\n{describe_setup(args)} A tool takes {args.tool_seconds:g} s on average. A wait lasts "
         "until the first token, and fairness is Jain's index of the agents' turns.\n"
     )
+    routers = args.routers or [Router("balanced"), *installed_peers()]
     results = {}
     args.output.mkdir(parents=True, exist_ok=True)
     for agents in args.agents:
         progress(f"{agents} agents, for {args.duration:g} s")
-        results[agents], headroom = await _measure(args, agents)
+        results[agents], headroom = await measure_crowd(
+            routers, fleet_of(args), agents, args.duration, args.tool_seconds, args.seed
+        )
         report += f"\n## {agents} agents\n\n{headroom.describe()}\n\n{crowd_table(results[agents])}"
         # The files are written as the run goes, so that an interruption loses one crowd at most.
         (args.output / "crowd.md").write_text(report)

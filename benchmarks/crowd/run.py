@@ -9,11 +9,15 @@ from dataclasses import dataclass
 import aiohttp
 
 from benchmarks.chats import Chat
-from benchmarks.client import Ending, Outcome
-from benchmarks.closed_loop import RETRY_SECONDS, Window
+from benchmarks.client import Ending, Outcome, new_session
+from benchmarks.closed_loop import REQUEST_TIMEOUT, RETRY_SECONDS, Window, running
 from benchmarks.crowd.agents import agent_turns
-from benchmarks.lanes import Lane
+from benchmarks.fleet import ServerSpec
+from benchmarks.headroom import Headroom, watch_headroom
+from benchmarks.lanes import Lane, start_lanes
+from benchmarks.processes import Testbed
 from benchmarks.report import jain_fairness, percentile
+from benchmarks.routers import Router
 
 # Agents arrive over this share of the warm-up.
 _ARRIVAL_SHARE = 0.3
@@ -81,3 +85,25 @@ class Crowd:
             hit_rate=self._cached_tokens / (self._prompt_tokens or math.nan),
             failures=self._lane.failures.total(),
         )
+
+
+async def measure_crowd(
+    routers: list[Router],
+    servers: list[ServerSpec],
+    agents: int,
+    seconds: float,
+    tool_seconds: float,
+    seed: int,
+) -> tuple[list[CrowdScore], Headroom]:
+    with Testbed() as testbed:
+        lanes = await start_lanes(testbed, routers, servers, seed)
+        window = Window.after_warm_up(seconds)
+        crowds = [Crowd(lane, window, agents, tool_seconds, seed) for lane in lanes]
+        async with (
+            new_session(REQUEST_TIMEOUT) as session,
+            running(crowd.play_agent(session, number) for number in range(agents) for crowd in crowds),
+        ):
+            headroom = await watch_headroom(testbed, window.start, window.end)
+    for lane in lanes:
+        lane.show_failures()
+    return [crowd.score() for crowd in crowds], headroom

@@ -1,0 +1,138 @@
+"""Compares `serve --workers` with one process: in routing, in a crowd, and in CPU over all the processes."""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from statistics import linear_regression, median
+
+from benchmarks.crowd.report import crowd_table
+from benchmarks.crowd.run import measure_crowd
+from benchmarks.fleet import ServerSpec
+from benchmarks.overhead import (
+    CASES,
+    Case,
+    measure_cpu,
+    median_and_range,
+    require_wrk_and_two_cores,
+    start_rig,
+)
+from benchmarks.processes import RESULTS, Testbed, above_zero, progress, publish, run_benchmark
+from benchmarks.report import table
+from benchmarks.routers import Router
+from benchmarks.routing import measure_workload
+from benchmarks.workloads import WORKLOADS, Scale, build_workload
+
+_COMPARED = 3
+_SIZES = (1, 2, _COMPARED, 4, 8)
+_ROUTING_TARGET = 0.10
+_CPU_TARGET = 0.15
+_CROWD_FLEET = [ServerSpec(kv_tokens=300_000)] * 4
+_TOOL_SECONDS = 2
+
+
+def _router(workers: int) -> Router:
+    return Router("balanced", flags=("--workers", str(workers)))
+
+
+def _verdict(what: str, one: float, several: float, target: float, *, more_is_better: bool = False) -> str:
+    change = several / one - 1
+    is_met = (-change if more_is_better else change) <= target
+    result = "met" if is_met else "missed"
+    return f"{what}: {change:+.0%} with {_COMPARED} workers; the target of {target:.0%} is {result}.\n"
+
+
+async def _first_token(args: argparse.Namespace) -> str:
+    report = ""
+    for name in args.workloads:
+        workload = build_workload(name, Scale(seconds=args.routing_seconds, seed=args.seed))
+        (one, several), section = await measure_workload(
+            workload, [_router(1), _router(_COMPARED)], args.seed
+        )
+        verdict = _verdict("Mean time to first token", one.mean_ttft, several.mean_ttft, _ROUTING_TARGET)
+        report += f"{section}\n{verdict}"
+    return report
+
+
+async def _crowd(args: argparse.Namespace) -> str:
+    routers = [_router(1), _router(_COMPARED)]
+    scores, headroom = await measure_crowd(
+        routers, _CROWD_FLEET, args.agents, args.crowd_seconds, _TOOL_SECONDS, args.seed
+    )
+    one, several = (score.turns_per_second for score in scores)
+    verdict = _verdict("Turns a second", one, several, _ROUTING_TARGET, more_is_better=True)
+    return (
+        f"\n## A crowd of {args.agents} agents\n\n{headroom.describe()}\n\n{crowd_table(scores)}\n{verdict}"
+    )
+
+
+async def _cpu(args: argparse.Namespace) -> str:
+    require_wrk_and_two_cores()
+    sizes = sorted({1, _COMPARED, *args.sizes})
+    costs: defaultdict[tuple[int, Case], list[float]] = defaultdict(list)
+    # The sizes take turns, so that a slow spell of the machine does not fall on one of them.
+    for run in range(1, args.runs + 1):
+        for size in sizes:
+            with Testbed() as testbed:
+                replica, back_end = await start_rig(testbed, _router(size), args.endpoints)
+                for case in CASES:
+                    cost = await measure_cpu(testbed, replica, back_end, case, args.cpu_seconds)
+                    costs[size, case].append(cost)
+                    progress(f"run {run} of {args.runs}: {size} workers: {cost:.0f} µs per {case.title}")
+    medians = {key: median(runs) for key, runs in costs.items()}
+    rows = [[size, *(median_and_range(costs[size, case]) for case in CASES)] for size in sizes]
+    slopes = [linear_regression(sizes, [medians[size, case] for size in sizes]).slope for case in CASES]
+    rows.append(["Each further worker adds", *(f"{slope:.1f}" for slope in slopes)])
+    verdicts = [
+        _verdict(f"- CPU per {case.title}", medians[1, case], medians[_COMPARED, case], _CPU_TARGET)
+        for case in CASES
+    ]
+    return (
+        f"\n## CPU\n\nMicroseconds, summed over the workers and their supervisor, on one core: the "
+        f"median and range of {args.runs} runs of {args.cpu_seconds:g} s, {args.endpoints} endpoints.\n\n"
+        f"{table(['Workers', *(f'Per {case.title}' for case in CASES)], rows)}\n{''.join(verdicts)}"
+    )
+
+
+_PARTS: dict[str, Callable[[argparse.Namespace], Awaitable[str]]] = {
+    "first-token": _first_token,
+    "crowd": _crowd,
+    "cpu": _cpu,
+}
+
+
+async def main(args: argparse.Namespace) -> int:
+    report = f"# Workers\n\nThe servers are simulated; seed {args.seed}.\n"
+    for part in args.only or _PARTS:
+        progress(part)
+        report += await _PARTS[part](args)
+    publish(args.output / "workers.md", report)
+    return 0
+
+
+def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.workers", description=__doc__)
+    add = parser.add_argument
+    default = "default: %(default)s"
+    add("--only", nargs="+", choices=list(_PARTS), help="default: all")
+    add("--workloads", nargs="+", choices=list(WORKLOADS), default=[next(iter(WORKLOADS))], help=default)
+    add("--routing-seconds", type=above_zero(float), default=20, help=default)
+    add("--agents", type=above_zero(int), default=72, help=default)
+    add("--crowd-seconds", type=above_zero(float), default=60, help=default)
+    add(
+        "--sizes",
+        nargs="+",
+        type=above_zero(int),
+        default=_SIZES,
+        help=f"numbers of workers for CPU; {default}",
+    )
+    add("--endpoints", type=above_zero(int), default=4, help=f"for CPU; {default}")
+    add("--cpu-seconds", type=above_zero(float), default=2, help=default)
+    add("--runs", type=above_zero(int), default=1, help=f"of each CPU measurement; {default}")
+    add("--seed", type=int, default=1)
+    add("--output", type=Path, default=RESULTS, help="folder for workers.md")
+    return parser.parse_args(words)
+
+
+if __name__ == "__main__":
+    raise SystemExit(run_benchmark(main(parse_arguments())))
