@@ -26,7 +26,6 @@ _MOST_EVENTS_PER_TOKEN = 2  # A tool parser may send a call's name and its argum
 
 class Meter:
     _count: PromptCount | None = None  # Few requests have their prompts counted by the engine.
-    _prefill: Usage | None = None  # What the prefill server reported, if the last attempt was split.
 
     def __init__(
         self, accounts: Accounts, route: Route, facts: BodyFacts, request: Request, record: RequestRecord
@@ -44,6 +43,7 @@ class Meter:
     def follow(self, request: Request) -> None:
         """A fallback has a tokenizer of its own, but is counted under the model that the client asked for."""
         self._request = request
+        self._prefill: Usage | None = None  # What the prefill server reported, if the attempt is split.
         self._estimates = self._accounts.estimates_for(request)
 
     async def reserve(self, key: ClientKey, client: Downstream) -> None:

@@ -93,6 +93,25 @@ async def test_the_prefill_runs_on_the_rank_that_was_picked(fleet, connector):
     assert picked == {number for number, rank in enumerate(p.model.ranks) if rank.engine.totals.prompt_tokens}
 
 
+async def test_a_prefill_server_that_is_lost_between_the_legs_costs_no_api_its_reply(sim, backend, proxy):
+    p = await backend("p", script=prefill)
+    d = await sim("d", kv_connector="nixl", kv_role="consumer")
+    lost = await sim("lost", kv_connector="nixl", kv_role="producer")
+    leg = body_for(Api.CHAT, "Hi", kv_transfer_params={"do_remote_decode": True})
+    reply = await (await (await proxy(lost)).http.post(PATHS[Api.CHAT], json=leg)).read()
+    await lost.close()
+    p.script = lambda received: received.reply(reply)
+    pool = split_pool(member(p, "prefill"), member(d), pool={"ejection": {"failures": 100}})
+    running = await proxy(pools={"default": pool})
+    for api in PATHS:
+        for stream in (False, True):
+            text, prefilled_by = await generate(running, api, cold(), stream=stream)
+            assert text
+            assert prefilled_by is None
+    assert await results(running) == {"transfer_failed": 8}
+    assert await running.metric("llmproxy_retries_total") == 0
+
+
 async def test_mooncake_serves_a_response_whole_when_its_rank_cannot_be_pinned(fleet):
     running, _, _ = await fleet("mooncake", prefill_ranks=2)
     assert (await generate(running, Api.RESPONSES, cold()))[1] is None

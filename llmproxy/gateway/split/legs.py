@@ -77,9 +77,7 @@ class Legs:
         self._sender = sender  # It is for the prefill legs alone.
         self._clock = clock
         self._failed: list[Prefill] = []
-        self._current: Prefill | None = (
-            None  # The decode server has been sent to read its blocks, or will be.
-        )
+        self._current: Prefill | None = None  # Its blocks are the ones for the decode server to read.
         self._marks_whole = self._config.local_prefill and facts.is_json
 
     async def enter(self) -> None:
@@ -141,8 +139,7 @@ class Legs:
                 if prefill.outcome and prefill.outcome.failure is Failure.OVERDUE:
                     return prefill.outcome  # A fallback is due.
                 continue
-            if needs_second_opinion(outcome) and self._reply.can_start_over:
-                # This is all that vLLM says when it cannot reach the blocks, and it stays healthy.
+            if _may_be_failed_transfer(outcome, self._api) and self._reply.can_start_over:
                 prefill.transfer_failed()
                 raise NotSplit(SplitResult.TRANSFER_FAILED, prefill.failure_in_words)
             return outcome
@@ -196,11 +193,8 @@ class Legs:
                 prefill.lease.release()  # A task that is cancelled before it starts cleans nothing up.
             elif not prefilling.done():
                 asyncio.get_running_loop().call_later(_GRACE, prefilling.cancel)
-        if (
-            prefill.problem
-            and outcome.failure not in (None, Failure.CLIENT_LEFT)
-            and self._reply.can_start_over
-        ):
+        has_failed = outcome.failure not in (None, Failure.CLIENT_LEFT)
+        if has_failed and prefill.problem and self._reply.can_start_over:
             raise CannotPair(prefill.problem)
         return outcome
 
@@ -215,6 +209,7 @@ class Legs:
             if self._reply.can_start_over:
                 guard.call_off()
         finally:
+            lease.awaits_prefill = False
             prefill.lease.release()
 
     @contextmanager
@@ -239,3 +234,9 @@ class Legs:
 
     async def _body_with(self, members: Members) -> bytes:
         return await self._editor.edited({_LOCAL_PREFILL: None, **members} if self._marks_whole else members)
+
+
+def _may_be_failed_transfer(outcome: Outcome, api: Api) -> bool:
+    """vLLM stays healthy when it cannot reach the blocks. It gives a 500, or breaks a Responses stream."""
+    is_broken = outcome.failure is Failure.RESET and outcome.status == 200 and not outcome.has_output
+    return needs_second_opinion(outcome) or (is_broken and api is Api.RESPONSES)

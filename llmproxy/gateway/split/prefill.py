@@ -27,6 +27,7 @@ _DIRECTORY_TIMEOUT = 3.0
 # The server itself may be sound after these, so it is not passed over for the rest of the request.
 _OUTDATED = (Failure.STALE, Failure.NO_SUCH_RANK)
 _BAD_REQUEST = (400, 413, 422)
+_CANCELLED = "cancelled"  # The client left, or the decode leg ended first.
 
 
 def is_success(outcome: Outcome) -> bool:
@@ -80,14 +81,13 @@ class Prefill:
     async def send(self, message: list[bytes], patience: Patience | None = None) -> Json:
         """Gives the reply, which is empty if it was streamed, or raises `CannotPair`."""
         reply = PrefillReply()
+        reader = reader_for(self._api)
         try:
             # The reply takes as long as a first token does, so it has a stream's time limits.
-            outcome = await self._sender.send(
-                self.lease, message, reader_for(self._api), reply, True, patience
-            )
+            outcome = await self._sender.send(self.lease, message, reader, reply, True, patience)
         except asyncio.CancelledError:
             self.outcome = self._sender.abandoned
-            self._record.failure = Failure.CLIENT_LEFT
+            self._record.failure = self._record.failure or _CANCELLED
             raise
         self.outcome = outcome
         self.replied_at = reply.began_at
@@ -130,12 +130,11 @@ class Prefill:
     async def _read_directory(self, path: str, port: int) -> Json:
         """It is never kept: a decode server would wait minutes for an engine that has since restarted."""
         server = self.lease.endpoint
+        bootstrap = EndpointSpec(server.spec.host, port, server.name)
         # The page is plain HTTP, so it is not sent the pool's key.
         connector = Connector()
         try:
-            page = await fetch(
-                connector, EndpointSpec(server.spec.host, port, server.name), path, _DIRECTORY_TIMEOUT
-            )
+            page = await fetch(connector, bootstrap, path, _DIRECTORY_TIMEOUT)
         finally:
             connector.close()
         if page.status == 200 and (directory := parse_object(page.body)) is not None:
@@ -146,9 +145,9 @@ class Prefill:
         raise CannotPair(problem)
 
     def _suspect(self, problem: str) -> None:
-        self._judge.judge(
-            self.lease, Outcome(Failure.SERVER_ERROR, problem, 500, False, False, 0.0, None, None)
-        )
+        """As with a 500, the server is blamed only once another has served the request."""
+        server_error = Outcome(Failure.SERVER_ERROR, problem, 500, False, False, 0.0, None, None)
+        self._judge.judge(self.lease, server_error)
 
 
 def _in_words(outcome: Outcome) -> str:
