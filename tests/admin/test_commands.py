@@ -6,7 +6,7 @@ import sys
 
 from tests.support.backend import vllm_metrics
 from tests.support.overload import FILLERS
-from tests.support.proxy import chat_body
+from tests.support.proxy import chat_body, pool_of
 from tests.support.waiting import eventually
 
 
@@ -118,3 +118,27 @@ async def test_no_control_character_reaches_the_terminal(with_admin, backend, ll
     for command in (["status"], ["usage"], ["explain", "m"], ["explain", "u"], ["explain", "\x9b"]):
         _, text = await llmproxy(*command, "--admin", running.admin_url)
         assert text and text.replace("\n", "").isprintable(), command
+
+
+async def test_status_prints_shared_problems_once_and_roles_and_ranks_only_where_there_are_some(
+    with_admin, backend, llmproxy
+):
+    plain = await with_admin(await backend("plain"))
+    _, text = await llmproxy("status", "--admin", plain.admin_url)
+    assert not re.search("ROLE|RANK|CACHE SOURCE|Problems", text)
+
+    gauges = ("num_requests_running", "num_requests_waiting")
+    page = "".join(f'vllm:{name}{{engine="{rank}"}} {rank * 7}\n' for name in gauges for rank in (0, 1))
+    down = [await backend(name, health=503) for name in "xy"]
+    pool = pool_of(await backend("wide", metrics=page), *down, split={"connector": "nixl"})
+    pool["discovery"][0]["endpoints"][0]["labels"] = {"llm-d.ai/role": "decode"}
+    running = await with_admin(pools={"default": pool})
+
+    async def printed():
+        _, text = await llmproxy("status", "--admin", running.admin_url)
+        return "RANK" in text and "Problems:" in text and text
+
+    text = await eventually(printed)
+    assert re.search(r"\ndefault +wide +ready .* decode\b", text), text
+    assert re.search(r"\ndefault +wide +1 +14 +7 +7 ", text), text
+    assert re.search(r"\n  x, y \(pool default\): .*503", text), text

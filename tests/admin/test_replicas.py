@@ -14,7 +14,8 @@ from tests.support.waiting import eventually
 async def respond(received):
     """Keeps a stream open after its first token if the prompt is `hold`."""
     if b'"hold"' not in received.body:
-        return await answer(received)
+        await answer(received)
+        return
     await received.start_stream()
     await received.send(event())
     await received.hang()

@@ -1,0 +1,90 @@
+"""Real processes: the workers of one gateway, alone and beside another machine's, are operated as one."""
+
+import re
+
+import aiohttp
+import pytest
+
+from tests.admin.test_registrations import open_pool, register, states, unregister, until_states
+from tests.admin.test_replicas import get, respond, until_answering
+from tests.app.crews import crew  # noqa: F401
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+async def machine(crew):  # noqa: F811
+    """Runs two workers. Each call of the result's `admin` is a new connection, to either of them."""
+    sessions = []
+
+    async def start(pool, **config):
+        started = await crew(pools={"default": pool}, admin={"listen": "127.0.0.1:0"}, **config)
+        found = await eventually(lambda: re.search(r"admin API at (\S+)", started.gateway.log))
+        started.admin = aiohttp.ClientSession(found[1], connector=aiohttp.TCPConnector(force_close=True))
+        sessions.append(started.admin)
+        await until_answering(2, started)
+        return started
+
+    yield start
+    for session in sessions:
+        await session.close()
+
+
+async def test_workers_share_requests_drains_and_entries_and_new_workers_have_them(machine, backend):
+    a, b = await backend("a"), await backend("b")
+    gateway = await machine(open_pool(a))
+    await register(gateway, b.url, name="b")
+    await gateway.admin.post("/api/drain?endpoint=a")
+    await until_states(gateway, a="draining", b="ready")
+    for client in await gateway.client_of_each():
+        assert {await client.served_by() for _ in range(3)} == {"b"}
+        await client.chat(model="lama")
+    for _ in range(4):
+        assert len((await get(gateway, "/api/decisions"))["decisions"]) == 8
+        assert len((await get(gateway, "/api/decisions?failed=1"))["decisions"]) == 2
+        assert (await get(gateway, "/api/endpoints"))["endpoints"][1]["requests"] == 6
+
+    async def has_counted_all():
+        usage = (await get(gateway, "/api/usage"))["usage"]
+        points = (await get(gateway, "/dashboard/state"))["history"]
+        return sum(row["requests"] for row in usage) == 6 and sum(each["requests"] for each in points) == 8
+
+    await eventually(has_counted_all)
+    for worker in gateway.workers:
+        await gateway.replace(worker)
+    await until_answering(2, gateway)
+    await eventually(has_counted_all)
+    for client in await gateway.client_of_each():
+        assert {await client.served_by() for _ in range(3)} == {"b"}
+    await unregister(gateway, "b")
+    assert await states(gateway) == {"a": "draining"}
+
+
+async def test_a_frozen_worker_makes_answers_partial_and_gets_the_drain_later(
+    machine, backend, valkey, with_admin, llmproxy
+):
+    a = await backend("a", script=respond)
+    state = {"url": (await valkey()).url}
+    gateway = await machine(open_pool(a), state=state)
+    other = await with_admin(pools={"default": open_pool(a)}, state=state)
+    await until_answering(3, gateway, other)
+    streams = [await client.open_chat("hold", stream=True) for client in await gateway.client_of_each()]
+    assert (await get(other, "/api/endpoints"))["endpoints"][0]["in_flight"] == 2
+    for stream in streams:
+        stream.close()
+
+    frozen = gateway.workers[1]
+    frozen.suspend()
+    try:
+        answer = await get(other, "/api/decisions")
+        assert answer["coverage"]["silent"] == 1 and "1 of the gateway's 3 processes" in answer["partial"]
+        assert (await llmproxy("drain", "a", "--admin", other.admin_url))[0] == 0
+        await until_answering(2, other)
+    finally:
+        frozen.resume()
+    await until_answering(3, other)
+
+    async def has_arrived():
+        (endpoint,) = (await get(other, "/api/endpoints"))["endpoints"]
+        return endpoint["drained"] and not endpoint["drain_pending"]
+
+    await eventually(has_arrived, timeout=30)
