@@ -9,9 +9,12 @@ from aiohttp import web
 from playwright.async_api import async_playwright, expect
 
 from llmproxy.admin import history
-from tests.support.backend import vllm_metrics
+from llmproxy.telemetry.records import RECENT_REQUESTS
+from tests.resume.conftest import sim as sim
+from tests.support.backend import answer, vllm_metrics
 from tests.support.programs import require
 from tests.support.proxy import chat_body, pool_of
+from tests.support.waiting import eventually
 from tests.tenants.teams import TEAM, key, using
 
 QUIET = [
@@ -23,6 +26,7 @@ QUIET = [
     "--disable-sync",
 ]
 MARKUP = "<img/src=x/onerror=alert(1)>"
+PHONE = {"width": 360, "height": 740}
 expect.set_options(timeout=20_000)
 
 
@@ -38,6 +42,280 @@ async def page(request):
             await page.screenshot(path=f"{folder}/{request.node.name}.png")
         await browser.close()
     assert not problems
+
+
+def row(page, name):
+    return page.locator(f"tr[data-key='{name}']")
+
+
+async def next_poll(page):
+    """Returns when the page has shown an answer to a poll that began after this call."""
+    for _ in range(2):
+        await page.wait_for_event("request", lambda request: "dashboard/state" in request.url)
+
+
+async def cut_off(page):
+    """Gives the text of every element that hides a part of its width, or juts out of the window."""
+    return await page.evaluate("""() => [...document.querySelectorAll("main *")]
+        .filter((each) => !each.closest(".scroll, svg, thead"))
+        .filter((each) => each.getBoundingClientRect().right > innerWidth
+            || (getComputedStyle(each).overflowX !== "visible" && each.scrollWidth > each.clientWidth + 1))
+        .map((each) => each.textContent)""")
+
+
+async def test_the_first_screen_gives_health_load_the_slow_server_and_problems(with_admin, backend, page):
+    async def slowly(received):
+        await asyncio.sleep(0.8)
+        await answer(received)
+
+    quick = await backend("quick", metrics=vllm_metrics(running=7))
+    slow = await backend("laggard", script=slowly, metrics=vllm_metrics(running=5))
+    running = await with_admin(quick, slow, pool={"scheduler": "round-robin"})
+    await page.goto(running.admin_url)
+    await expect(page.locator("#health")).to_contain_text("Healthy2 of 2 endpoints ready")
+    await expect(page.locator("#load")).to_contain_text("12 requestsnone waits")
+    await expect(page.locator("#slowest")).to_contain_text("Not known")
+    await expect(page.locator("#problems")).to_be_hidden()
+
+    await asyncio.gather(*(running.chat(stream=True) for _ in range(12)))
+    await expect(page.locator("#slowest")).to_contain_text("laggardslow")
+    await expect(page.locator("#problems li")).to_contain_text(["laggardIt is slow"])
+    await expect(page).to_have_title("Needs attention · llmproxy")
+
+    await quick.stop()
+    await expect(page.locator("#health")).to_contain_text("Degraded1 of 2 endpoints ready")
+    await expect(page.locator("#problems li").first).to_contain_text("quickIt is down")
+    await page.set_viewport_size(PHONE)
+    for place in ("#health", "#load", "#slowest", "#problems li:first-child"):
+        await expect(page.locator(place)).to_be_in_viewport(ratio=1)
+    await slow.stop()
+    await expect(page.locator("#health")).to_contain_text("Down")
+
+
+async def test_a_misconfigured_server_is_named_with_its_problem(with_admin, backend, page):
+    running = await with_admin(await backend("sound"), await backend("locked", api_key="other"))
+
+    async def reported():
+        listed = await (await running.admin.get("/api/endpoints")).json()
+        return next(each["problems"] for each in listed["endpoints"] if each["name"] == "locked")
+
+    (problem,) = await eventually(reported)
+    await page.goto(running.admin_url)
+    await expect(page.locator("#health")).to_contain_text("Degraded1 of 2 endpoints ready")
+    await expect(page.locator("#problems li")).to_have_text([f"locked{problem}"])
+    await expect(row(page, "locked").locator(".pill")).to_have_text(["misconfigured"])
+    await page.locator("#problems").get_by_role("button", name="locked").click()
+    await expect(page.locator(".details")).to_contain_text(problem)
+
+
+async def test_a_failure_outlasts_good_traffic_with_its_whole_message(with_admin, backend, page):
+    model = "meta-llama/" + "Llama" * 12
+    message = "The prompt is too long. " * 12 + MARKUP + "x" * 120
+
+    async def refuses_long_prompts(received):
+        await (
+            received.reply({"error": {"message": message}}, 400)
+            if b"long" in received.body
+            else answer(received)
+        )
+
+    running = await with_admin(await backend(script=refuses_long_prompts, models=["m", model]))
+    reply = await running.chat("long", model=model)
+    for _ in range(RECENT_REQUESTS // 50):
+        await asyncio.gather(*(running.chat() for _ in range(50)))
+    await page.goto(running.admin_url)
+    await expect(page.locator("#failures .name")).to_have_text(model)
+    await expect(page.locator("#failures .message")).to_have_text(message)
+    await page.locator("button.failure").click()
+    await expect(page.locator("#failures .breakdown")).to_contain_text(reply.headers["X-Request-Id"])
+    assert await cut_off(page) == []
+    await page.set_viewport_size(PHONE)
+    assert await cut_off(page) == []
+
+
+async def test_a_double_press_drains_once_and_a_drained_server_is_seen_to_die(with_admin, backend, page):
+    a, b, c = [await backend(name) for name in "abc"]
+    running, posts = await with_admin(a, b, c), []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
+    await page.goto(running.admin_url)
+
+    # The second press comes once the button says Restore, as a person's does on a quick network.
+    await page.get_by_label("drain a").hover()
+    await page.mouse.down()
+    await page.mouse.up()
+    await expect(page.get_by_label("restore a")).to_be_enabled()
+    await page.mouse.down(click_count=2)
+    await page.mouse.up(click_count=2)
+    # A key's presses are not counted as clicks are, so only the button's pause can stop the second.
+    await page.get_by_label("drain b").focus()
+    await page.keyboard.press("Enter")
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_label("restore b")).to_be_enabled()
+    await expect(page.get_by_label("restore b")).to_be_focused()
+    assert [url.rpartition("/")[2] for url in posts] == [
+        f"drain?pool=default&endpoint={each}" for each in "ab"
+    ]
+    await expect(page.locator("#health")).to_contain_text("Healthy1 of 3 endpoints ready · 2 drained")
+
+    await a.stop()
+    await expect(row(page, "a").locator(".pill")).to_have_text(["drained", "down"])
+    await expect(page.locator("#problems li")).to_contain_text(["aIt is drained. It is down"])
+    await expect(row(page, "b").locator(".pill")).to_have_text(["drained"])
+
+    async with page.expect_event("dialog") as asked:
+        page.once("dialog", lambda dialog: dialog.dismiss())
+        await page.get_by_label("drain c").click()
+    assert "No other endpoint of default can serve" in (await asked.value).message
+    assert running.endpoint("c").state == "ready"
+
+
+async def test_a_list_that_holds_still_says_so(with_admin, backend, page):
+    async def hangs_on_demand(received):
+        await (received.hang() if b"hang" in received.body else answer(received))
+
+    running = await with_admin(await backend(script=hangs_on_demand))
+    hanging = asyncio.create_task(running.chat("hang", headers={"X-Request-Id": "hanging"}))
+    await running.chat(headers={"X-Request-Id": "first"})
+    await page.goto(running.admin_url)
+    lines, heading = page.locator("button.line"), page.locator("#decisions .heading")
+    await page.locator("[data-decision=first]").click()
+    await asyncio.gather(*(running.chat() for _ in range(50)))
+    await expect(heading).to_contain_text(re.compile(r"Paused for [1-9]\d* s"))
+    await expect(page.locator("[data-decision=hanging]")).to_contain_text("was running")
+    await expect(lines).to_have_count(2)
+    await page.get_by_role("button", name="Resume").click()
+    await expect(lines).to_have_count(50)
+    await expect(heading).not_to_contain_text("Paused")
+
+    # A pointer that is merely left on the list does not hold it for long.
+    await lines.first.hover()
+    await expect(heading).to_contain_text("Paused")
+    await running.chat(headers={"X-Request-Id": "last"})
+    await expect(lines.first).to_have_attribute("data-decision", "last")
+    await expect(heading).not_to_contain_text("Paused")
+    hanging.cancel()
+
+
+async def test_a_phone_finds_a_request_and_drains_a_server(with_admin, backend, page):
+    name = "vllm-llama-70b-instruct-7d9f8c6b5-x2x9q.inference.svc.cluster.local"
+    running = await with_admin(await backend(name), await backend("b"))
+    await running.chat(headers={"X-Request-Id": "wanted"})
+    await page.set_viewport_size(PHONE)
+    await page.goto(running.admin_url)
+    await expect(page.get_by_label("Request id")).to_be_in_viewport(ratio=1)
+    for typed, place, shown in (("other", "#notice", "is not among"), (" wanted ", ".breakdown", "wanted")):
+        await page.get_by_label("Request id").fill(typed)
+        await page.get_by_role("button", name="Find").click()
+        await expect(page.locator(place)).to_contain_text(shown)
+        await expect(page.locator(place)).to_be_in_viewport(ratio=0.99)
+    assert await cut_off(page) == []
+
+    drain = page.get_by_label(f"drain {name}")
+    box = await drain.bounding_box()
+    assert box["x"] + box["width"] <= PHONE["width"]
+    assert box["height"] >= 40
+    await drain.click()
+    await expect(row(page, name)).to_contain_text("drained")
+    assert running.endpoint(name).state == "draining"
+
+
+async def test_the_keyboard_opens_and_closes_a_request(with_admin, backend, page):
+    running = await with_admin(await backend())
+    await running.chat()
+    await page.goto(running.admin_url)
+    await page.get_by_label("drain a").focus()
+    await page.keyboard.press("Tab")
+    await running.chat()
+    await next_poll(page)
+    await page.keyboard.press("Enter")
+    await expect(page.locator(".breakdown")).to_be_visible()
+    await page.keyboard.press("Tab")
+    await page.keyboard.press("Escape")
+    await expect(page.locator(".breakdown")).to_have_count(0)
+    await expect(page.locator("button.line").last).to_be_focused()
+
+
+async def test_256_endpoints_fit_with_trouble_first_and_each_can_be_found(with_admin, backend, page):
+    servers = [await backend(f"gpu-{number}", metrics=404) for number in range(256)]
+    servers[99].metrics = vllm_metrics(running=9)
+    await servers[200].stop()
+    running = await with_admin(*servers, pool={"monitor": {"metrics": "2s", "health": "2s"}})
+    await page.goto(running.admin_url)
+    names = page.locator(".endpoint .name")
+    await expect(page.locator("#health")).to_contain_text("255 of 256 endpoints ready")
+    await expect(page.locator("#problems li", has_text="and 251 more")).to_have_count(1)
+    await expect(page.locator("#problems li")).to_have_count(2)
+    await expect(page.locator(".map i")).to_have_count(256)
+    await expect(page.locator(".map")).to_be_in_viewport(ratio=1)
+    await expect(names).to_have_count(10)
+
+    await page.locator("#problems").get_by_role("button", name="gpu-200").click()
+    await expect(row(page, "gpu-200")).to_be_in_viewport()
+    await page.get_by_label("Order of endpoints").select_option("Busiest first")
+    await expect(names.first).to_have_text("gpu-99")
+
+    # The order holds while the pointer is on a row, so that a click cannot land on another server.
+    await page.get_by_label("drain gpu-99").hover()
+    servers[98].metrics = servers[1].metrics = vllm_metrics(running=50)
+    await expect(row(page, "gpu-1")).to_contain_text("50")
+    await expect(names.first).to_have_text("gpu-99")
+    await page.mouse.move(0, 0)
+    await expect(names.first).to_have_text("gpu-1")
+
+    await page.get_by_role("button", name="Show all 256").click()
+    await expect(names).to_have_count(256)
+    await page.set_viewport_size(PHONE)
+    await page.get_by_label("Filter endpoints").fill("GPU-255 ready")
+    await expect(names).to_have_text(["gpu-255"])
+    await page.get_by_label("drain gpu-255").click()
+    await eventually(lambda: running.endpoint("gpu-255").state == "draining")
+    assert await cut_off(page) == []
+
+
+async def test_a_resumed_stream_is_counted_and_marked(with_admin, sim, page):
+    servers = {name: await sim(name, speed=1) for name in "ab"}
+    running = await with_admin(*servers.values())
+    reply = await running.open_chat(stream=True, max_tokens=100)
+    await reply.content.readline()
+    await servers[reply.headers["X-LLMProxy-Endpoint"]].close()
+    await reply.read()
+    await page.goto(running.admin_url)
+    await expect(page.locator("#health")).to_contain_text("1 stream resumed")
+    await expect(page.locator("button.line")).to_contain_text("resumed")
+    await expect(page.locator("#failures")).to_contain_text("No request has failed")
+
+
+async def test_ranks_open_under_their_server_and_show_in_a_decision(with_admin, backend, page):
+    second = vllm_metrics(waiting=3, running=8, kv=0.9).replace('engine="0"', 'engine="1"')
+    running = await with_admin(await backend(metrics=vllm_metrics(running=1, kv=0.1, extra=second)))
+    await page.goto(running.admin_url)
+    await expect(row(page, "a")).to_contain_text("2 ranks")
+    await expect(page.locator(".ranks")).to_have_count(0)
+    await page.get_by_role("button", name="a", exact=True).click()
+    cells = page.locator(".ranks tbody tr").last.locator("td")
+    await expect(cells).to_have_text(["1", "11", "8", "3", "90%", "an estimate"])
+    await running.chat()
+    await page.locator("button.line").click()
+    await expect(page.locator(".chosen")).to_contain_text("a rank 0")
+
+
+async def test_it_shows_roles_and_both_picks_of_a_split(with_admin, sim, page):
+    servers = {role: await sim(kv_connector="nixl") for role in ("prefill", "decode")}
+    for role, server in servers.items():
+        server.entry |= {"name": role[0], "labels": {"llm-d.ai/role": role}}
+    running = await with_admin(*servers.values(), pool={"split": {"connector": "nixl", "min_uncached": 100}})
+    await running.chat("word " * 500, headers={"X-Request-Id": "long"})
+    await running.chat(headers={"X-Request-Id": "short"})
+    await page.goto(running.admin_url)
+    await expect(page.locator(".endpoint td:first-child .note")).to_have_text(["prefill", "decode"])
+    await page.locator("button.line", has_text="prefill on p").click()
+    await expect(page.locator(".attempt h3")).to_have_text(["Attempt 1: decode", "Attempt 1: prefill"])
+    await expect(page.locator(".chosen .name")).to_have_text(["d ✓", "p ✓"])
+    await page.locator("[data-decision=short]").click()
+    await expect(page.locator(".breakdown")).to_contain_text("Not split")
+
+    await servers["decode"].close()
+    await expect(page.locator("#problems")).to_contain_text("only its prefill servers are ready")
 
 
 async def test_it_shows_the_fleet_live_opens_a_decision_and_drains(with_admin, backend, page, monkeypatch):
@@ -58,7 +336,7 @@ async def test_it_shows_the_fleet_live_opens_a_decision_and_drains(with_admin, b
     await expect(page.locator(".tile").nth(1)).to_contain_text(re.compile(r"peak [\d.]+ m?s"))
 
     await page.get_by_label("drain b").click()
-    await expect(page.locator("tr[data-key=b]")).to_contain_text("draining")
+    await expect(page.locator("tr[data-key=b]")).to_contain_text("drained")
     assert running.endpoint("b").state == "draining"
     await page.get_by_label("restore b").click()
     await expect(page.get_by_label("drain b")).to_be_visible()
@@ -71,12 +349,14 @@ async def test_it_says_who_is_held_and_why(with_admin, overload, page):
     overload.send(running)
     await page.goto(running.admin_url)
     await expect(page.locator(".counts")).to_contain_text("1 held for fairness")
+    await expect(page.locator("#load")).to_contain_text("1 held for fairness")
     await page.locator("button.line", has_text="held for fairness").click()
     await expect(page.locator(".breakdown")).to_contain_text("its turn at a full endpoint")
 
 
 async def test_it_shows_fallbacks_and_resumes(cut_fallback, page):
     await page.goto(cut_fallback.admin_url)
+    await expect(page.locator("#health")).to_contain_text("1 fell back, 1 failed")
     await page.locator("button.line").click()
     for text in ("Fallbackssmall", "not resumed (several_choices)", "Obstacle"):
         await expect(page.locator(".breakdown")).to_contain_text(text)
@@ -92,6 +372,9 @@ async def test_names_and_ids_stay_text(with_admin, backend, page):
     await page.keyboard.press("Enter")
     for place in (".pool h2", ".pool .chip", ".pool .name", ".pool .note", ".chosen", ".breakdown .note"):
         await expect(page.locator(place)).to_contain_text(MARKUP)
+    await running.chat(model=f"no{MARKUP}")
+    await expect(page.locator("#failures .name")).to_have_text(f"no{MARKUP}")
+    await expect(page.locator("#failures .message")).to_contain_text(MARKUP)
     await expect(page.locator("main img")).to_have_count(0)
 
 
@@ -105,6 +388,9 @@ async def test_empty_sleeping_and_queueing_pools_say_so(with_admin, page):
     await expect(page.locator("[data-key=sleepy]")).to_contain_text("The next request wakes this pool")
     await expect(page.locator("[data-key=wanted]")).to_contain_text("1 queued")
     await expect(page.locator("button.line")).to_contain_text("queued")
+    await expect(page.locator("#problems li")).to_have_text(
+        ["The pool empty cannot serve: it has no endpoints."]
+    )
     waiting.cancel()
 
 

@@ -1,144 +1,74 @@
-// Polls the proxy, keeps the page's state and handles what the operator does.
+// Polls the proxy, and gives what it says to each part of the page.
 
+import { getState, setKey } from "./api.js";
+import { assess } from "./assess.js";
 import { charts } from "./charts.js";
-import { decisions } from "./decisions.js";
-import { h, patch } from "./dom.js";
-import { clock, plural } from "./format.js";
-import { keys } from "./keys.js";
-import { pools } from "./pools.js";
+import { DECISIONS } from "./decisions.js";
+import { byId, onClick, onSubmit, patch } from "./dom.js";
+import { Drainer } from "./drain.js";
+import { FAILURES } from "./failures.js";
+import { plural } from "./format.js";
+import { Keys } from "./keys.js";
+import { showConnected, showUnreachable } from "./link.js";
+import { notifyError } from "./notice.js";
+import { overview } from "./overview.js";
+import { Pools } from "./pools.js";
+import { Problems } from "./problems.js";
+import { RequestList } from "./request-list.js";
+import { setUpTheme } from "./theme.js";
 
 const POLL_MS = 1000;
-const USAGE_POLL_MS = 3000;
-const TIMEOUT_MS = 5000;
-const NOTICE_MS = 6000;
 
-const $ = (id) => document.getElementById(id);
-const page = { state: null, listed: [], opened: null, noticeTimer: 0, usage: null, usageDueAt: 0 };
+const problems = new Problems(byId("problems"));
+const pools = new Pools(byId("pools"), new Drainer(refresh));
+const failures = new RequestList(byId("failures"), FAILURES);
+const decisions = new RequestList(byId("decisions"), DECISIONS);
+const keys = new Keys(byId("keys"));
 
-async function ask(path, query = {}, method = "GET") {
-  const key = sessionStorage.getItem("key");
-  const reply = await fetch(`${path}?${new URLSearchParams(query)}`, {
-    method,
-    headers: key ? { Authorization: `Bearer ${key}` } : {},
-    signal: AbortSignal.timeout(TIMEOUT_MS),
-  });
-  const body = await reply.json();
-  if (!reply.ok) throw Object.assign(new Error(body.error.message), { status: reply.status });
-  return body;
-}
-
-const askDecision = (id) => ask("api/decisions/", { id });
+let state = null;
+let latestRefresh = 0;
 
 async function refresh() {
-  try {
-    page.state = await ask("dashboard/state");
-  } catch (error) {
-    return showLink(error.status === 401 ? "locked" : "disconnected");
-  }
-  if (page.state.keys.length && performance.now() >= page.usageDueAt) refreshUsage();
-  const opened = page.opened;
-  if (opened && !opened.status) {
-    const latest = await askDecision(opened.id).catch(() => opened);
-    if (page.opened === opened) page.opened = latest;
-  }
-  showLink(page.state.draining ? "draining" : "live");
+  const thisRefresh = ++latestRefresh;
+  const answer = await getState().catch((error) => error);
+  // A poll that began before a drain must not overwrite the answer that came after it.
+  if (thisRefresh !== latestRefresh) return;
+  if (answer instanceof Error) return showUnreachable(answer, state);
+  state = answer;
   render();
-}
-
-// Usage may come from the store, so the rest of the page does not wait for it.
-async function refreshUsage() {
-  page.usageDueAt = Infinity;
-  page.usage = await ask("api/usage", { since: "1h" }).catch(() => page.usage);
-  page.usageDueAt = performance.now() + USAGE_POLL_MS;
-  render();
-}
-
-function showLink(link) {
-  const { state } = page;
-  document.body.dataset.link = link;
-  patch($("link"), [new Text(link[0].toUpperCase() + link.slice(1))]);
-  $("link").dataset.tone = { live: "good", disconnected: "bad" }[link] ?? "warn";
-  $("unlock").hidden = link !== "locked";
-  $("wrong-key").hidden = !sessionStorage.getItem("key");
-  $("offline").hidden = link !== "disconnected";
-  const age = state ? ` What you see is from ${clock(state.time)}.` : "";
-  patch($("offline"), [new Text(`The proxy does not answer.${age} Trying again every second.`)]);
-  $("problems").hidden = link === "locked";
-  const main = document.querySelector("main");
-  main.hidden = link === "locked" || !state;
-  main.inert = link === "disconnected";
+  showConnected(state);
 }
 
 function render() {
-  const { state } = page;
-  // The list holds still while someone reads it or aims at a row.
-  const paused = page.opened || (page.listed.length && $("decisions").matches(":hover, :has(:focus-visible)"));
-  const latest = (row) => state.decisions.find(({ id }) => id === row.id) ?? row;
-  page.listed = paused ? page.listed.map(latest) : state.decisions;
-  $("paused").textContent = paused ? "paused" : "";
-  const fleet = `${plural(state.pools.length, "pool")} · ${plural(state.endpoints.length, "endpoint")}`;
-  $("summary").textContent = `${state.version} · ${fleet}`;
-  patch($("charts"), charts(state.history));
-  patch($("problems"), state.problems.map((problem) => h("p.banner", null, problem)));
-  $("keys").hidden = !state.keys.length;
-  patch($("keys"), keys(state.keys, page.usage));
-  patch($("pools"), pools(state));
-  patch($("decisions"), decisions(page.listed, page.opened));
+  const fleet = assess(state);
+  const size = `${plural(state.pools.length, "pool")} · ${plural(state.endpoints.length, "endpoint")}`;
+  document.title = `${fleet.verdict.label} · llmproxy`;
+  byId("summary").textContent = `${state.version} · ${size}`;
+  patch(byId("overview"), overview(fleet, state.history));
+  patch(byId("charts"), charts(state.history));
+  problems.update(fleet.problems);
+  pools.update(fleet.pools);
+  failures.update(state.failures, state.time);
+  decisions.update(state.decisions, state.time);
+  keys.update(state.keys);
 }
-
-function notify(error) {
-  $("notice").textContent = error.status ? error.message : "The proxy did not answer.";
-  $("notice").hidden = false;
-  clearTimeout(page.noticeTimer);
-  page.noticeTimer = setTimeout(() => ($("notice").hidden = true), NOTICE_MS);
-}
-
-async function open(id) {
-  page.opened = id == null ? null : await askDecision(id);
-  render();
-  document.querySelector(".breakdown")?.parentNode.scrollIntoView({ block: "nearest" });
-}
-
-async function hold({ action, pool, endpoint }) {
-  const last = page.state.pools.find(({ name }) => name === pool).ready === 1;
-  if (action === "drain" && last && !confirm(`Only one endpoint of ${pool} is ready. Drain ${endpoint}?`)) return;
-  await ask(`api/${action}`, { pool, endpoint }, "POST");
-  await refresh();
-}
-
-document.addEventListener("click", ({ target }) => {
-  const data = target.closest("button")?.dataset ?? {};
-  if (data.action) hold(data).catch(notify);
-  if (data.decision) open(data.decision === page.opened?.id ? null : data.decision).catch(notify);
-});
-
-$("find").addEventListener("submit", (event) => {
-  event.preventDefault();
-  open($("request-id").value.trim()).catch(notify);
-});
-
-$("unlock").addEventListener("submit", (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("key", $("key").value.trim());
-  $("key").value = "";
-  refresh();
-});
-
-const root = document.documentElement;
-const systemDark = matchMedia("(prefers-color-scheme: dark)");
-const applyTheme = () => (root.dataset.theme = localStorage.getItem("theme") ?? (systemDark.matches ? "dark" : "light"));
-systemDark.addEventListener("change", applyTheme);
-$("theme").addEventListener("click", () => {
-  localStorage.setItem("theme", root.dataset.theme === "dark" ? "light" : "dark");
-  applyTheme();
-});
-applyTheme();
 
 async function pollForever() {
   try {
-    if (!document.hidden || !page.state) await refresh();
+    if (!document.hidden || !state) await refresh();
   } finally {
     setTimeout(pollForever, POLL_MS);
   }
 }
+
+onSubmit(byId("find"), () => decisions.open(byId("request-id").value.trim()).catch(notifyError));
+onSubmit(byId("unlock"), () => {
+  setKey(byId("key").value.trim());
+  byId("key").value = "";
+  refresh();
+});
+onClick(document, "data-reveal", ({ pool, reveal }) => pools.reveal(pool, reveal));
+// A hidden tab does not poll, so what it shows is old when it comes back.
+document.addEventListener("visibilitychange", () => document.hidden || refresh());
+setUpTheme();
 pollForever();

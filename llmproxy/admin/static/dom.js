@@ -2,6 +2,8 @@
 
 const SVG_TAGS = new Set(["svg", "path", "line"]);
 
+export const byId = (id) => document.getElementById(id);
+
 export function h(selector, attributes, ...children) {
   const [tag, ...classes] = selector.split(".");
   const node = SVG_TAGS.has(tag)
@@ -12,25 +14,40 @@ export function h(selector, attributes, ...children) {
     if (name === "style") node.style.cssText = value; // the page's policy forbids the attribute
     else if (value != null) node.setAttribute(name, value);
   }
-  node.append(...children.flat().filter((child) => child != null && child !== false && child !== ""));
+  node.append(...children.flat(Infinity).filter((child) => child != null && child !== false && child !== ""));
   return node;
 }
 
 // Changes the children in place, so that focus, selections and clicks survive a refresh.
+// A child with a `data-key` stays the same element wherever it moves, and never becomes another.
 export function patch(parent, wanted) {
+  const wantedKeys = new Set(wanted.map(keyOf));
+  const keyed = new Map();
+  for (const child of [...parent.children].filter((each) => keyOf(each) != null)) {
+    if (wantedKeys.has(keyOf(child))) keyed.set(keyOf(child), child);
+    else child.remove();
+  }
   wanted.forEach((next, index) => {
-    const current = parent.childNodes[index];
-    if (!current) parent.append(next);
-    else if (current.nodeName !== next.nodeName || current.dataset?.key !== next.dataset?.key) {
-      current.replaceWith(next);
-    } else if (current.nodeType === Node.TEXT_NODE) {
-      if (current.data !== next.data) current.data = next.data;
-    } else {
-      copyAttributes(current, next);
-      patch(current, [...next.childNodes]);
-    }
+    const current = parent.childNodes[index] ?? null;
+    const fits = current?.nodeName === next.nodeName && keyOf(current) === keyOf(next);
+    const reused = fits ? current : keyed.get(keyOf(next));
+    keyed.delete(keyOf(next));
+    if (reused) update(reused, next);
+    if (!fits) parent.insertBefore(reused ?? next, current);
   });
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
+const keyOf = (node) => node.dataset?.key;
+
+function update(current, next) {
+  if (current.isEqualNode(next)) return;
+  if (current.nodeType === Node.TEXT_NODE) {
+    current.data = next.data;
+  } else {
+    copyAttributes(current, next);
+    patch(current, [...next.childNodes]);
+  }
 }
 
 function copyAttributes(current, next) {
@@ -44,11 +61,38 @@ function copyAttributes(current, next) {
   }
 }
 
-export const bar = (share, tone) =>
-  h("span.bar", null, h("i", { "data-tone": tone, style: `width: ${(100 * Math.min(share, 1)).toFixed(1)}%` }));
+export const segment = (share, tone) =>
+  h("i", { "data-tone": tone, style: `width: ${(100 * Math.min(share, 1)).toFixed(1)}%` });
+
+export const bar = (share, tone) => h("span.bar", null, segment(share, tone));
 
 export const pill = (text, tone, title) => h("span.pill", { "data-tone": tone, title }, text);
 
-export const empty = (title, ...hint) => h("div.empty", null, h("strong", null, title), h("p", null, ...hint));
+export const empty = (title, ...hint) =>
+  h("div.empty", null, h("strong", null, title), h("p", null, ...hint));
 
-export const headings = (...names) => h("thead", null, h("tr", null, names.map((name) => h("th", null, name))));
+export const headings = (...names) =>
+  h("thead", null, h("tr", null, names.map((name) => h("th", null, name))));
+
+// Takes pairs of a name and a value, and leaves out those with no value.
+export function facts(pairs) {
+  const known = pairs.filter(([, value]) => value);
+  return h("dl", null,
+    known.map(([name, value]) => h("div", null, h("dt", null, name), h("dd", null, value))));
+}
+
+// Elements come and go, so their container listens. `handle` gets the clicked element's data attributes.
+// A double click counts once, since its second half would undo the first or land on something else.
+export function onClick(container, attribute, handle) {
+  container.addEventListener("click", ({ target, detail: clicksInARow }) => {
+    const clicked = target.closest(`[${attribute}]`);
+    if (clicked && clicksInARow <= 1) handle(clicked.dataset);
+  });
+}
+
+export function onSubmit(form, handle) {
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    handle();
+  });
+}

@@ -1,0 +1,28 @@
+// Calls the admin API. The admin key is kept for this tab only.
+
+const TIMEOUT_MS = 5000;
+
+// An error that the proxy answered with has a `status`. One without it means that there was no answer.
+async function ask(method, path, query = {}) {
+  const key = sessionStorage.getItem("key");
+  const reply = await fetch(`${path}?${new URLSearchParams(query)}`, {
+    method,
+    headers: key ? { Authorization: `Bearer ${key}` } : {},
+    signal: AbortSignal.timeout(TIMEOUT_MS),
+  });
+  const body = await reply.json();
+  if (!reply.ok) throw Object.assign(new Error(body.error.message), { status: reply.status });
+  return body;
+}
+
+export const getState = () => ask("GET", "dashboard/state");
+
+export const getDecision = (id) => ask("GET", "api/decisions/", { id });
+
+export const getUsage = (since) => ask("GET", "api/usage", { since });
+
+export const drainOrRestore = (action, pool, endpoint) => ask("POST", `api/${action}`, { pool, endpoint });
+
+export const hasKey = () => Boolean(sessionStorage.getItem("key"));
+
+export const setKey = (key) => sessionStorage.setItem("key", key);
