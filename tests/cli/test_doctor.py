@@ -6,6 +6,7 @@ import subprocess
 
 import aiohttp
 import pytest
+import zmq
 
 from llmproxy.app.doctor import discovery
 from llmproxy.fleet.problems import problems_of
@@ -106,7 +107,7 @@ async def test_256_endpoints_that_hang_are_all_asked_at_once(backend, doctor):
 
 async def test_a_servers_text_cannot_forge_a_line(backend, doctor):
     report = await doctor(pool=pool_of(await backend(models=["m\nfault    x: \x1b[2J"])))
-    assert (len(report.lines), "\x1b" in report.text) == (2, False)
+    assert ("\nfault" in report.text, "\x1b" in report.text) == (False, False)
 
 
 async def test_each_source_has_its_own_line(backend, doctor, monkeypatch, tmp_path):
@@ -132,6 +133,7 @@ async def test_no_endpoints_is_a_fault_unless_some_will_come(doctor, tmp_path):
     pool = {"discovery": [{"type": "file", "path": "empty"}]}
     assert (await doctor(pool=pool)).code == 1
     assert (await doctor(pool={**pool, "pre_schedule": "scale-from-zero"})).code == 0
+    assert (await doctor(pool={"discovery": [{"type": "api"}]})).code == 0
 
 
 async def test_an_external_pool_is_not_contacted(backend, doctor):
@@ -148,6 +150,22 @@ async def test_a_split_pool_needs_both_roles(backend, doctor, role, code, words)
         pool={"discovery": [{"type": "static", "endpoints": [entry]}], "split": {"connector": "nixl"}}
     )
     assert (report.code, words in report.on("split")) == (code, True)
+
+
+async def test_kv_events_that_a_server_lists_must_be_reachable(backend, doctor):
+    def listing(port):
+        return json.dumps({"0": {"endpoint": f"tcp://*:{port}"}})
+
+    with zmq.Context() as context, context.socket(zmq.PUB) as publisher:
+        port = publisher.bind_to_random_port("tcp://127.0.0.1")
+        fleet = [await backend(name) for name in ("open", "closed", "silent")]
+        fleet[0].pages["/kv_event_sources"] = listing(port)
+        fleet[1].pages["/kv_event_sources"] = listing(free_port())
+        report = await doctor(pool=pool_of(*fleet))
+        assert (await doctor(pool=pool_of(*fleet, kv_events=False))).code == 0
+    assert (report.code, report.on("KV events of open")[:2]) == (1, "ok")
+    assert re.match("fault: .*cannot be reached.*--kv-events-config", report.on("KV events of closed"))
+    assert "None come from 1 of 3 vLLM servers" in report.text
 
 
 async def test_the_store_is_tried(backend, doctor, valkey):  # noqa: F811

@@ -100,6 +100,40 @@ async def test_a_suspect_that_works_wins_its_share_in_a_trial(backend, proxy, qu
     assert await servers(gateway, headers=bearer("theirs")) == {"a": 6, "b": 6}
 
 
+async def test_clients_never_see_a_failed_trial(backend, proxy, quick_trials):
+    a = await backend("a", **BARE, script=NOT_FOUND)
+    gateway = await proxy(a, await backend("b"), pool={"scheduler": IN_ORDER})
+
+    async def was_tried_twice():
+        assert await gateway.served_by() == "b"
+        return len(a.requests) >= 2
+
+    await eventually(was_tried_twice)
+
+
+@pytest.mark.parametrize(
+    ("options", "pool", "status"),
+    [({"script": replying(401)}, {"api_key": "ours"}, 401), ({"models": 404, "script": NOT_FOUND}, {}, 404)],
+    ids=["key", "path"],
+)
+async def test_what_polls_cannot_show_costs_no_client_a_reply(backend, proxy, options, pool, status):
+    a = await backend("a", **options)
+    gateway = await proxy(a, await backend("b"), pool={"scheduler": IN_ORDER, **pool})
+    assert [await gateway.served_by(stream=True) for _ in range(5)] == ["b"] * 5
+    assert len(a.requests) == 1
+    assert f"status {status} to a request that another endpoint then served" in problems(gateway, "a")
+
+
+async def test_one_that_only_requests_gave_away_recovers_in_a_trial(backend, proxy, quick_trials):
+    a = await backend("a", script=replying(401))
+    gateway = await proxy(a, await backend("b"), pool={"scheduler": IN_ORDER, "api_key": "ours"})
+    await gateway.served_by()
+    assert "status 401" in problems(gateway, "a")
+    a.script = answer
+    await until_served_by(gateway, "a")
+    assert problems(gateway, "a") == ""
+
+
 async def test_a_reload_with_the_right_key_is_enough(backend, proxy):
     a = await backend("a", api_key="right")
     gateway = await proxy(a, pool={"api_key": "wrong"})

@@ -7,6 +7,7 @@ from itertools import chain
 from llmproxy.app.doctor.discovery import check_discovery
 from llmproxy.app.doctor.endpoints import check_endpoints, check_roles
 from llmproxy.app.doctor.findings import Finding, Level
+from llmproxy.app.doctor.kv_events import check_kv_events
 from llmproxy.app.plan import Plan, PoolPlan
 from llmproxy.config import schema
 from llmproxy.config.store_url import CLUSTER_MODE, parse_store_url
@@ -57,10 +58,13 @@ async def _check_pool(name: str, plan: PoolPlan) -> list[Finding]:
         endpoints = check_endpoints(
             pool, connector, may_be_down=may_be_down and not uses_sleep_mode, uses_sleep_mode=uses_sleep_mode
         )
-        results = await asyncio.gather(endpoints, _check_activator(activator, pool, connector))
+        of_endpoints, of_activator = await asyncio.gather(
+            endpoints, _check_activator(activator, pool, connector)
+        )
+        of_events = await check_kv_events(pool, connector)
     finally:
         connector.close()
-    return [*findings, *check_roles(pool), *chain.from_iterable(results)]
+    return [*findings, *of_endpoints, *check_roles(pool), *of_events, *of_activator]
 
 
 async def _check_activator(activator: object | None, pool: Pool, connector: Connector) -> list[Finding]:

@@ -107,8 +107,9 @@ class _Visit:
     async def _scrape(self) -> None:
         page = await self._fetch(METRICS)
         metrics = parse_engine_metrics(page.body) if page.status == 200 else None
-        self.endpoint.metrics = metrics
-        self._is_asleep = metrics is not None and metrics.asleep
+        if metrics:
+            self._pool.record_scrape(self.endpoint, metrics, monotonic())
+            self._is_asleep = metrics.asleep
         self._diagnosis.scraped(page, metrics)
 
     async def _check_sleep(self) -> None:
