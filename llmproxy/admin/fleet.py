@@ -1,6 +1,5 @@
-"""Pools and endpoints as the operator sees them, and the operator's drain of an endpoint."""
+"""Pools and endpoints as the operator sees them."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,8 +10,6 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.problems import is_misconfigured, problems_of
 from llmproxy.fleet.roles import role_of
 from llmproxy.protocol.errors import Refused, quoted
-
-log = logging.getLogger(__name__)
 
 _OPERATOR = "operator"
 _MODELS_SHOWN = 20
@@ -97,11 +94,6 @@ def find_endpoint(pools: Mapping[str, Pool], name: str, pool_name: str) -> tuple
         matches = ", ".join(f"{endpoint.name} in the pool {pool.name}" for pool, endpoint in found)
         raise Refused(409, "ambiguous_endpoint", f"{quoted(name)} could be: {matches}. Name the pool too.")
     return found[0]
-
-
-def set_drained(pool: Pool, endpoint: Endpoint, drained: bool) -> None:
-    log.info("The operator %s %s of pool %s", "drains" if drained else "restores", endpoint.name, pool.name)
-    pool.hold(endpoint, _OPERATOR, State.DRAINING if drained else None)
 
 
 def members(pools: Iterable[Pool]) -> list[tuple[Pool, Endpoint]]:

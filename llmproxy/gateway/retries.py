@@ -16,6 +16,8 @@ _NEVER_SENT = (Failure.REFUSED, Failure.UNREACHABLE)
 _OUTDATED = (Failure.STALE, Failure.NO_SUCH_RANK)  # What we knew of the endpoint was no longer true.
 _FINAL = (None, Failure.CLIENT_LEFT, Failure.EXHAUSTED, Failure.OVERDUE)
 _RECENT = 1.0
+# Such an attempt has a whole reply and no `Failure`, so its record needs a reason of its own.
+_MISCONFIGURED = "misconfigured"
 
 
 class RetryBudget:
@@ -93,6 +95,7 @@ class Retries:
         self._attempts_left -= 1
         if not others or self._attempts_left <= 0:
             return False
+        ticket.record.attempts[-1].failure = _MISCONFIGURED
         ticket.avoid += (lease.endpoint,)
         ticket.request.is_underway = True
         return True

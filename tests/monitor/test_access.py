@@ -121,6 +121,7 @@ async def test_what_polls_cannot_show_costs_no_client_a_reply(backend, proxy, op
     gateway = await proxy(a, await backend("b"), pool={"scheduler": IN_ORDER, **pool})
     assert [await gateway.served_by(stream=True) for _ in range(5)] == ["b"] * 5
     assert len(a.requests) == 1
+    await gateway.until_metric("llmproxy_retries_total", 1, reason="misconfigured")
     assert f"status {status} to a request that another endpoint then served" in problems(gateway, "a")
 
 
