@@ -67,7 +67,7 @@ def _batches(hashes: list[int], evicted: list[int], tag: str) -> Iterator[list[d
             {"type": "BlockRemoved", "block_hashes": [key], "medium": "GPU"}
             for key in evicted[::-1][start : start + step]
         ]
-        store = {
+        store: dict[str, object] = {
             "type": "BlockStored",
             "block_hashes": hashes[start : start + step],
             "parent_block_hash": hashes[start - 1] if start else None,

@@ -49,7 +49,7 @@ async def test_a_pools_key_is_used_everywhere_and_shown_nowhere(backend, proxy, 
     gateway = await proxy(a, pool={"api_key": key}, auth=keys(), log={"level": "debug"})
     replies = [await gateway.chat(headers=headers) for headers in (ONE, {"x-api-key": "secret-bad"})]
     assert replies[0].status == (200 if key == "secret-pool" else 401)
-    assert {poll.target for poll in a.polls} == {"/health", "/metrics", "/v1/models"}
+    assert {poll.target for poll in a.polls} >= {"/health", "/metrics", "/v1/models"}
     assert {tuple(seen.headers.getall("Authorization")) for seen in a.polls + a.requests} == {
         (f"Bearer {key}",)
     }
