@@ -1,5 +1,7 @@
+import asyncio
 import json
 import os
+import ssl
 import sys
 import time
 
@@ -11,6 +13,7 @@ from llmproxy.kubernetes.api import KubernetesApi
 from llmproxy.kubernetes.errors import KubernetesError
 from tests.support.kubernetes_mock import encoded, mock_kubernetes, pod, write_kubeconfig
 from tests.support.programs import free_port
+from tests.support.waiting import eventually
 
 PODS = "/api/v1/namespaces/llm/pods"
 EXEC_VERSION = "client.authentication.k8s.io/v1"
@@ -268,3 +271,49 @@ async def test_an_exec_plugin_is_told_the_same_of_its_cluster_as_by_kubectl(clus
     await KubernetesApi(path).get("/version")
     by_kubectl, by_us = map(json.loads, (tmp_path / "log").read_text().splitlines())
     assert by_us == by_kubectl
+
+
+@pytest.mark.xdist_group("kubernetes")
+async def test_a_request_outlasts_a_real_servers_throttling(cluster, monkeypatch):
+    namespace = cluster.namespace()
+    flow_control = "/apis/flowcontrol.apiserver.k8s.io/v1"
+    no_seats = {
+        "nominalConcurrencyShares": 0,
+        "borrowingLimitPercent": 0,
+        "limitResponse": {"type": "Reject"},
+    }
+    level = {"metadata": {"name": "no-seats"}, "spec": {"type": "Limited", "limited": no_seats}}
+    cluster.request("POST", f"{flow_control}/prioritylevelconfigurations", level)
+    account = {"kind": "ServiceAccount", "serviceAccount": {"namespace": namespace.name, "name": "llmproxy"}}
+    everything = {key: ["*"] for key in ("verbs", "apiGroups", "resources", "namespaces")}
+    rules = [{"subjects": [account], "resourceRules": [everything]}]
+    spec = {"priorityLevelConfiguration": {"name": "no-seats"}, "matchingPrecedence": 100, "rules": rules}
+    cluster.request("POST", f"{flow_control}/flowschemas", {"metadata": {"name": "throttled"}, "spec": spec})
+    client = KubernetesApi(namespace.kubeconfig)
+    scale = namespace.add_workload("deployments", "vllm")
+    tls = ssl.create_default_context(cadata=cluster.ca.cert_pem.bytes().decode())
+    unfinished = []
+
+    async def refusal():
+        # Even such a level runs one request at a time, so one whose body never comes takes that place.
+        _, writer = await asyncio.open_connection("127.0.0.1", cluster.port, ssl=tls)
+        head = f"PATCH {scale} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {namespace.token}\r\n"
+        writer.write(
+            f"{head}Content-Type: application/merge-patch+json\r\nContent-Length: 2\r\n\r\n".encode()
+        )
+        unfinished.append(writer)
+        try:
+            await client.get(namespace.pods)
+        except KubernetesError as error:
+            return error
+
+    with monkeypatch.context() as impatient:
+        impatient.setattr(api, "MAX_RETRY_WAIT", 0)
+        error = await eventually(refusal)
+    assert error.status == 429 and error.retry_after >= 1
+    listing = asyncio.create_task(client.get(namespace.pods))
+    done, _ = await asyncio.wait([listing], timeout=0.5)
+    assert not done
+    for writer in unfinished:
+        writer.close()
+    assert (await listing)["items"] == []
