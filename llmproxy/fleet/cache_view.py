@@ -49,6 +49,7 @@ class CacheView:
         # These tell other replicas what has been sent to an endpoint, and what it never computed.
         self.on_prompt: list[Callable[[Endpoint, Blocks], None]] = []
         self.on_withdrawal: list[Callable[[Endpoint, Blocks], None]] = []
+        self.on_park: list[Callable[[Endpoint, Blocks], None]] = []  # It gets the one block that was parked.
         self._token_length = token_length
 
     # Questions.
@@ -138,8 +139,10 @@ class CacheView:
     def park(self, endpoint: Endpoint, blocks: Blocks) -> None:
         """Takes a conversation that has to wait out of the endpoint's working set."""
         block = endpoint.prefixes.match(blocks).block
-        if self.popularity.hits.get(block, 0) < _SHARED:
+        if block and self.popularity.hits.get(block, 0) < _SHARED:
             endpoint.prefixes.park(block)
+            for callback in self.on_park:
+                callback(endpoint, (block,))
 
     def scraped(self, endpoint: Endpoint, now: float) -> None:
         endpoint.prefixes.resize(self._capacity(endpoint))

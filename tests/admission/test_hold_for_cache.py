@@ -91,7 +91,7 @@ async def test_replicas_hold_a_crowd_as_one():
     alone = await measure(TOO_MANY)
     three = await measure(TOO_MANY, replicas=3)
     # The share is about 0.85, and varies with the seed. With no holding it is about 0.35.
-    assert finished(three) > 0.7 * finished(alone)
+    assert finished(three) > 0.85 * finished(alone)
     assert fairness(three) > 0.8
 
 

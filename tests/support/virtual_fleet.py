@@ -114,6 +114,7 @@ class VirtualFleet:
         self._clients = []
         for replica in self.replicas:
             replica.pool.cache.on_prompt.append(partial(self._tell_peers, replica))
+            replica.pool.cache.on_park.append(partial(self._tell_peers_of_parking, replica))
         self._services = [asyncio.create_task(self._scrape_forever())]
         if replicas > 1:
             self._services.append(asyncio.create_task(self._share_load_forever()))
@@ -186,6 +187,12 @@ class VirtualFleet:
                     seen = [peer.pool.by_name[name] for peer in self.replicas if peer is not replica]
                     prefill = sum(each.prefill.tokens for each in seen)
                     endpoint.set_peer_load(sum(each.sequences for each in seen), prefill)
+
+    def _tell_peers_of_parking(self, sender, endpoint, blocks):
+        for peer in self.replicas:
+            if peer is not sender:
+                index = peer.pool.by_name[endpoint.name].prefixes
+                asyncio.get_running_loop().call_later(_PEER_DELAY, index.park, blocks[0])
 
     def _tell_peers(self, sender, endpoint, blocks):
         def deliver(pool):
