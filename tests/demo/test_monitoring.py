@@ -33,7 +33,7 @@ async def troubled(proxy, backend, tmp_path):
     listing.write_text("[]")
     pools = {
         "failing": pool_of(failing, await backend("b", script=failing.script), scheduler=scheduler),
-        "working": pool_of(working),
+        "working": pool_of(working, split={"connector": "nixl"}),
         "lost": {"discovery": [{"type": "file", "path": str(listing)}]},
         "asleep": pool_of(pre_schedule="scale-from-zero"),
     }
