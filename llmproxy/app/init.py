@@ -7,6 +7,10 @@ from contextlib import suppress
 _PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
+def is_first_process() -> bool:
+    return os.getpid() == 1
+
+
 def leave_init_behind() -> None:
     """Returns in a new child. The parent passes signals on to it, reaps orphans, and ends as the child does.
 

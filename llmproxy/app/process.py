@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 import resource
 import signal
 import sys
@@ -10,7 +9,7 @@ from contextlib import suppress
 
 import uvloop
 
-from llmproxy.app.init import leave_init_behind
+from llmproxy.app.init import is_first_process, leave_init_behind
 from llmproxy.app.plan import Plan, load_plan
 from llmproxy.app.proxy import Proxy
 from llmproxy.app.reloader import Reloader
@@ -27,7 +26,7 @@ _GC_THRESHOLD = 10_000
 def serve(source: ConfigSource, workers: int = 1) -> None:
     # SIGHUP asks for a reload, so it must not kill the process before the loop has a handler for it.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    if os.getpid() == 1 and workers == 1:
+    if is_first_process() and workers == 1:
         leave_init_behind()  # A supervisor reaps orphans itself.
     reloader = Reloader(source)
     plan = load_plan(source)

@@ -91,7 +91,9 @@ class Proxy:
         if self.deployment.buses:
             from llmproxy.state.replica import Replica
 
-            yield Replica(config.state, self.deployment, self.sessions, self.accounts, self.recorder)
+            yield Replica(
+                config.state, self.deployment, self.sessions, self.accounts, self.recorder, self.queue.waiting
+            )
         if config.tracing:
             from llmproxy.telemetry.tracing import Tracer
 

@@ -33,6 +33,7 @@ class Outbox:
     def watch(self, pool: Pool) -> None:
         pool.cache.on_prompt.append(partial(self._prompt_sent, pool.name))
         pool.cache.on_withdrawal.append(partial(self._prompt_withdrawn, pool.name))
+        pool.cache.on_park.append(partial(self._prompt_parked, pool.name))
         pool.on_capacity.append(lambda _: self._on_change())  # A request that ends changes our load.
 
     def add(self, entry: Entry) -> None:
@@ -82,3 +83,9 @@ class Outbox:
         if blocks:
             self._prefix_events.append(PrefixEvent.of(pool, endpoint.engine_name, blocks, withdrawn=True))
             self._on_change()
+
+    def _prompt_parked(self, pool: str, endpoint: Endpoint, blocks: Sequence[int]) -> None:
+        self._prefix_events.append(
+            PrefixEvent.of(pool, endpoint.engine_name, blocks, withdrawn=False, parked=True)
+        )
+        self._on_change()

@@ -22,6 +22,8 @@ _MAX_PENDING_BYTES = 16 * 2**20
 _PENDING_LIFETIME = 60.0
 _BYTES_PER_PENDING_EVENT = 200  # on top of its blocks
 
+EndpointId = tuple[str, str]  # the names of its pool and its own
+
 
 class _LoadReport(NamedTuple):
     rows: frozenset[LoadRow]
@@ -35,6 +37,9 @@ class _Sum:
     requests: int = 0
     tokens: int = 0
     of_workers: int = 0  # The part of `requests` that the other workers of this machine sent.
+
+
+_NO_LOAD = _Sum()
 
 
 class _Pending(NamedTuple):
@@ -51,10 +56,13 @@ class Peers:
         self.pools: Mapping[str, Pool] = {}
         self._replica = replica_of(member)
         self._reports: dict[str, _LoadReport] = {}  # by member
-        self._sums: dict[tuple[str, str], _Sum] = {}  # by pool and endpoint
+        self._sums: dict[EndpointId, _Sum] = {}
+        self.places_left: set[EndpointId] = (
+            set()
+        )  # These count one more request, for a worker whose turn it is.
         self._endpoints_with_load: set[Endpoint] = set()
         # Events wait here for an endpoint that we have yet to discover or poll, as happens at every start.
-        self._pending: dict[tuple[str, str], deque[_Pending]] = {}  # by pool and endpoint
+        self._pending: dict[EndpointId, deque[_Pending]] = {}
         self._pending_bytes = 0
         self._fleet_changed = asyncio.Event()
 
@@ -85,7 +93,7 @@ class Peers:
 
     def _replace_rows(self, member: str, old: frozenset[LoadRow], new: frozenset[LoadRow]) -> None:
         is_worker = replica_of(member) == self._replica
-        changed: dict[tuple[str, str], _Sum] = {}
+        changed: dict[EndpointId, _Sum] = {}
         for sign, rows in ((-1, old - new), (1, new - old)):
             for pool, name, requests, tokens in rows:
                 total = changed[pool, name] = self._sums.get((pool, name)) or _Sum()
@@ -96,15 +104,26 @@ class Peers:
         for (pool, name), total in changed.items():
             if not (total.requests or total.tokens):
                 del self._sums[pool, name]
-            if endpoint := self._find(pool, name):
-                self._apply_sum(self.pools[pool], endpoint, total)
+            self._apply_load(pool, name)
 
-    def _apply_sum(self, pool: Pool, endpoint: Endpoint, total: _Sum) -> None:
-        has_freed_room = total.of_workers < endpoint.worker_in_flight
-        endpoint.worker_in_flight = total.of_workers
+    def leave_a_place_on(self, endpoints: set[EndpointId]) -> None:
+        changed = endpoints ^ self.places_left
+        self.places_left = endpoints
+        for pool, name in changed:
+            self._apply_load(pool, name)
+
+    def _apply_load(self, pool_name: str, name: str) -> None:
+        if (endpoint := self._find(pool_name, name)) is None:
+            return
+        total = self._sums.get((pool_name, name), _NO_LOAD)
         endpoint.set_peer_load(total.requests, total.tokens)
         self._endpoints_with_load.add(endpoint)
-        if has_freed_room and (pool.max_in_flight or any(pool.held.values())):
+        if endpoint.rank is not None:
+            return  # The cap is its server's, which has a row of its own.
+        earlier = endpoint.worker_in_flight
+        endpoint.worker_in_flight = total.of_workers + ((pool_name, name) in self.places_left)
+        pool = self.pools[pool_name]
+        if endpoint.worker_in_flight < earlier and (pool.max_in_flight or any(pool.held.values())):
             # Waiting requests try after the remaining messages, which may say that the room is taken again.
             asyncio.get_running_loop().call_soon(pool.released, endpoint)
 
@@ -115,9 +134,8 @@ class Peers:
             self.forget(member)
         earlier = self._endpoints_with_load
         self._endpoints_with_load = set()
-        for (pool, name), total in self._sums.items():
-            if endpoint := self._find(pool, name):
-                self._apply_sum(self.pools[pool], endpoint, total)
+        for pool, name in self._sums.keys() | self.places_left:
+            self._apply_load(pool, name)
         for endpoint in earlier - self._endpoints_with_load:
             endpoint.worker_in_flight = 0
             endpoint.set_peer_load(0, 0)
@@ -161,7 +179,10 @@ class Peers:
         if not endpoint or endpoint.state is State.STARTING:
             return False
         pool = self.pools[event.pool]
-        if event.withdrawn:
+        if event.parked:
+            for block in event.blocks:
+                endpoint.prefixes.park(block)
+        elif event.withdrawn:
             endpoint.prefixes.forget(event.blocks)
         elif blocks := event.blocks:
             pool.cache.record_peers_prompt(endpoint, blocks, monotonic())

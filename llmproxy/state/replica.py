@@ -14,6 +14,7 @@ from llmproxy.state.limits import LimitsBus
 from llmproxy.state.peers import Peers
 from llmproxy.state.sessions import Entry, Sessions
 from llmproxy.state.store_link import StoreLink
+from llmproxy.state.turns import Turns
 from llmproxy.state.usage import UsageArchive
 from llmproxy.state.worker_link import WorkerLink
 from llmproxy.state.worker_usage import WorkerUsage
@@ -34,7 +35,9 @@ class Replica:
         sessions: Sessions,
         accounts: Accounts,
         recorder: Recorder,
+        waiting: Mapping[Pool, int],
     ) -> None:
+        """`waiting` has the number of requests in each pool's queue."""
         machine = deployment.machine
         store_bus = deployment.store_bus
         self._deployment = deployment
@@ -44,6 +47,7 @@ class Replica:
         self.workers = WorkerLink(machine, sessions, peers, config.timeout) if machine else None
         self.replicas = StoreLink(store_bus, sessions, peers, config.timeout) if store_bus else None
         self._links = [link for link in (self.workers, self.replicas) if link]
+        self._turns = Turns(machine, peers, waiting) if machine else None
         self._limits = LimitsBus(machine.bus if machine else None, store_bus, accounts.limits, config.timeout)
         self._archive = UsageArchive(store_bus.store, accounts.ledger) if store_bus else None
         self._worker_usage = WorkerUsage(machine, accounts.ledger, self._archive) if machine else None
@@ -60,6 +64,8 @@ class Replica:
                 self._peers.watch(pool)
                 for link in self._links:
                     link.outbox.watch(pool)
+                if self._turns:
+                    self._turns.watch(pool)
         self._peers.pools = pools
         self._limits.configure()
 
@@ -68,6 +74,8 @@ class Replica:
         self._tasks.keep_running(self._peers.run)
         if self.replicas:
             self.replicas.start()
+        if self._turns:
+            self._tasks.keep_running(self._turns.run)
         if self._archive:
             self._tasks.keep_running(self._archive.save_forever)
         await self._limits.start()

@@ -10,7 +10,8 @@ import mmap
 import os
 import struct
 import tempfile
-from time import monotonic
+from itertools import count
+from time import monotonic, sleep
 from typing import NamedTuple
 
 _POSITION = struct.Struct("=Q")
@@ -19,7 +20,9 @@ _END_AT = 8
 _HEADER_SIZE = 64
 _LENGTH = struct.Struct("=I")
 # The lock is held for microseconds. So a wait this long means that its holder has been stopped.
-_MAX_WAIT = 0.05
+_MAX_WAIT = 0.2
+_QUICK_TRIES = 4
+_RETRY_DELAY = 50e-6
 
 
 class RingBusy(Exception):
@@ -103,7 +106,7 @@ class Ring:
     def _lock(self) -> None:
         """Once a wait has failed, later calls do not wait, so that a stopped holder does not stop us too."""
         deadline = 0.0
-        while True:
+        for tries in count(1):
             try:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):  # POSIX allows either for a lock that is taken.
@@ -111,7 +114,8 @@ class Ring:
                 if self._was_busy or monotonic() > deadline:
                     self._was_busy = True
                     raise RingBusy from None
-                os.sched_yield()
+                if tries >= _QUICK_TRIES:
+                    sleep(_RETRY_DELAY)  # The holder may be waiting for our core.
             else:
                 self._was_busy = False
                 return

@@ -30,11 +30,11 @@ LoadRow = tuple[str, str, _Amount, _Amount]  # pool, endpoint, requests, uncache
 
 
 class Clock(Protocol):
-    """Converts between our monotonic clock and the store's, as `Store` does."""
+    """Converts between our monotonic clock and the one that all on a bus share."""
 
     def to_shared_time(self, moment: float) -> int: ...
 
-    def to_local_time(self, store_time: int) -> float: ...
+    def to_local_time(self, shared_time: int) -> float: ...
 
 
 class PrefixEvent(NamedTuple):
@@ -44,10 +44,13 @@ class PrefixEvent(NamedTuple):
     endpoint: str
     packed: bytes  # Blocks stay packed while they wait, which takes a fraction of the memory.
     withdrawn: bool
+    parked: bool = False  # The conversation that ends in this block is being held, so its cache may go.
 
     @classmethod
-    def of(cls, pool: str, endpoint: str, blocks: Sequence[int], *, withdrawn: bool) -> "PrefixEvent":
-        return cls(pool, endpoint, struct.pack(f"<{len(blocks)}Q", *blocks), withdrawn)
+    def of(
+        cls, pool: str, endpoint: str, blocks: Sequence[int], *, withdrawn: bool, parked: bool = False
+    ) -> "PrefixEvent":
+        return cls(pool, endpoint, struct.pack(f"<{len(blocks)}Q", *blocks), withdrawn, parked)
 
     @property
     def blocks(self) -> Sequence[int]:
@@ -69,6 +72,7 @@ class _EventsMessage(BaseModel):
     prompts: list[tuple[str, str, str]] = []  # pool, endpoint, blocks
     # A row begins with the number of this message's prompts that came before it.
     withdrawn: list[tuple[_Amount, str, str, str]] = []
+    parked: list[tuple[str, str, str]] = []
 
 
 class _StoredValue(BaseModel):
@@ -85,12 +89,15 @@ def read_load(data: bytes) -> Load:
 
 
 def write_events(entries: Iterable[Entry], prefixes: Iterable[PrefixEvent], clock: Clock) -> bytes:
-    """Withdrawals have a field of their own, because older readers would take them for sent prompts."""
+    """Withdrawals and parkings have fields of their own, or older readers would take them for sent prompts."""
     prompts: list[tuple[str, str, str]] = []
     withdrawn: list[tuple[int, str, str, str]] = []
+    parked: list[tuple[str, str, str]] = []
     for event in prefixes:
         row = (event.pool, event.endpoint, b64encode(event.packed).decode())
-        if event.withdrawn:
+        if event.parked:
+            parked.append(row)
+        elif event.withdrawn:
             withdrawn.append((len(prompts), *row))
         else:
             prompts.append(row)
@@ -101,6 +108,8 @@ def write_events(entries: Iterable[Entry], prefixes: Iterable[PrefixEvent], cloc
     }
     if withdrawn:
         message["withdrawn"] = withdrawn
+    if parked:
+        message["parked"] = parked
     return orjson.dumps(message)
 
 
@@ -111,7 +120,8 @@ def read_events(data: bytes, clock: Clock) -> tuple[list[Entry], list[PrefixEven
         _checked_entry(kind, bytes.fromhex(key), value, clock.to_local_time(at))
         for kind, key, at, value in events.entries
     ]
-    prefixes: list[PrefixEvent] = []
+    # Parkings come first, since a held request may have been sent before the message was.
+    prefixes = [_prefix_event(*row, withdrawn=False)._replace(parked=True) for row in events.parked]
     sent = [_prefix_event(*row, withdrawn=False) for row in events.prompts]
     taken = 0
     for position, pool, endpoint, blocks in events.withdrawn:

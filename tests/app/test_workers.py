@@ -14,7 +14,7 @@ import trustme
 from tests.app.crews import crew  # noqa: F401
 from tests.gateway.wire import Held, arrived
 from tests.state.fleet import create_response, respond
-from tests.support.backend import DONE
+from tests.support.backend import DONE, answer
 from tests.support.proxy import pool_of, write_config
 from tests.support.valkey import valkey  # noqa: F401
 from tests.support.waiting import eventually
@@ -90,6 +90,33 @@ async def test_limits_hold_over_all_workers_and_a_dead_ones_share_is_released(ba
     held.release()
     bodies = await asyncio.gather(*(stream.read() for stream in streams), return_exceptions=True)
     assert sorted(isinstance(body, bytes) and body.endswith(DONE) for body in bodies) == [False, True, True]
+
+
+async def test_workers_share_max_in_flight_and_take_turns_at_it(backend, crew):
+    running_now, served = [], []
+
+    async def slow(received):
+        running_now.append(received)
+        served.append((received.json["messages"][0]["content"], len(running_now)))
+        await asyncio.sleep(0.05)
+        running_now.remove(received)
+        await answer(received)
+
+    running = await crew(await backend(script=slow), pool={"max_in_flight": 1})
+    first, other, second, _, third = [await running.connect() for _ in range(5)]
+
+    async def flood(client):
+        while True:
+            await client.served_by("flood")
+
+    floods = [asyncio.create_task(flood(client)) for client in (first, second, third)]
+    await eventually(lambda: len(served) > 3)
+    for _ in range(5):
+        await other.served_by("other")
+    for task in floods:
+        task.cancel()
+    # Two workers that pick at the same instant can both take the last place.
+    assert sum(at_once > 1 for _, at_once in served) <= 2
 
 
 async def test_counters_usage_and_budgets_are_sums_that_outlive_every_worker(backend, crew):
@@ -275,6 +302,34 @@ async def test_a_stopped_worker_is_passed_over_and_none_outlives_a_killed_superv
         return True
 
     await eventually(lambda: all(map(has_ended, workers)))
+
+
+FRAGILE = """
+import os
+
+class Fragile:
+    def __init__(self, *, unless: str):
+        if os.path.exists(unless):
+            raise ValueError("it is broken")
+
+    def filter(self, request, endpoints):
+        return endpoints
+"""
+
+
+async def test_a_worker_that_cannot_start_is_tried_ever_later_while_the_rest_serve(
+    backend, crew, tmp_path, monkeypatch
+):
+    (tmp_path / "crew_fragile.py").write_text(FRAGILE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    broken = tmp_path / "broken"
+    scheduler = {"filters": [{"type": "crew_fragile:Fragile", "unless": str(broken)}]}
+    running = await crew(await backend(), pool={"scheduler": scheduler})
+    broken.touch()
+    running.workers[0].kill()
+    await eventually(lambda: "starting another in 0.2 s" in running.gateway.log, timeout=60)
+    assert "it is broken" in running.gateway.log
+    assert [await client.served_by() for client in await running.client_of_each()] == ["a", "a"]
 
 
 async def test_every_worker_speaks_tls(backend, serve, tmp_path):

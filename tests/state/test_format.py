@@ -104,3 +104,15 @@ async def test_garbage_and_other_versions_are_ignored_and_counted(fleet):
     await eventually(lambda: home(replica, "s") == "c")
     assert await replica.metric("llmproxy_state_peers") == 0
     assert "Traceback" not in replica.log
+
+
+async def test_a_parked_conversation_leaves_the_working_set_of_a_peer(fleet):
+    del fleet.backends[:2]
+    first, second = await fleet.pair()
+    await first.served_by(PROMPT)
+    index = second.endpoint("c").prefixes
+    await eventually(lambda: index.working_set(0))
+    first.proxy.pools[0].cache.park(first.endpoint("c"), (0x965B3CE3C200015A, 0x4C94C7C6A2000100))
+    await eventually(lambda: not index.working_set(0))
+    [*_, (_, fields)] = await fleet.store.client.xrange("llmproxy:v1:events")
+    assert json.loads(fields[b"data"])["parked"] == [["default", "c", "WgEAwuM8W5Y="]]
