@@ -352,7 +352,7 @@ class Controller:
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_POLL_TIMEOUT):
                 await first_poll()
-        is_booting = not self._liveness.any_up and await self._is_scaled_up(on_error=False)
+        is_booting = self._liveness.any_running or await self._is_scaled_up(on_error=False)
         if self.status.phase is not Phase.STARTING:
             return  # We have taken the leader's phase meanwhile.
         self.status.used_at = monotonic()
@@ -374,7 +374,7 @@ class Controller:
         failure = await self.activations.run(activator, "down")
         await self._monitor.poll_now()
         # A stop script fails when its server has already gone, and that must not block the group.
-        if failure and (self._liveness.any_up or await self._is_scaled_up(on_error=True)):
+        if failure and (self._liveness.any_running or await self._is_scaled_up(on_error=True)):
             self._down_backoff.record_failure()
             self._cancel_scale_down()
             return

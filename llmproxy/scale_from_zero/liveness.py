@@ -6,6 +6,7 @@ from typing import Protocol
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.fleet.roles import decodes
 from llmproxy.scale_from_zero.phases import Phase
 from llmproxy.upstream.connector import Connector
 
@@ -41,10 +42,12 @@ class Liveness:
 
     @property
     def any_up(self) -> bool:
-        """An ejected endpoint that passes its probes counts as up: it needs time, not another start."""
-        return any(
-            self._is_up(endpoint) or endpoint.state is State.READY for endpoint in self._pool.endpoints
-        )
+        """Whether an endpoint is running that can take a request. A prefill server alone cannot."""
+        return any(self._is_running(endpoint) for endpoint in self._pool.endpoints if decodes(endpoint))
+
+    @property
+    def any_running(self) -> bool:
+        return any(self._is_running(endpoint) for endpoint in self._pool.endpoints)
 
     def mark_stopped(self) -> None:
         """Records that `down` has run, which also empties the endpoints' prefix caches."""
@@ -70,6 +73,10 @@ class Liveness:
     def release_holds(self) -> None:
         for endpoint in self._pool.endpoints:
             self._pool.hold(endpoint, _HOLDER, None)
+
+    def _is_running(self, endpoint: Endpoint) -> bool:
+        """An ejected endpoint that passes its probes counts: it needs time, not another start."""
+        return self._is_up(endpoint) or endpoint.state is State.READY
 
     def _is_up(self, endpoint: Endpoint) -> bool:
         return endpoint not in self.lingering and self._monitor.is_up(endpoint)

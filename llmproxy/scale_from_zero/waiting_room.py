@@ -8,6 +8,7 @@ from llmproxy.admission.queue import WaitQueue
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.fleet.roles import decodes
 from llmproxy.protocol.errors import Refused, quoted
 from llmproxy.scale_from_zero.phases import Phase, PoolStatus
 from llmproxy.scheduling.request import Request
@@ -122,7 +123,7 @@ class WaitingRoom:
         now = monotonic()
         if self._status.phase is Phase.AWAKE:
             # The pool is up without this model. An endpoint that is still starting may yet bring it.
-            states = {endpoint.state for endpoint in self._pool.endpoints}
+            states = {endpoint.state for endpoint in self._pool.endpoints if decodes(endpoint)}
             grace = wait if State.STARTING in states else _MODEL_POLLS * self._pool.config.monitor.models
             return State.READY in states and now - self._status.awake_at >= grace
         if now < self.failed_until:
@@ -136,6 +137,6 @@ class WaitingRoom:
             return f"other pools hold every place in the group {self._status.group!r}"
         if phase in (Phase.DRAINING, Phase.STOPPING):
             return "it is still being scaled down"
-        if any(endpoint.state is State.READY for endpoint in self._pool.endpoints):
+        if any(endpoint.state is State.READY for endpoint in self._pool.endpoints if decodes(endpoint)):
             return "none of its ready endpoints lists that model"
         return "no endpoint became ready"

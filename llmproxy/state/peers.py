@@ -137,8 +137,9 @@ class Peers:
         for pool, name in self._sums.keys() | self.places_left:
             self._apply_load(pool, name)
         for endpoint in earlier - self._endpoints_with_load:
-            endpoint.worker_in_flight = 0
             endpoint.set_peer_load(0, 0)
+            if endpoint.rank is None:
+                endpoint.worker_in_flight = 0
 
     def apply_prefix_event(self, event: PrefixEvent) -> None:
         """An event never overtakes a pending one for its endpoint, so a withdrawal follows its send."""

@@ -89,7 +89,7 @@ def read_load(data: bytes) -> Load:
 
 
 def write_events(entries: Iterable[Entry], prefixes: Iterable[PrefixEvent], clock: Clock) -> bytes:
-    """Withdrawals and parkings have fields of their own, or older readers would take them for sent prompts."""
+    """Withdrawals and parkings have their own fields, or older readers would take them for prompts."""
     prompts: list[tuple[str, str, str]] = []
     withdrawn: list[tuple[int, str, str, str]] = []
     parked: list[tuple[str, str, str]] = []
