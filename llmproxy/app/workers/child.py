@@ -1,6 +1,7 @@
 """A worker's process, as its supervisor sees it."""
 
 import asyncio
+import math
 import os
 import pickle
 import signal
@@ -37,7 +38,8 @@ class Child:
         self.reports: set[Report] = set()
         self._clock = clock
         self._on_report = on_report
-        self._started_at = self._heard_at = clock.now()
+        self._heard_at = clock.now()
+        self._serving_since = math.inf
         self._process = _spawn(launch)
         self.pid = self._process.pid
         assert self._process.stderr
@@ -45,8 +47,8 @@ class Child:
         asyncio.get_running_loop().add_reader(self._channel.fileno(), self._read_reports)
 
     @property
-    def age(self) -> float:
-        return self._clock.now() - self._started_at
+    def served_for(self) -> float:
+        return max(self._clock.now() - self._serving_since, 0)
 
     @property
     def silent_for(self) -> float:
@@ -85,6 +87,8 @@ class Child:
         with suppress(BlockingIOError):
             received = {Report(bytes([byte])) for byte in self._channel.recv(4096)}
             self._heard_at = self._clock.now()
+            if Report.STARTED in received:
+                self._serving_since = self._heard_at
             if not received <= self.reports:
                 self.reports |= received
                 self._on_report()

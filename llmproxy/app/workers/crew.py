@@ -19,7 +19,7 @@ _UNRESPONSIVE = 2.0
 # After this long it is killed, since a liveness probe would be answered by the others.
 _HUNG = 30.0
 _START_TIMEOUT = 120.0
-# A worker that ends sooner than this after its start is replaced with a delay, which doubles each time.
+# A worker that ends before it has served for this long is replaced with a delay, which doubles each time.
 _SETTLED = 10.0
 _FIRST_DELAY = 0.1
 _MAX_DELAY = 10.0
@@ -85,7 +85,7 @@ class Crew:
         self._on_exit(child)
         child.record_exit(code)
         if self.replaces:
-            if child.age > _SETTLED:
+            if child.served_for > _SETTLED:
                 self._delays.pop(child.slot, None)
             how = f"with status {code}" if code >= 0 else f"by signal {-code} ({signal.strsignal(-code)})"
             self._replace_later(child.slot, f"Worker {child.slot} (pid {child.pid}) has ended {how}")
