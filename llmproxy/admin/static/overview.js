@@ -79,8 +79,9 @@ function slowest({ endpoints }) {
   const lag = (endpoint) => endpoint.first_token_p50 / endpoint.typical_first_token || 0;
   const [worst] = measured.sort((a, b) => b.is_slow - a.is_slow || lag(b) - lag(a));
   const hasPeers = worst.typical_first_token != null;
-  const tone = worst.is_slow ? "warn" : "good";
-  const headline = [revealButton(worst), hasPeers && pill(worst.is_slow ? "slow" : "keeping up", tone)];
+  const tone = worst.is_slow ? "warn" : "plain";
+  const label = worst.is_slow ? "slow" : `${lag(worst).toFixed(1)}× the usual`;
+  const headline = [revealButton(worst), lag(worst) > 0 && pill(label, tone)];
   return answer("slowest", "Slowest server", tone, headline, [
     `First token in ${duration(worst.first_token_p50)}`,
     hasPeers && `${duration(worst.typical_first_token)} is usual in ${worst.pool}`,
