@@ -13,7 +13,7 @@ PINNED := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt
 # These are pinned too: what builds the package, and what .ci/run converts its test model with.
 OTHER_TOOLS := hatchling editables gguf huggingface-hub
 LOWEST := .tools/lowest
-# Between them these use every library, and they take under a minute. LOWEST_TESTS=tests runs all.
+# Between them these use every library, and they are quick. LOWEST_TESTS=tests runs all.
 LOWEST_TESTS ?= tests/config tests/telemetry tests/discovery/test_dns.py tests/state/test_urls.py \
 	tests/gateway/test_basics.py tests/gateway/test_http.py tests/gateway/test_limits.py \
 	tests/kv_events tests/end_to_end/test_private_authorities.py

@@ -4,6 +4,7 @@ import argparse
 import re
 import subprocess
 
+import psutil
 import pytest
 import yaml
 
@@ -290,5 +291,6 @@ async def test_the_pods_command_serves_from_another_namespace_under_the_charts_a
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         assert (await running.http.get(container[probe]["httpGet"]["path"])).status == 200
     await running.until_metric("llmproxy_ready_endpoints", 1)
+    assert len(psutil.Process(running.process.pid).children()) >= values["workers"]
     assert (await running.chat()).status == 401
     assert await running.served_by(headers={"Authorization": "Bearer the-api-key"}) == "vllm-0"
