@@ -21,5 +21,5 @@ NO_TAGS = (
 def unreachable(address: str, cause: str) -> str:
     return (
         f"Its KV events cannot be reached at {quoted(address)} ({cause}), {_SO}. In --kv-events-config, give "
-        "an endpoint with a star for its host, such as tcp://*:5557, and let the gateway reach that port."
+        "an endpoint with a star for its host, such as tcp://*:5557, and let the proxy reach that port."
     )
