@@ -39,7 +39,7 @@ class Pool:
 async def start_pool(testbed: Testbed, setup: Setup) -> Pool:
     """Returns once the proxy has found every server ready."""
     urls = await start_fleet(testbed, setup.servers)
-    labels = setup.labels or [{} for _ in urls]
+    labels = setup.labels or tuple({} for _ in urls)
     endpoints = [{"url": url, "labels": each} for url, each in zip(urls, labels, strict=True)]
     discovery = [{"type": "static", "endpoints": endpoints}]
     path = testbed.folder() / "llmproxy.yaml"

@@ -164,6 +164,21 @@ async def test_with_the_prefill_server_gone_the_other_streams_end_visibly(start_
         await decode.events("/v1/responses", input="Hello", kv_transfer_params=params)
 
 
+async def test_transfers_under_way_when_the_prefill_server_stops_fail_or_are_right(start_pair, sim):
+    prefill, decode = await start_pair()
+    right = await text(sim)
+    leases = [await prefilled(prefill) for _ in range(40)]
+    replies = [
+        asyncio.create_task(decode.post(PATH, **BODY, kv_transfer_params=params, cache_salt=str(index)))
+        for index, params in enumerate(leases)
+    ]
+    while not decode.server.model.ranks[0].link_free_at:  # noqa: ASYNC110
+        await asyncio.sleep(0)
+    await prefill.server.close()
+    for reply in await asyncio.gather(*replies):
+        assert reply["error"]["code"] == 500 if "error" in reply else reply["choices"][0]["text"] == right
+
+
 async def test_a_decode_server_can_recompute_when_the_engine_is_not_the_one_named(start_pair, sim):
     prefill, decode = await start_pair(recompute_on_failure=True)
     params = {**await prefilled(prefill), "remote_engine_id": "before-a-restart"}

@@ -56,10 +56,11 @@ class Producer:
         await web.TCPSite(self._runner, host, self._settings.transfer_port, backlog=2048).start()
 
     async def close(self) -> None:
-        for key in list(self._leases):
-            self._free(key)
+        # The side channel closes first, or a reader would take the freed blocks for a late read.
         if self._runner.server:
             await self._runner.cleanup()
+        for key in list(self._leases):
+            self._free(key)
 
     async def prefill(self, generation: Generation, leg: PrefillLeg) -> None:
         """Runs until it is cancelled, which the end of the request does."""
