@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 
 import aiohttp
 import pytest
@@ -164,19 +165,18 @@ async def test_with_the_prefill_server_gone_the_other_streams_end_visibly(start_
         await decode.events("/v1/responses", input="Hello", kv_transfer_params=params)
 
 
-async def test_transfers_under_way_when_the_prefill_server_stops_fail_or_are_right(start_pair, sim):
-    prefill, decode = await start_pair()
-    right = await text(sim)
-    leases = [await prefilled(prefill) for _ in range(40)]
-    replies = [
-        asyncio.create_task(decode.post(PATH, **BODY, kv_transfer_params=params, cache_salt=str(index)))
-        for index, params in enumerate(leases)
-    ]
-    while not decode.server.model.ranks[0].link_free_at:  # noqa: ASYNC110
-        await asyncio.sleep(0)
+async def test_a_server_that_stops_frees_no_block_while_it_can_still_be_read(start_pair, monkeypatch):
+    def on_release(sequence):
+        with socket.socket() as probe:
+            readable.append(probe.connect_ex(("127.0.0.1", port)) == 0)
+
+    prefill, _ = await start_pair()
+    await prefilled(prefill)
+    port = prefill.server.transfer_port
+    readable = []
+    monkeypatch.setattr(prefill.server.model.ranks[0], "release", on_release)
     await prefill.server.close()
-    for reply in await asyncio.gather(*replies):
-        assert reply["error"]["code"] == 500 if "error" in reply else reply["choices"][0]["text"] == right
+    assert readable == [False]
 
 
 async def test_a_decode_server_can_recompute_when_the_engine_is_not_the_one_named(start_pair, sim):
