@@ -23,7 +23,7 @@ from llmproxy.state.tables import MAX_KEYS, Table, TableFull
 
 log = logging.getLogger(__name__)
 
-_REVIEW_INTERVAL = 0.5
+_REVIEW_INTERVAL = 1.0
 _ASK_AGAIN_AFTER = 10.0
 
 
@@ -109,7 +109,7 @@ class Entries:
     def _endpoints(self) -> dict[EntryId, Endpoint]:
         return {EntryId(pool.name, each.url): each for pool, each in fleet.members(self.pools.values())}
 
-    def _in_use(self, entries: list[EntryId]) -> list[tuple[str, str]]:
+    async def _in_use(self, entries: list[EntryId]) -> list[tuple[str, str]]:
         endpoints = self._endpoints()
         return [(each.pool, each.url) for each in entries if not self._judge(each, endpoints.get(each))]
 

@@ -17,6 +17,7 @@ from llmproxy.admission.queue import WaitQueue
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.state.timeslice import TimeSlice
 
 _SUBJECT = "admin.fleet"
 _MAX_PROBLEMS = 10  # of one endpoint
@@ -91,11 +92,11 @@ class FleetView:
         inquiries.answer(_SUBJECT, _QUESTION, self._answer)
 
     async def describe(self) -> dict[str, Any]:
-        own = _Report.model_validate(self._report(self._describe_endpoints(), sound=set()))
+        own = _Report.model_validate(self._report(await self._describe_endpoints(), sound=set()))
         sound = [_id(each) for each in own.endpoints if _is_sound(each.state, each.problems)]
         others, coverage = await self._inquiries.ask(_SUBJECT, sound, _REPORT)
         reports = [report for _, report in sorted({**others, self._inquiries.member: own}.items())]
-        endpoints = _merge_endpoints(own, reports, coverage)
+        endpoints = await _merge_endpoints(own, reports, coverage)
         problems = dict.fromkeys(problem for report in reports for problem in report.problems)
         fields = coverage.fields()
         return {
@@ -114,12 +115,17 @@ class FleetView:
                 found = each
         return {**found, "partial": described["partial"], "coverage": described["coverage"]}
 
-    def _answer(self, sound: set[_Id]) -> dict[str, Any]:
+    async def _answer(self, sound: set[_Id]) -> dict[str, Any]:
         # A process that has yet to poll the endpoints has no requests on them, and no opinion of them.
-        return self._report(self._describe_endpoints() if self._is_ready() else [], sound)
+        return self._report(await self._describe_endpoints() if self._is_ready() else [], sound)
 
-    def _describe_endpoints(self) -> list[dict[str, Any]]:
-        return [fleet.describe_endpoint(*each, self._history) for each in fleet.members(self.pools.values())]
+    async def _describe_endpoints(self) -> list[dict[str, Any]]:
+        described = []
+        time_slice = TimeSlice()
+        for pool, endpoint in fleet.members(self.pools.values()):
+            described.append(fleet.describe_endpoint(pool, endpoint, self._history))
+            await time_slice.yield_if_used_up()
+        return described
 
     def _report(self, endpoints: list[dict[str, Any]], sound: set[_Id]) -> dict[str, Any]:
         return {
@@ -163,16 +169,18 @@ def _merge_pools(
     return merged
 
 
-def _merge_endpoints(own: _Report, reports: list[_Report], coverage: Coverage) -> list[dict[str, Any]]:
+async def _merge_endpoints(own: _Report, reports: list[_Report], coverage: Coverage) -> list[dict[str, Any]]:
     rows = _group((_id(row), row) for report in reports for row in report.rows)
     views = _group((_id(view), view) for report in reports for view in report.endpoints)
     own_views = {_id(view): view for view in own.endpoints}
     merged = []
+    time_slice = TimeSlice()
     for each in dict.fromkeys([*own_views, *views]):
         # Whoever describes an endpoint has a row for it too, unless the answer was damaged.
         if each in rows:
             unaccounted = _unaccounted(own_views.get(each), rows[each]) if coverage.gaps else 0
             merged.append(_merge_endpoint(rows[each], views[each]) | {"peer_in_flight": unaccounted})
+        await time_slice.yield_if_used_up()
     return merged
 
 

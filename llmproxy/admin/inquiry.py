@@ -1,7 +1,7 @@
 """Asks the gateway's other processes, and says how much of the gateway an answer covers."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 
 import orjson
@@ -37,9 +37,11 @@ class Inquiries:
         self.member = deployment.group.member
         self._deployment = deployment
 
-    def answer(self, subject: str, question: TypeAdapter[T], answerer: Callable[[T], object]) -> None:
+    def answer(
+        self, subject: str, question: TypeAdapter[T], answerer: Callable[[T], Awaitable[object]]
+    ) -> None:
         async def answer(data: bytes) -> bytes:
-            return orjson.dumps(answerer(question.validate_json(data)))
+            return orjson.dumps(await answerer(question.validate_json(data)))
 
         self._deployment.group.answer(subject, answer)
 

@@ -2,7 +2,7 @@
 
 import heapq
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from itertools import chain, islice
 from typing import Annotated, Any, NamedTuple
 
@@ -81,20 +81,20 @@ class RequestsView:
         raise Refused(404, "decision_not_found", " ".join((message, *coverage.gaps)))
 
     async def _gather(
-        self, subject: str, question: object, own_answer: Callable[[Any], list[Summary]]
+        self, subject: str, question: object, own_answer: Callable[[Any], Awaitable[list[Summary]]]
     ) -> tuple[list[list[Summary]], Coverage]:
         """The lists come in the order of their members, so that ties fall alike whoever asks."""
         answers, coverage = await self._inquiries.ask(subject, question, _SUMMARIES)
-        answers[self._inquiries.member] = own_answer(question)
+        answers[self._inquiries.member] = await own_answer(question)
         return [answers[member] for member in sorted(answers)], coverage
 
-    def _own_latest(self, limit: int) -> list[Summary]:
+    async def _own_latest(self, limit: int) -> list[Summary]:
         return [decisions.summarize(record) for record in islice(self._recent.newest_first(), limit)]
 
-    def _own_failed(self, limit: int) -> list[Summary]:
+    async def _own_failed(self, limit: int) -> list[Summary]:
         return [decisions.summarize(record) for record in self._failures.latest(limit)]
 
-    def _own_explanations(self, request_id: str) -> list[Summary]:
+    async def _own_explanations(self, request_id: str) -> list[Summary]:
         # vLLM makes a completion's id from our request id, and an SDK shows that one more readily.
         for each in (request_id, _COMPLETION_PREFIX.sub("", request_id)):
             if record := self._recent.get(each) or self._failures.get(each):

@@ -130,7 +130,7 @@ async def test_an_entry_stays_while_any_replica_reaches_its_server(gateway):
     await eventually(lambda: first.endpoint("b").state == second.endpoint("b").state == "ready")
     first.endpoint("b").health.eject("no route from here", asyncio.get_running_loop().time())
     first.proxy.pools[0].refresh(first.endpoint("b"))
-    await asyncio.sleep(1.2)  # This gives the first replica the chance to make the entry lapse.
+    await asyncio.sleep(2.2)  # This gives the first replica the chance to make the entry lapse.
     for replica in (first, second):
         (endpoint,) = (await get(replica, "/api/endpoints"))["endpoints"]
         assert "no route from here" in endpoint["problems"][0] and "1 of 2" in endpoint["problems"][0]
