@@ -318,6 +318,21 @@ async def test_it_shows_roles_and_both_picks_of_a_split(with_admin, sim, page):
     await expect(page.locator("#problems")).to_contain_text("only its prefill servers are ready")
 
 
+async def test_it_shows_other_replicas_requests_and_says_when_it_cannot(with_admin, backend, valkey, page):
+    store, servers = await valkey(), [await backend(name) for name in "ab"]
+    here, there = [await with_admin(*servers, state={"url": store.url, "timeout": "2s"}) for _ in range(2)]
+    await there.chat(model="mistyped")
+    await page.goto(here.admin_url)
+    await expect(page.locator("#failures .message")).to_contain_text("'mistyped' does not exist")
+    await expect(page.locator("#health")).to_contain_text("Healthy")
+
+    store.kill()
+    await expect(page.locator("#problems")).to_contain_text("store")
+    await expect(page.locator("#health")).to_contain_text("Needs attention")
+    await page.get_by_label("drain a").click()
+    await expect(page.locator("#notice")).to_contain_text(re.compile("a is draining. .*store"))
+
+
 async def test_it_shows_the_fleet_live_opens_a_decision_and_drains(with_admin, backend, page, monkeypatch):
     monkeypatch.setattr(history, "STEP", 0.5)
     a, b = await backend("a", metrics=vllm_metrics(kv=0.42)), await backend("b", metrics=vllm_metrics(500))

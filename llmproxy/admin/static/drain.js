@@ -31,8 +31,10 @@ export class Drainer {
     this.#busy.add(endpointId(endpoint));
     render();
     try {
-      await drainOrRestore(action, pool.name, endpoint.name);
-      notify(`${endpoint.name} ${action === "drain" ? "gets no new requests" : "is restored"}.`, "info");
+      const { partial } = await drainOrRestore(action, pool.name, endpoint.name);
+      const done = `${endpoint.name} is ${action === "drain" ? "draining" : "restored"}.`;
+      // Processes that could not be reached may not have applied the change.
+      notify(partial ? `${done} ${partial}` : done, partial ? "warn" : "info");
     } catch (error) {
       notifyError(error);
     }

@@ -30,7 +30,9 @@ export function endpointRows(endpoint, { mostLoad, isOpen, isBusy }) {
       h("div.note", null, subtitle(endpoint))),
     h("td", null,
       h("div.pills", null, endpoint.conditions.map(({ label, tone }) => pill(label, tone))),
-      reason && reason !== "misconfigured" && h("div.note", null, reason)),
+      reason && reason !== "misconfigured" && h("div.note", null, reason),
+      endpoint.drain_pending > 0 &&
+        h("div.note", null, `pending in ${count(endpoint.drain_pending)} of the processes`)),
     figure("First token",
       h("b", { "data-tone": endpoint.is_slow ? "warn" : null }, duration(endpoint.first_token_p50))),
     figure("Load",
