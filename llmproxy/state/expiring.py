@@ -119,7 +119,7 @@ class ExpiringMap:
             self._shard_to_sweep = (self._shard_to_sweep + 1) % len(self._shards)
 
     def _shard(self, key: bytes) -> _Shard:
-        return self._shards[int.from_bytes(key[:2]) % len(self._shards)]
+        return self._shards[(key[0] << 8 | key[1]) % len(self._shards)]
 
 
 def _written_at(entry: bytes) -> float:

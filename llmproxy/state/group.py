@@ -21,7 +21,6 @@ from llmproxy.tasks import Tasks
 log = logging.getLogger(__name__)
 
 MAX_DATA = 4 * 2**20
-_INBOX_BYTES = 8 * 2**20
 _HEARTBEAT = 1.0
 _MEMBER_LIFETIME = 3.0
 _MAX_MEMBERS = 1024
@@ -142,7 +141,9 @@ class Group:
         """Returns once it knows the members on each bus that is up."""
         for bus in self.buses:
             topics = [self._topic, self._inbox(self.member)]
-            self._subscriptions.append(bus.follow(topics, partial(self._receive, bus), self._report_gap))
+            self._subscriptions.append(
+                bus.follow(topics, partial(self._receive, bus), partial(self._report_gap, bus))
+            )
             if self._is_listed:
                 self._tasks.keep_running(partial(self._beat_forever, bus))
         if not all(bus.is_local for bus in self.buses):
@@ -163,7 +164,7 @@ class Group:
 
     def _inbox(self, member: str) -> Topic:
         """Answers can be large, so each goes to a topic that only the asker follows."""
-        return Topic(f"{self._name}:to:{member}", kept_bytes=_INBOX_BYTES)
+        return Topic(f"{self._name}:to:{member}", kept_bytes=MAX_DATA)
 
     async def _broadcast(self, kind: _Kind, data: bytes = b"", **fields: object) -> None:
         for bus in self.buses:
@@ -190,7 +191,10 @@ class Group:
                 if member.heard_at < cutoff and not member.bus.is_local:
                     self._forget(name)
 
-    def _report_gap(self) -> None:
+    def _report_gap(self, bus: Bus) -> None:
+        if bus.is_local:
+            # We may have missed a worker's end. Those that live are known again at their next heartbeats.
+            self._members = {name: member for name, member in self._members.items() if member.bus is not bus}
         for callback in self.on_gap:
             callback()
 

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _CAPACITIES = (16 * 2**20, 8 * 2**20, 16 * 2**20)
 _POLL_INTERVAL = 0.02
 _READ_SIZE = 64 * 1024
+_READS_PER_TURN = 8
 _MAX_UNSENT = 4096
 
 
@@ -138,7 +139,8 @@ class LocalBus:
             return
         for cursor in self._cursors:
             if cursor.followers and cursor.position != cursor.ring.end:
-                self._read(cursor)
+                with suppress(RingBusy):
+                    self._read_to_end(cursor)
 
     def _ring_of(self, topic: Topic) -> _Cursor:
         if not topic.is_batched:
@@ -167,20 +169,23 @@ class LocalBus:
         self._send_unsent()
         self.catch_up()
 
+    def _read_to_end(self, cursor: _Cursor) -> None:
+        end = cursor.ring.end
+        for _ in range(_READS_PER_TURN):
+            self._read(cursor)
+            if cursor.position >= end:
+                return
+        self._timer.cancel()
+        self._timer = self._loop.call_soon(self._poll)
+
     def _read(self, cursor: _Cursor) -> None:
-        try:
-            batch = cursor.ring.read(cursor.position, _READ_SIZE)
-        except RingBusy:
-            return
+        batch = cursor.ring.read(cursor.position, _READ_SIZE)
         cursor.position = batch.next_position
         if batch.has_gap:
             for subscription in {subscription for _, subscription in cursor.followers.values()}:
                 if subscription.on_gap and not subscription.is_cancelled:
                     subscription.on_gap()
         self._deliver(batch.records, cursor.followers, is_history=False)
-        if cursor.position != cursor.ring.end:
-            self._timer.cancel()
-            self._timer = self._loop.call_soon(self._poll)
 
     async def _join(self, by_cursor: dict[_Cursor, _Followers], subscription: _Subscription) -> None:
         for cursor, followers in by_cursor.items():

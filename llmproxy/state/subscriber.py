@@ -38,14 +38,19 @@ class Subscriber:
             self.unreadable += 1
 
     def _apply_load(self, message: Message) -> None:
-        report = wire.read_load(message.data)
-        if report.leaving:
+        if self._bus.is_local:
+            rows, at, leaving = wire.read_workers_load(message.data)
+        else:
+            report = wire.read_load(message.data)
+            rows, at, leaving = report.load, report.at, report.leaving
+        if leaving:
             self._peers.forget(message.sender)
         else:
-            self._peers.record_load(message.sender, report.load, self._bus.to_local_time(report.at))
+            self._peers.record_load(message.sender, rows, self._bus.to_local_time(at))
 
     def _apply_events(self, message: Message) -> None:
-        entries, prefix_events = wire.read_events(message.data, self._bus)
+        read = wire.read_workers_events if self._bus.is_local else wire.read_events
+        entries, prefix_events = read(message.data, self._bus)
         for entry in entries:
             self._sessions.merge(entry)
         for event in prefix_events:

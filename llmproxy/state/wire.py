@@ -2,10 +2,13 @@
 
 Fields may be added to objects, since readers pass over those they do not know. Any other change is a new
 format. Readers raise ValueError for all that they cannot use, before any of it is applied.
+
+What another worker wrote is read without checks. It is the same program, and all workers read all of it.
 """
 
 import struct
 from base64 import b64decode, b64encode
+from binascii import a2b_base64
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple, Protocol
@@ -88,6 +91,12 @@ def read_load(data: bytes) -> Load:
     return Load.model_validate_json(data)
 
 
+def read_workers_load(data: bytes) -> tuple[list[LoadRow], int, bool]:
+    """Gives `load`, `at` and `leaving`."""
+    message = orjson.loads(data)
+    return list(map(tuple, message["load"])), message["at"], message["leaving"]
+
+
 def write_events(entries: Iterable[Entry], prefixes: Iterable[PrefixEvent], clock: Clock) -> bytes:
     """Withdrawals and parkings have their own fields, or older readers would take them for prompts."""
     prompts: list[tuple[str, str, str]] = []
@@ -120,17 +129,37 @@ def read_events(data: bytes, clock: Clock) -> tuple[list[Entry], list[PrefixEven
         _checked_entry(kind, bytes.fromhex(key), value, clock.to_local_time(at))
         for kind, key, at, value in events.entries
     ]
-    # Parkings come first, since a held request may have been sent before the message was.
-    prefixes = [_prefix_event(*row, withdrawn=False)._replace(parked=True) for row in events.parked]
     sent = [_prefix_event(*row, withdrawn=False) for row in events.prompts]
+    return entries, _in_order(sent, events.withdrawn, events.parked)
+
+
+def read_workers_events(data: bytes, clock: Clock) -> tuple[list[Entry], list[PrefixEvent]]:
+    events = orjson.loads(data)
+    entries = [
+        Entry(kind, bytes.fromhex(key), orjson.dumps(value), clock.to_local_time(at))
+        for kind, key, at, value in events["entries"]
+    ]
+    sent = [PrefixEvent(pool, name, a2b_base64(blocks), False) for pool, name, blocks in events["prompts"]]
+    return entries, _in_order(sent, events.get("withdrawn", ()), events.get("parked", ()))
+
+
+def _in_order(
+    sent: list[PrefixEvent],
+    withdrawn: Sequence[tuple[int, str, str, str]],
+    parked: Sequence[tuple[str, str, str]],
+) -> list[PrefixEvent]:
+    if not (withdrawn or parked):
+        return sent
+    # Parkings come first, since a held request may have been sent before the message was.
+    prefixes = [_prefix_event(*row, withdrawn=False)._replace(parked=True) for row in parked]
     taken = 0
-    for position, pool, endpoint, blocks in events.withdrawn:
+    for position, pool, endpoint, blocks in withdrawn:
         if not taken <= position <= len(sent):
             raise ValueError("a withdrawal's position is out of order")
         prefixes += sent[taken:position]
         prefixes.append(_prefix_event(pool, endpoint, blocks, withdrawn=True))
         taken = position
-    return entries, prefixes + sent[taken:]
+    return prefixes + sent[taken:]
 
 
 def write_value(entry: Entry, at: int) -> bytes:

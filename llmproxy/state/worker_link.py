@@ -163,7 +163,7 @@ class WorkerLink:
             )
             if worker not in answers.by_member:
                 return False
-            entries, _ = wire.read_events(answers.by_member[worker], self._bus)
+            entries, _ = wire.read_workers_events(answers.by_member[worker], self._bus)
             for entry in entries:
                 self._sessions.merge(entry)
             if len(entries) < _ENTRIES_PER_PAGE:

@@ -33,6 +33,7 @@ class Crew:
         self.children: list[Child] = []  # The oldest comes first.
         self.replaces = False
         self.replaced = 0
+        self.has_been_ready = False  # Until then the workers that know the back ends wait for the others.
         self._size = size
         self._spawn = spawn
         self._on_exit = on_exit
@@ -53,6 +54,7 @@ class Crew:
         for is_better in (
             lambda child: child.silent_for < _UNRESPONSIVE,
             lambda child: Report.DRAINING not in child.reports,
+            lambda child: Report.POLLED in child.reports or not self.has_been_ready,
         ):
             able = list(filter(is_better, able)) or able
         return able

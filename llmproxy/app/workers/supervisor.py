@@ -106,7 +106,11 @@ class Supervisor:
         self._tasks.keep_running(
             partial(reloader.run, self._reload, self._recorder.counts, self._show_reload)
         )
+        self._tasks.start(self._become_ready())
+
+    async def _become_ready(self) -> None:
         await self._until(lambda: self._crew.all_reported(Report.POLLED))
+        self._crew.has_been_ready = True
         await self._machine.status.set("ready", True)
 
     async def drain(self, grace: bool) -> None:
