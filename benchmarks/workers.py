@@ -1,6 +1,7 @@
 """Compares `serve --workers` with one process: in routing, in a crowd, and in CPU over all the processes."""
 
 import argparse
+import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -29,6 +30,7 @@ _ROUTING_TARGET = 0.10
 _CPU_TARGET = 0.15
 _CROWD_FLEET = [ServerSpec(kv_tokens=300_000)] * 4
 _TOOL_SECONDS = 2
+_LARGE_FLEET = 125
 
 
 def _router(workers: int) -> Router:
@@ -94,10 +96,28 @@ async def _cpu(args: argparse.Namespace) -> str:
     )
 
 
+async def _idle(args: argparse.Namespace) -> str:
+    """Every worker reads every polled page, which costs as much without requests."""
+    require_wrk_and_two_cores()
+    rows = []
+    for size in (1, max(args.sizes)):
+        with Testbed() as testbed:
+            replica, _ = await start_rig(testbed, _router(size), _LARGE_FLEET)
+            await asyncio.sleep(1)
+            before = replica.program.cpu_seconds()
+            await asyncio.sleep(2 * args.cpu_seconds)
+            share = (replica.program.cpu_seconds() - before) / (2 * args.cpu_seconds)
+            memory = sum(member.memory_full_info().pss for member in replica.program.family())
+        rows.append([size, f"{share:.1%}", f"{memory / 1e6:.0f}"])
+    head = ["Workers", "Share of a core", "Memory (MB)"]
+    return f"\n## Without requests\n\nPolling {_LARGE_FLEET} endpoints.\n\n{table(head, rows)}"
+
+
 _PARTS: dict[str, Callable[[argparse.Namespace], Awaitable[str]]] = {
     "first-token": _first_token,
     "crowd": _crowd,
     "cpu": _cpu,
+    "idle": _idle,
 }
 
 

@@ -22,9 +22,9 @@ from llmproxy.state.topics import EVENTS, LOAD
 from llmproxy.tasks import Tasks
 
 _HEARTBEAT = 1.0
-# A message holds all of our load, so the wait between two grows with the endpoints that have some.
+# A message holds all of our load, and every worker reads it. So the wait between two grows with both.
 _FREE_ROWS = 16
-_DELAY_PER_ROW = 100e-6
+_DELAY_PER_ROW_READ = 50e-6
 _MAX_DELAY = 0.04
 # No callback tells when a prefill ends, so the load is polled while one runs.
 _PREFILL_POLL_INTERVAL = 0.02
@@ -116,7 +116,7 @@ class WorkerLink:
         while self.outbox:
             self._bus.send(EVENTS, wire.write_events(*self.outbox.take_batch(), self._bus))
         now = monotonic()
-        delay = min((len(self._last_load) - _FREE_ROWS) * _DELAY_PER_ROW, _MAX_DELAY)
+        delay = self._load_delay()
         if now < self._load_sent_at + delay:
             self._flush_by(self._load_sent_at + delay, now)
             return
@@ -129,6 +129,11 @@ class WorkerLink:
         self._flush_by(
             now + _PREFILL_POLL_INTERVAL if is_prefilling else self._load_sent_at + _HEARTBEAT, now
         )
+
+    def _load_delay(self) -> float:
+        if (rows := len(self._last_load) - _FREE_ROWS) <= 0:
+            return 0.0
+        return min(rows * len(self._machine.group.others) * _DELAY_PER_ROW_READ, _MAX_DELAY)
 
     def _flush_by(self, moment: float, now: float) -> None:
         if self._load_timer and self._load_timer_at <= moment:
