@@ -17,6 +17,7 @@ from pydantic import BaseModel, TypeAdapter
 from llmproxy import plugins
 from llmproxy.app.json_schema import config_schema
 from llmproxy.app.plan import load_plan
+from llmproxy.cli import main
 from llmproxy.cli.options import add_config_arguments
 from llmproxy.config.loading import ConfigSource
 from llmproxy.config.schema import Config
@@ -100,6 +101,20 @@ def test_every_flag_is_documented_with_its_variable():
         for flags, variable, _ in rows(sections(REFERENCE)["Flags and variables"])
     }
     assert documented == {f"LLMPROXY_{each.dest.upper()}": each.option_strings for each in parser._actions}
+
+
+def test_every_command_is_in_the_manual(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    commands = re.findall(r"^    (\w+)  ", capsys.readouterr().out, re.MULTILINE)
+    manual = "".join(page.read_text("utf-8") for page in PAGES if page.name != "CHANGELOG.md")
+    assert "serve" in commands
+    assert [command for command in commands if f"llmproxy {command}" not in manual] == []
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(([^)#]+)", README.read_text("utf-8")))
+    assert {page.relative_to(ROOT).as_posix() for page in PAGES} - linked == {"README.md"}
 
 
 def fields_of(model, prefix=""):

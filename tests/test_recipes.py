@@ -125,6 +125,7 @@ class Reader:
     async def run_next(self):
         """Runs the next commands, and checks their output against the page."""
         output = await self.run(self.localized(self.take("sh")))
+        print(output)  # With -s, this gives fresh outputs for the page.
         for name, address in HOSTS.items():
             output = output.replace(f"{address}:{self.port}", f"{name}:8000")
         output = "".join(" ".join(line.split()) + "\n" for line in output.splitlines())
