@@ -8,7 +8,6 @@ import random
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
 
 import msgspec
 import psutil
@@ -101,10 +100,11 @@ async def measure(rig: Rig, _seconds: float) -> list[Figure]:
     for number in range(_SERVERS * rig.scale):
         server = _Server(context, Endpoint(EndpointSpec(HOST, number, str(number)), config, pool.pace))
         server.endpoint.cache_tokens = _CACHE_TOKENS
-        feed = rig.enter_context(closing(Feed(server.endpoint, f"tcp://{HOST}:{server.port}", None)))
-        await feed.connect()
+        feed = Feed(server.endpoint, f"tcp://{HOST}:{server.port}", None)
+        connected = asyncio.Event()
+        reading.append(asyncio.create_task(feed.run(connected.set)))
+        await connected.wait()
         await asyncio.to_thread(server.socket.recv)  # The subscription has arrived.
-        reading.append(asyncio.create_task(feed.run()))
         servers.append(server)
     tune_collector()
     memory_before = psutil.Process().memory_info().rss

@@ -60,10 +60,10 @@ class Line:
     def join(self, waiter: Waiter) -> None:
         request = waiter.request
         request.has_queued = True
-        lane = request.rank, request.key_name
-        start = max(self._virtual_time.get(request.rank, 0), self._next_start.get(lane, 0))
+        lane = request.precedence, request.key_name
+        start = max(self._virtual_time.get(request.precedence, 0), self._next_start.get(lane, 0))
         self._next_start[lane] = start + request.cost / request.weight
-        waiter.place = request.rank, start, next(self._arrivals)
+        waiter.place = request.precedence, start, next(self._arrivals)
         self._add(waiter)
 
     def leave(self, waiter: Waiter, was_served: bool) -> None:
@@ -79,7 +79,7 @@ class Line:
 
     def charge(self, request: Request, tokens: float) -> None:
         """Corrects what a request was expected to cost. Its key's later requests move accordingly."""
-        lane = request.rank, request.key_name
+        lane = request.precedence, request.key_name
         if lane in self._next_start:
             self._next_start[lane] += tokens / request.weight
 

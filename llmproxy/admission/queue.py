@@ -190,7 +190,7 @@ class WaitQueue:
 
 
 def _lane_of(waiter: Waiter) -> tuple[bool, int, str]:
-    return waiter.is_held, waiter.request.rank, waiter.request.key_name
+    return waiter.is_held, waiter.request.precedence, waiter.request.key_name
 
 
 def _full() -> Refused:

@@ -18,6 +18,7 @@ Blocks = Sequence[int]
 _REMEMBERED_FOR = 120.0
 # A prefix that has ended the match of this many recent requests belongs to no single conversation.
 _SHARED = 3
+_SURE_TO_STORE = 256  # This many new tokens fill a block.
 
 
 class Warmth(NamedTuple):
@@ -104,6 +105,8 @@ class CacheView:
         if not (endpoint.mirror and blocks):
             return Receipt(cached_tokens, None, "", before)
         endpoint.mirror.expect(blocks, tokens, now)
+        if tokens - cached_tokens > _SURE_TO_STORE:
+            endpoint.mirror.await_store(now)
         return Receipt(cached_tokens, int(hit.tokens) if hit else None, tag_of(blocks), before)
 
     def record_peers_prompt(self, endpoint: Endpoint, blocks: Blocks, now: float) -> None:
@@ -130,11 +133,14 @@ class CacheView:
     def withdraw(self, endpoint: Endpoint, blocks: Blocks, before: Match) -> None:
         """The engine never computed the prompt, so it must not draw the next one like it."""
         added = [block for block in blocks if block & BLOCK_END > before.cached]
-        endpoint.prefixes.forget(added)
-        if endpoint.mirror and blocks:
-            endpoint.mirror.withdraw(blocks)
+        self.record_peers_withdrawal(endpoint, added)
         for callback in self.on_withdrawal:
             callback(endpoint, added)
+
+    def record_peers_withdrawal(self, endpoint: Endpoint, last_blocks: Blocks) -> None:
+        endpoint.prefixes.forget(last_blocks)
+        if endpoint.mirror and last_blocks:
+            endpoint.mirror.withdraw(last_blocks)
 
     def park(self, endpoint: Endpoint, blocks: Blocks) -> None:
         """Takes a conversation that has to wait out of the endpoint's working set."""

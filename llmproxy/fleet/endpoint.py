@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from llmproxy.config.schema import PoolConfig
 from llmproxy.fleet.capacity import CacheCapacity
@@ -24,6 +24,14 @@ class OpenLease(Protocol):
     awaits_prefill: bool
 
     def renew(self, older_than: float, now: float) -> None: ...
+
+
+class RankLimit(NamedTuple):
+    """A server has refused a rank that its metrics list, as vLLM does after it has scaled down."""
+
+    ranks: int
+    listed: int  # The limit ends when the metrics list another number.
+    until: float
 
 
 class Endpoint:
@@ -52,6 +60,7 @@ class Endpoint:
 
         self.rank: int | None = None  # As `X-data-parallel-rank` counts. Only a `Rank` has one.
         self.ranks: Sequence[Endpoint] = ()  # It is empty unless there are several.
+        self.rank_limit: RankLimit | None = None
         self._start_engine(peers)
 
     def _start_engine(self, peers: Pace) -> None:
@@ -118,7 +127,8 @@ class Endpoint:
 
     @property
     def cache_source(self) -> str:
-        return "events" if all(engine.mirror for engine in self.engines) else "estimate"
+        is_followed = all(engine.mirror and not engine.mirror.is_ignored for engine in self.engines)
+        return "events" if is_followed else "estimate"
 
     @property
     def survival(self) -> float:

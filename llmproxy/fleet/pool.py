@@ -7,7 +7,7 @@ from typing import Protocol
 from llmproxy.config.schema import PoolConfig
 from llmproxy.fleet.access import without_set_aside
 from llmproxy.fleet.cache_view import CacheView
-from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.fleet.endpoint import Endpoint, RankLimit
 from llmproxy.fleet.estimates import TokenLength
 from llmproxy.fleet.health import State
 from llmproxy.fleet.merged_models import MergedModels
@@ -16,11 +16,12 @@ from llmproxy.fleet.rank import Rank
 from llmproxy.fleet.roles import decodes
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
-from llmproxy.protocol.model_list import ListedModel, base_of_adapter
+from llmproxy.protocol.model_list import ListedModel, base_of_adapter, possible_bases
 
 _LEFT, _RELOAD = "discovery", "reload"
 _STRONGEST_HOLD_FIRST = (State.DRAINING, State.ASLEEP, State.STARTING)
 _MAX_CACHED_MODELS = 1024
+_RANK_LIMIT_LASTS = 300.0  # Nothing else shows that the server has scaled up again.
 
 
 class Extractor(Protocol):
@@ -83,7 +84,7 @@ class Pool:
 
     def base_of_adapter(self, name: str) -> str | None:
         """The listed model that `name` asks for, if it is a `base:adapter` that an endpoint takes."""
-        if name.rpartition(":")[0] not in self.models:
+        if not any(base in self.models for base in possible_bases(name)):
             return None
         lists = (self.models, *(endpoint.models or {} for endpoint in self.by_name.values()))
         return next(filter(None, (base_of_adapter(name, models) for models in lists)), None)
@@ -110,16 +111,30 @@ class Pool:
         return without_set_aside([endpoint for endpoint in able if endpoint.state is State.EJECTED])
 
     def record_scrape(self, endpoint: Endpoint, metrics: EngineMetrics, now: float) -> None:
-        if len(metrics.ranks) != len(endpoint.ranks):
-            self.set_ranks(endpoint, len(metrics.ranks))
+        restarts = endpoint.restarts
         endpoint.record_scrape(metrics, now)
+        limit = endpoint.rank_limit
+        if limit and (
+            limit.listed != len(metrics.ranks) or now > limit.until or endpoint.restarts > restarts
+        ):
+            limit = endpoint.rank_limit = None
+        self._set_ranks(endpoint, limit.ranks if limit else len(metrics.ranks))
         self.cache.scraped(endpoint, now)
-        for rank, of_rank in zip(endpoint.ranks, metrics.ranks.values(), strict=True):
+        for rank, of_rank in zip(endpoint.ranks, metrics.ranks.values(), strict=False):
             rank.record_scrape(of_rank, now)
             self.cache.scraped(rank, now)
 
-    def set_ranks(self, endpoint: Endpoint, count: int) -> None:
+    def limit_ranks(self, endpoint: Endpoint, count: int, now: float) -> None:
+        if count < len(endpoint.ranks):
+            listed = endpoint.rank_limit.listed if endpoint.rank_limit else len(endpoint.ranks)
+            endpoint.rank_limit = RankLimit(count, listed, now + _RANK_LIMIT_LASTS)
+            self._set_ranks(endpoint, count)
+
+    def _set_ranks(self, endpoint: Endpoint, count: int) -> None:
         """vLLM adds and removes ranks at the end, so the others keep what is known of them."""
+        count = count if count > 1 else 0
+        if count == len(endpoint.ranks):
+            return
         added = (Rank(endpoint, rank, self.pace) for rank in range(len(endpoint.ranks), count))
         endpoint.ranks = (*endpoint.ranks[:count], *added)
         self.has_ranks |= count > 0

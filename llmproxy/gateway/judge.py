@@ -65,8 +65,8 @@ class Judge:
                 lease.pool.pass_over(lease.endpoint, now + _BUSY_FOR)
             if may_be_misconfigured(lease, outcome):
                 self._refused_by(lease, outcome, now)
-        elif failure is Failure.NO_SUCH_RANK:
-            lease.pool.set_ranks(lease.endpoint, 0)  # The server chooses, until the next scrape counts them.
+        elif failure is Failure.NO_SUCH_RANK and outcome.error:
+            lease.pool.limit_ranks(lease.endpoint, min(outcome.error.rank_count, lease.pinned_rank or 0), now)
         elif needs_second_opinion(outcome):
             self._suspect_of(lease, outcome, now)
         elif failure not in _NOT_ITS_FAULT and not lease.predates_trial:

@@ -62,6 +62,8 @@ class Retries:
         if failure not in _OUTDATED or endpoint.name != ticket.request.session_endpoint:
             ticket.avoid += (endpoint,)
         ticket.request.is_underway = True
+        if failure is Failure.NO_SUCH_RANK:
+            return True  # The mistake was ours, and that rank is not asked for again.
         others = self._gate.untried(ticket)
         if failure in _NEVER_SENT and others:
             return True  # No engine has seen the request, and each endpoint is tried once at most.
@@ -73,7 +75,7 @@ class Retries:
         now = monotonic()
         # All that was on a server when it was lost moves at once, which no budget could cover.
         is_free = bool(others) and lease.was_ready and endpoint.state is not State.READY
-        is_free |= failure in _OUTDATED or failure in _NEVER_SENT
+        is_free |= failure is Failure.STALE or failure in _NEVER_SENT
         # A 503 or a 500 is retried free of budget if another endpoint has not just answered likewise.
         is_free |= failure is Failure.BUSY and any(other.health.busy_until <= now for other in others)
         is_free |= failure is Failure.SERVER_ERROR and any(

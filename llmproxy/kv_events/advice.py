@@ -16,6 +16,10 @@ NO_TAGS = (
     f"Its KV events do not say which request a block belongs to, {_SO}. "
     "Upgrade vLLM, or set `kv_events: false` on the pool."
 )
+IGNORED = (
+    f"Its KV events show none of the requests that it was sent, {_SO}. Check that the port belongs to this "
+    "server, that the header X-Session-ID reaches it, and that clients put no `session_id` in their bodies."
+)
 
 
 def unreachable(address: str, cause: str) -> str:

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
+from contextlib import closing
 from time import monotonic
 
 from llmproxy.fleet.endpoint import Endpoint
@@ -20,22 +22,30 @@ class NoTags(Exception):
 class Feed:
     def __init__(self, engine: Endpoint, address: str, replay_address: str | None) -> None:
         self._engine = engine
-        self._subscription = Subscription(address, replay_address)
+        self._addresses = address, replay_address
         self._decoder = Decoder()
         self._mirror = Mirror()
+        self._next_number: int | None = None
+        self._is_in_batch = False
 
-    async def connect(self) -> None:
-        await self._subscription.connect()
-        self._engine.mirror = self._mirror
+    async def run(self, on_connect: Callable[[], None]) -> None:
+        """Returns when the connection is lost. The next run goes on where this one has ended.
 
-    async def run(self) -> None:
-        """Returns when the connection is lost. Raises ValueError for events that cannot be read."""
-        await self._subscription.read(self._take)
-
-    def close(self) -> None:
-        if self._engine.mirror is self._mirror:
-            self._engine.mirror = None
-        self._subscription.close()
+        Raises OSError if there is no connection, and ValueError for events that cannot be read.
+        """
+        with closing(Subscription(*self._addresses, self._next_number)) as subscription:
+            await subscription.connect()
+            self._engine.mirror = self._mirror
+            on_connect()
+            try:
+                await subscription.read(self._take)
+            finally:
+                self._next_number = subscription.next_number
+                if self._is_in_batch:
+                    self._mirror.clear()  # The rest of that batch is lost.
+                    self._is_in_batch = False
+                if self._engine.mirror is self._mirror:
+                    self._engine.mirror = None
 
     async def _take(self, batch: bytes | Break) -> None:
         if batch is Break.GAP:
@@ -47,12 +57,14 @@ class Feed:
             self._engine.prefixes.clear()
             self._mirror.clear()
         else:
+            self._is_in_batch = True
             for piece in self._decoder.pieces(batch):
                 for event in piece:
                     if isinstance(event, Cleared):
                         self._engine.prefixes.clear()
                     self._mirror.apply(event, monotonic())
                 await asyncio.sleep(0)
+            self._is_in_batch = False
             if self._decoder.has_tags is False:
                 raise NoTags
         await asyncio.sleep(0)

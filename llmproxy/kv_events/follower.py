@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from functools import partial
 from time import monotonic
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.fetch import fetch
 
 TOPIC = "kv events"
+_TAGS_TOPIC = "kv event tags"
 _FIRST_RETRY_DELAY = 0.2
 _MAX_RETRY_DELAY = 15.0
 
@@ -42,6 +42,8 @@ class Follower:
         is_vllm = endpoint.metrics is not None and endpoint.metrics.engine == "vllm"
         if endpoint.rank is not None or not (is_vllm and self._is_wanted(endpoint)):
             return
+        is_ignored = any(engine.mirror and engine.mirror.is_ignored for engine in endpoint.engines)
+        report(self._pool, endpoint, _TAGS_TOPIC, advice.IGNORED if is_ignored else None)
         run = _Run(endpoint.restarts, tuple(endpoint.ranks))
         if endpoint not in self._followed or self._followed[endpoint][0] != run:
             self._stop(endpoint)
@@ -63,6 +65,7 @@ class Follower:
         if endpoint in self._followed:
             self._followed.pop(endpoint)[1].cancel()
             report(self._pool, endpoint, TOPIC, None)
+            report(self._pool, endpoint, _TAGS_TOPIC, None)
 
     async def _follow_server(self, endpoint: Endpoint) -> None:
         sources = await self._until_listed(endpoint)
@@ -87,7 +90,7 @@ class Follower:
 async def list_sources(endpoint: Endpoint, connector: Connector) -> Mapping[Endpoint, Source] | None:
     """Gives the source of each of the server's engines that has one, or None if the server did not answer."""
     page = await fetch(connector, endpoint.spec, "/kv_event_sources", endpoint.config.monitor.timeout)
-    if page.failure or page.status in (502, 503, 504):
+    if page.failure or page.status == 429 or (page.status >= 500 and page.status != 501):
         return None
     sources = parse_sources(page.body) if page.status == 200 else {}
     if not endpoint.ranks:
@@ -121,14 +124,12 @@ async def _follow_engine(engine: Endpoint, source: Source, say: Callable[[str | 
         say(advice.unreachable(source.address, "that address works only on its own machine"))
         return
     replay_address = reachable(source.replay_address or "", engine.spec)
+    feed = Feed(engine, address, replay_address)
     delay = _FIRST_RETRY_DELAY
     while True:
         started = monotonic()
         try:
-            with closing(Feed(engine, address, replay_address)) as feed:
-                await feed.connect()
-                say(None)
-                await feed.run()
+            await feed.run(on_connect=lambda: say(None))
         except OSError as error:
             say(advice.unreachable(address, str(error)))
         except ValueError:

@@ -26,7 +26,8 @@ class Break(Enum):
 
 
 class Subscription:
-    def __init__(self, address: str, replay_address: str | None) -> None:
+    def __init__(self, address: str, replay_address: str | None, next_number: int | None) -> None:
+        """`next_number` is that of an earlier connection to the same publisher, if there was one."""
         self._address = address
         self._replay_address = replay_address
         self._socket = _open(zmq.SUB)
@@ -37,7 +38,11 @@ class Subscription:
         self._monitor = self._socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         )
-        self._next: int | None = None
+        self._next = next_number
+
+    @property
+    def next_number(self) -> int | None:
+        return self._next
 
     async def connect(self) -> None:
         """Raises OSError with the cause."""

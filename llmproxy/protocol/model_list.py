@@ -10,6 +10,7 @@ import orjson
 # vLLM makes up new times and permission ids for every listing.
 _MADE_UP = MappingProxyType({"created": None, "permission": None})
 _MAX_ALIASES = 64
+_MAX_COLONS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,9 +54,17 @@ def parse_model_list(
 
 def base_of_adapter(name: str, models: Mapping[str, ListedModel]) -> str | None:
     """SGLang takes `base:adapter`, and lists neither that form nor an adapter that it has evicted."""
-    base, _, adapter = name.rpartition(":")
-    listed = models.get(base) if adapter else None
-    return base if listed and not listed.parent and listed.entry.get("owned_by") == "sglang" else None
+    for base in possible_bases(name):
+        listed = models.get(base)
+        if listed and not listed.parent and listed.entry.get("owned_by") == "sglang":
+            return base
+    return None
+
+
+def possible_bases(name: str) -> list[str]:
+    """Both a base and an adapter may have colons of their own."""
+    parts = name.rstrip(":").split(":", _MAX_COLONS)
+    return [":".join(parts[:count]) for count in range(1, len(parts))]
 
 
 def _aliases(models: Mapping[str, ListedModel]) -> dict[str, ListedModel]:

@@ -50,8 +50,8 @@ class Request:
     trail: list[tuple[object, Sequence[Endpoint]]] = field(default_factory=list)
 
     @property
-    def rank(self) -> int:
-        """Waiters of a lower rank go first: by criticality, and then those that are underway."""
+    def precedence(self) -> int:
+        """Waiters with a lower number go first: by criticality, and then those that are underway."""
         place = len(_CLASSES) if self.is_demoted else _CLASSES.index(self.criticality)
         return 2 * place + (not self.is_underway)
 

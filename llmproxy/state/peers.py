@@ -184,7 +184,7 @@ class Peers:
             for block in event.blocks:
                 endpoint.prefixes.park(block)
         elif event.withdrawn:
-            endpoint.prefixes.forget(event.blocks)
+            pool.cache.record_peers_withdrawal(endpoint, event.blocks)
         elif blocks := event.blocks:
             pool.cache.record_peers_prompt(endpoint, blocks, monotonic())
         return True

@@ -66,7 +66,8 @@ def _redirect_target(spec: EndpointSpec, target: str, page: Page) -> str | None:
     try:
         here = URL(f"{'https' if spec.tls else 'http'}://{spec.host_header}{spec.path}{target}", encoded=True)
         there = here.join(URL(page.location))
-        is_same_server = there.host == here.host and (there.explicit_port or there.port) == here.port
+        is_same_port = there.port == here.port or (there.is_default_port() and here.is_default_port())
+        is_same_server = there.host == here.host and is_same_port
     except ValueError:
         return None
     if is_same_server and there.raw_path.startswith(f"{spec.path}/"):

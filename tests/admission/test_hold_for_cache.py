@@ -1,5 +1,7 @@
 """A crowd of agents whose histories outgrow the caches, in virtual time."""
 
+import random
+
 import pytest
 
 from llmproxy.admission.ticket import Ticket
@@ -91,7 +93,8 @@ async def test_replicas_hold_a_crowd_as_one():
     alone = await measure(TOO_MANY)
     random.seed(1)  # The same crowd comes again.
     three = await measure(TOO_MANY, replicas=3)
-    # The share is about 0.92, and has been as low as 0.83 with another seed. With no holding it is about 0.35.
+    # The share is about 0.92, and has been as low as 0.83 with another seed.
+    # With no holding it is about 0.35.
     assert finished(three) > 0.85 * finished(alone)
     assert fairness(three) > 0.8
 

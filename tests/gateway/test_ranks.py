@@ -4,7 +4,6 @@ import pytest
 
 from llmproxy.protocol.engine_metrics import essential_lines, parse_engine_metrics
 from tests.support.backend import answer
-from tests.support.proxy import QUICK_POLLS
 from tests.support.recordings import RECORDINGS, recorded
 from tests.support.waiting import eventually
 
@@ -112,23 +111,26 @@ async def test_responses_are_not_believed_to_reach_any_one_rank(backend, proxy):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_server_that_has_lost_a_rank_serves_before_the_next_scrape(backend, proxy, stream):
+async def test_a_server_that_refuses_a_rank_that_it_lists_is_not_asked_for_it_again(backend, proxy, stream):
     refusal = recorded(f"vllm/data-parallel/rank_out_of_range{'_stream' if stream else ''}")
 
-    async def one_rank(received):
-        await (refusal if RANK in received.headers else answer)(received)
+    async def two_ranks(received):
+        await (refusal if received.headers[RANK] == "2" else answer)(received)
 
-    a = await backend("a", script=one_rank, metrics=ranks_page(9, 9, 0))
-    gateway = await proxy(a, pool={"monitor": {**QUICK_POLLS, "metrics": "60s"}})
+    a = await backend("a", script=two_ranks, metrics=ranks_page(9, 3, 0))
+    gateway = await proxy(a, retries={"attempts": 1})
     reply = await gateway.chat(stream=stream)
     assert reply.status == 200
     assert "Hello" in await reply.text() and "out of range" not in await reply.text()
-    assert asked_ranks(a) == [["2"], []]
+    a.polls.clear()
+    await eventually(lambda: sum(poll.target == "/metrics" for poll in a.polls) > 1)
+    await gateway.chat()
+    assert asked_ranks(a) == [["2"], ["1"], ["1"]]
 
     # The same error is passed on as it is to a client that named the rank itself.
     reply = await gateway.chat(stream=stream, headers={RANK: "2"})
     assert (reply.status, await reply.text()) == (refusal.status, refusal.body.decode())
-    assert len(a.requests) == 3 and gateway.endpoint("a").state == "ready"
+    assert len(a.requests) == 4 and gateway.endpoint("a").state == "ready"
 
 
 async def test_a_session_whose_rank_is_gone_stays_on_its_server(backend, proxy):

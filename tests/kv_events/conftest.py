@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 
 import msgspec
 import pytest
@@ -28,6 +29,16 @@ class Publisher:
     def source(self, replay=True):
         replay_endpoint = f"tcp://*:{self.replay_port}" if replay else None
         return {"endpoint": f"tcp://*:{self.port}", "replay_endpoint": replay_endpoint}
+
+    async def drop_connections(self):
+        self._socket.close(linger=0)
+        self._socket = self._context.socket(zmq.XPUB)
+
+        def is_bound():
+            with suppress(zmq.ZMQError):
+                return self._socket.bind(f"tcp://127.0.0.1:{self.port}")
+
+        await eventually(is_bound)
 
     async def until_subscribed(self):
         while await self._socket.recv() != b"\1":

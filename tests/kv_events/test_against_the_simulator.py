@@ -90,3 +90,21 @@ def test_a_mirror_keeps_nothing_of_prompts_that_are_long_gone():
         mirror.apply(Removed(keys, ""), now=number)
         mirror.sweep(lambda _: False, now=number)
     assert (len(mirror._anchors), len(mirror._marks), len(mirror._running)) == (0, 2048, 21)
+
+
+@pytest.mark.parametrize("stored_before", [128, 1100])
+@pytest.mark.parametrize("is_aborted", [True, False])
+def test_a_prompt_that_is_sent_again_between_two_chunks_is_known_to_its_end(stored_before, is_aborted):
+    blocks = hash_blocks([b"x" * 80_000])[::-1]
+    keys = list(range(1, 1251))
+    mirror = Mirror()
+    mirror.expect(blocks, 20_000, now=0)
+    mirror.apply(Stored(keys[:stored_before], None, 16, "", tag_of(blocks)), now=0)
+    if is_aborted:
+        mirror.sweep(lambda _: True, now=60)
+    mirror.expect(blocks, 20_000, now=60)
+    for start in range(stored_before, len(keys), 128):
+        mirror.apply(Stored(keys[start : start + 128], keys[start - 1], 16, "", tag_of(blocks)), now=60)
+    assert mirror.find(blocks, 80_000) == pytest.approx((80_000, 80_000, 20_000), rel=0.01)
+    mirror.apply(Removed(keys[625:], ""), now=61)
+    assert mirror.find(blocks, 80_000) == pytest.approx((40_000, 40_000, 10_000), rel=0.03)

@@ -210,6 +210,27 @@ async def test_a_lost_publisher_leaves_the_guess_and_a_problem(rig):
     assert rig.server.requests[-1].headers.getall("X-Session-ID") == ["mine"]
 
 
+async def test_a_new_connection_goes_on_where_the_last_one_ended(rig):
+    await rig.start()
+    await rig.warm()
+    await rig.events.send(removed(BLOCKS[20:]), lost=True)
+    await rig.events.drop_connections()
+    await rig.events.until_subscribed()
+    await rig.send()
+    assert rig.share() == pytest.approx(0.5, abs=0.03)
+
+
+async def test_events_that_never_show_our_requests_are_a_problem_until_one_does(rig, monkeypatch):
+    monkeypatch.setattr("llmproxy.fleet.mirror.mirror.IGNORED_AFTER", 0)
+    await rig.start()
+    endpoint = rig.gateway.endpoint("a")
+    tags = [await rig.ask(f"{number} {PROMPT}") for number in range(8)]
+    await eventually(lambda: any("X-Session-ID" in problem for problem in problems_of(endpoint)))
+    assert endpoint.cache_source == "estimate"
+    await rig.send(stored(BLOCKS, tag=tags[0]))
+    await eventually(lambda: endpoint.cache_source == "events" and not problems_of(endpoint))
+
+
 async def test_a_server_too_old_for_tags_is_estimated(rig):
     await rig.start()
     await rig.events.send(["BlockStored", BLOCKS, None, [7] * 640, 16, None])

@@ -64,7 +64,7 @@ async def test_a_base_with_an_adapter_is_routed_only_to_sglang(backend, proxy):
     a = await backend("a", models=[{"id": "s3://m", "owned_by": "sglang"}])
     b = await backend("b", models=[{"id": "s3://m", "owned_by": "vllm"}, "v"])
     gateway = await proxy(a, b)
-    assert {await gateway.served_by(str(n), model="s3://m:sql") for n in range(6)} == {"a"}
+    assert {await gateway.served_by(str(n), model="s3://m:sql:v2") for n in range(6)} == {"a"}
     assert [(await gateway.chat(model=name)).status for name in ("v:sql", "s3://m:", "sql")] == [404] * 3
 
 

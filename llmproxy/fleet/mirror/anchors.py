@@ -39,8 +39,13 @@ class Anchors:
         known = filter(None, map(self._by_block.get, blocks))
         return next((anchor for anchor in known if anchor.mark.is_cached), None)
 
-    def place(self, blocks: Sequence[int], base: Anchor | None, end: Mark, tokens: float) -> None:
-        """Spreads the blocks after `base` over the marks up to `end`. The prompt has this many tokens."""
+    def place(
+        self, blocks: Sequence[int], base: Anchor | None, end: Mark, tokens: float, stored: float
+    ) -> None:
+        """Spreads the blocks after `base` over the marks up to `end`.
+
+        The prompt has `tokens` in all. Blocks past the `stored` ones get no anchor yet.
+        """
         base_size, base_tokens = (base.size, base.tokens) if base else (0, 0.0)
         new_size = (blocks[0] & BLOCK_END) - base_size
         mark = end
@@ -50,7 +55,8 @@ class Anchors:
                 depth = tokens - max(tokens - base_tokens, 0) * (1 - (size - base_size) / new_size)
                 while mark.depth > depth and mark.parent:
                     mark = mark.parent
-                self._by_block[block] = Anchor(size, depth, mark)
+                if depth <= stored:
+                    self._by_block[block] = Anchor(size, depth, mark)
         self.renew(blocks)
         while len(self._by_block) > MAX_ANCHORS:
             self._by_block.popitem(last=False)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from llmproxy.fleet.mirror.anchors import Anchor, Anchors
 from llmproxy.fleet.mirror.marks import Mark, Marks, stride_at
 from llmproxy.protocol.kv_events import Stored
+from llmproxy.protocol.prompt import BLOCK_END
 
 # Engines compute long prompts in chunks of more tokens than this, so a smaller store ends its prompt.
-_SMALLEST_CHUNK = 1024
+_SMALLEST_CHUNK = 512
 # Our estimate of a prompt's tokens can be off by this share.
 _ESTIMATE_ERROR = 0.25
 
@@ -16,11 +17,12 @@ class Chain:
     def __init__(self, blocks: Sequence[int], estimated_tokens: float, now: float) -> None:
         self.blocks = blocks
         self.heard_at = now
+        self._size = blocks[0] & BLOCK_END
         self.has_reused_reply: bool | None = None  # None unless the prompt continues an earlier one.
         self._estimated_tokens = estimated_tokens
         self._tail: Mark | None = None
         self._is_tail_spare = False  # It is a mark only because it is the last block so far.
-        self._prompt_end: Anchor | None = None
+        self._prompt_end: Anchor | None = None  # None until the whole prompt is stored.
         self._base: Anchor | None = None  # The last anchor that was right before this prompt came.
         # While the depth of the first store's parent is a guess, these marks move with that guess.
         self._floating: list[Mark] = []
@@ -33,7 +35,7 @@ class Chain:
             return
         anchor = anchors.last(self.blocks)
         self._tail = marks.get(event.parent) or self._guess_parent(event, anchor, marks)
-        if anchor is None or not anchor.mark.on_gpu or self._floating:
+        if anchor is None or anchor.size == self._size or not anchor.mark.on_gpu or self._floating:
             return
         if anchor.reply is None:
             # Prompts part here, as they do after a system prompt. The next one will hit just as much.
@@ -42,23 +44,44 @@ class Chain:
         elif anchor.reply.on_gpu and anchor.reply.depth > anchor.tokens + event.block_size:
             self.has_reused_reply = self._tail.depth > anchor.tokens
 
+    def is_continued_by(self, event: Stored) -> bool:
+        return event.parent == (self._tail.key if self._tail else None)
+
     def extend(self, event: Stored, marks: Marks, anchors: Anchors) -> None:
-        if event.parent != (self._tail.key if self._tail else None):
+        if not self.is_continued_by(event):
             return  # It belongs to another reply to the same prompt.
-        is_first = self._prompt_end is None
+        is_first = not self._stored_tokens
         # A reply fills one block at a time.
         is_of_prompt = is_first or len(event.keys) > 1
+        if not is_of_prompt and self._prompt_end is None:
+            self._anchor(anchors, event.block_size, is_whole=True)
         tail = self._add_marks(event, marks, is_of_prompt)
         if is_first:
-            self._base = anchors.last_cached(self.blocks)
+            self._base = self._find_base(anchors, tail, event.block_size)
         if is_of_prompt:
             self._stored_tokens += len(event.keys) * event.block_size
             self._move_floating(event.block_size)
-            # On average, half a block of the prompt is left over after its last full one.
-            anchors.place(self.blocks, self._base, tail, tail.depth + event.block_size / 2)
-            self._prompt_end = anchors.last(self.blocks)
+            missing = self._estimated_tokens - tail.depth
+            is_whole = missing < max(_ESTIMATE_ERROR * self._estimated_tokens, _SMALLEST_CHUNK)
+            self._anchor(anchors, event.block_size, is_whole)
         if self._prompt_end:
             self._prompt_end.reply = tail
+
+    def _find_base(self, anchors: Anchors, tail: Mark, block_size: int) -> Anchor | None:
+        base = anchors.last_cached(self.blocks)
+        if base and base.size == self._size and tail.depth > base.tokens + block_size:
+            return None  # The same prompt was cut short before, and was taken to be whole.
+        return base
+
+    def _anchor(self, anchors: Anchors, block_size: int, is_whole: bool) -> None:
+        """A prompt is computed in chunks, and may be aborted. So only what is stored is anchored."""
+        assert self._tail is not None
+        # On average, half a block of the prompt is left over after its last full one.
+        stored = self._tail.depth + block_size / 2
+        anchors.place(
+            self.blocks, self._base, self._tail, stored if is_whole else self._estimated_tokens, stored
+        )
+        self._prompt_end = anchors.last(self.blocks) if is_whole else None
 
     def _add_marks(self, event: Stored, marks: Marks, is_of_prompt: bool) -> Mark:
         tail = self._tail

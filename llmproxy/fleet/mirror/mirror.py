@@ -13,6 +13,7 @@ from llmproxy.protocol.prompt import BLOCK_END
 
 # Loading a token from host memory takes about a fifth as long as computing it.
 OFFLOAD_WORTH = 0.8
+IGNORED_AFTER = 20.0
 MAX_CHAINS = 1024  # Of those that wait for their first store, and again of those that have had it.
 
 _TAG_PREFIX = "llmproxy-"
@@ -22,6 +23,7 @@ _RUNS_FOR = 20.0  # A reply that fills no block for this long is taken to have e
 _MAX_EARLY = 64
 _EARLY_BY = 1.0
 _MAX_TIERS = 8
+_IGNORED_PROMPTS = 8
 
 
 class Hit(NamedTuple):
@@ -38,6 +40,9 @@ def tag_of(blocks: Sequence[int]) -> str:
 class Mirror:
     def __init__(self) -> None:
         self.is_offload_full = False  # The largest offload tier has begun to evict.
+        self.is_ignored = False  # Prompts are sent that must be stored, and yet no event has their tags.
+        self._awaited = 0
+        self._awaited_since = 0.0
         self._block_size = 1
         self._reuses_replies = True  # Some templates change a reply, such as by leaving out its reasoning.
         self._marks = Marks()
@@ -85,6 +90,12 @@ class Mirror:
             if event.tag == tag and now - heard_at < _EARLY_BY:
                 self._follow(event, now, is_counted=True)
 
+    def await_store(self, now: float) -> None:
+        """The prompt that is being sent is so new that the engine must store some of it."""
+        if not self._awaited:
+            self._awaited_since = now
+        self._awaited += 1
+
     def withdraw(self, blocks: Sequence[int]) -> None:
         self._stop_waiting(tag_of(blocks))
 
@@ -115,6 +126,7 @@ class Mirror:
         while self._early and self._early[0][0] < now - _EARLY_BY:
             self._early.popleft()
         self._anchors.sweep(is_guessed)
+        self.is_ignored = self._awaited >= _IGNORED_PROMPTS and now - self._awaited_since > IGNORED_AFTER
 
     def _store(self, event: Stored, now: float) -> None:
         if event.tier:
@@ -130,7 +142,11 @@ class Mirror:
             self._early.append((now, event))
 
     def _follow(self, event: Stored, now: float, is_counted: bool) -> None:
-        if chain := self._stop_waiting(event.tag):
+        self._awaited = 0
+        self.is_ignored = False
+        chain, running = self._stop_waiting(event.tag), self._running.get(event.tag)
+        # The same prompt may be sent again while the first is still being computed.
+        if chain and not (running and running.is_continued_by(event)):
             chain.begin(event, self._marks, self._anchors)
             if chain.has_reused_reply is not None:
                 self._reuses_replies = chain.has_reused_reply

@@ -27,7 +27,7 @@ _STATUS_OF_KIND = MappingProxyType(
 )
 # This is how vLLM's messages begin when its engine has died, and while it drains.
 _ENGINE_DOWN = ("EngineCore", "cannot schedule new futures")
-_NO_SUCH_RANK = re.compile(r"data_parallel_rank \d+ is out of range")
+_NO_SUCH_RANK = re.compile(r"data_parallel_rank \d+ is out of range \[0, (\d{1,8})\)")
 
 
 class Kind(Enum):
@@ -69,6 +69,12 @@ class EngineError(NamedTuple):
     @property
     def lacks_rank(self) -> bool:
         return _NO_SUCH_RANK.match(self.message) is not None
+
+    @property
+    def rank_count(self) -> int:
+        """How many ranks the server has, if it `lacks_rank`."""
+        found = _NO_SUCH_RANK.match(self.message)
+        return int(found[1]) if found else 0
 
 
 def read_error(error: object) -> EngineError:
