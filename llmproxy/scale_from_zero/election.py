@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import NamedTuple, Protocol
 
-from llmproxy.scale_from_zero.exchange import HEARTBEAT_TTL, Exchange, Received, StoreExchange, WorkerExchange
+from llmproxy.scale_from_zero.exchange import Exchange, Received, StoreExchange, WorkerExchange
 from llmproxy.scale_from_zero.heartbeat import Heartbeat, PoolReport
 from llmproxy.scale_from_zero.phases import Phase
 from llmproxy.state.bus import BusDown
@@ -33,6 +33,8 @@ _VIEW_LIFETIME = 1.0
 _LEASE = 3.0
 # A silent replica gives up its seniority sooner than that, so that it cannot return as a second leader.
 _RENEW_DEADLINE = 2.0
+# A silent replica may still have requests on a pool for this long. It covers the slowest rejoin of the store.
+_HEARTBEAT_TTL = 10.0
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,9 @@ class _Electorate:
         except BusDown:
             self._in_sync_since = math.inf
         now = monotonic()
-        self._peers = {name: peer for name, peer in self._peers.items() if now - peer.seen_at < HEARTBEAT_TTL}
+        self._peers = {
+            name: peer for name, peer in self._peers.items() if now - peer.seen_at < _HEARTBEAT_TTL
+        }
 
     async def _swap(self, reports: dict[str, PoolReport]) -> None:
         if not self._exchange.up:
@@ -161,7 +165,7 @@ class _Electorate:
             self._member_since = self._exchange.to_shared_time(sent_at)
             self._in_sync_since = math.inf
         heartbeat = Heartbeat(v=1, since=self._member_since, pools=reports).model_dump_json().encode()
-        self._read_heartbeats(await self._exchange.swap(heartbeat, sent_at))
+        self._read_heartbeats(await self._exchange.swap(heartbeat, sent_at, _HEARTBEAT_TTL))
         self._last_sent = heartbeat if reports else b""
         self._last_sent_at = sent_at
 
@@ -198,7 +202,7 @@ class _Electorate:
         last_uses = [peer.seen_at - reports[name].unused_for for name, peer in live.items()]
         # A replica that has fallen silent, or whose heartbeat we may have missed, may be using the pool.
         known = sum(pool in peer.heartbeat.pools for peer in self._peers.values())
-        is_in_sync = self._exchange.is_reliable or now - self._in_sync_since >= HEARTBEAT_TTL
+        is_in_sync = self._exchange.is_reliable or now - self._in_sync_since >= _HEARTBEAT_TTL
         is_complete = len(live) == known and is_in_sync
         is_confirmed = all(report.drain == own.drain for report in reports.values())
         return ClusterView(

@@ -12,8 +12,6 @@ from llmproxy.state.local_bus import LocalBus
 from llmproxy.state.store import Store
 from llmproxy.state.topics import SCALING
 
-# A silent process may still have requests on a pool for this long. It covers the slowest rejoin of the store.
-HEARTBEAT_TTL = 10.0
 # Returns each stored heartbeat as (replica, age in ms, JSON), deletes the expired ones, and stores ours.
 _EXCHANGE_SCRIPT = """
 local time = redis.call('TIME')
@@ -51,8 +49,8 @@ class Exchange(Protocol):
 
     def to_shared_time(self, moment: float) -> int: ...
 
-    async def swap(self, heartbeat: bytes, sent_at: float) -> list[Received]:
-        """Gives each member's latest heartbeat, and our own earlier one. Raises BusDown."""
+    async def swap(self, heartbeat: bytes, sent_at: float, ttl: float) -> list[Received]:
+        """Gives each member's latest heartbeat that is younger than `ttl`, ours too. Raises BusDown."""
 
 
 class StoreExchange:
@@ -67,11 +65,11 @@ class StoreExchange:
     def up(self) -> bool:
         return self._store.up
 
-    async def swap(self, heartbeat: bytes, sent_at: float) -> list[Received]:
+    async def swap(self, heartbeat: bytes, sent_at: float, ttl: float) -> list[Received]:
         store = self._store
         # We date it ourselves. A frozen store runs the command when it thaws, and it must not look new then.
         dated = b"%d %b" % (store.to_shared_time(sent_at) // 1000, heartbeat)
-        ttl_ms = int(HEARTBEAT_TTL * 1000)
+        ttl_ms = int(ttl * 1000)
         [stored] = await store.run(
             ("EVAL", _EXCHANGE_SCRIPT, 1, store.key("scaling"), self.member, dated, ttl_ms)
         )
@@ -89,18 +87,17 @@ class WorkerExchange:
         self._latest: dict[str, tuple[float, bytes]] = {}  # by worker, with the moment of its sending
         self._subscription = bus.follow([SCALING], self._receive)
 
-    async def swap(self, heartbeat: bytes, sent_at: float) -> list[Received]:
+    async def swap(self, heartbeat: bytes, sent_at: float, ttl: float) -> list[Received]:
         await self._subscription.caught_up.wait()
         await self._bus.publish((SCALING, _dated(self._bus, heartbeat, sent_at)))
         now = monotonic()
-        self._latest = {name: each for name, each in self._latest.items() if now - each[0] < HEARTBEAT_TTL}
+        self._latest = {name: each for name, each in self._latest.items() if now - each[0] < ttl}
         return [Received(name, now - at, data) for name, (at, data) in self._latest.items()]
 
     def _receive(self, message: Message) -> None:
         milliseconds, _, heartbeat = message.data.partition(b" ")
         sent_at = self._bus.to_local_time(int(milliseconds) * 1000)
-        if monotonic() - sent_at < HEARTBEAT_TTL:
-            self._latest[message.sender] = (sent_at, heartbeat)
+        self._latest[message.sender] = (sent_at, heartbeat)
 
 
 def resign_for(bus: LocalBus, worker: str) -> None:

@@ -188,7 +188,8 @@ async def test_polls_and_discovery_run_once_and_move_on_when_their_worker_dies(
     await (await running.connect()).until_metric("llmproxy_ejections_total", 1)
 
 
-async def test_an_activator_runs_once_for_requests_on_all_workers(backend, crew):
+async def sleeping_pool(backend):
+    """Gives a pool's config, and the server of its activator's webhooks."""
     a = await backend(health=503)
 
     async def scale(received):
@@ -198,7 +199,21 @@ async def test_an_activator_runs_once_for_requests_on_all_workers(backend, crew)
     hook = await backend("hook", script=scale)
     activator = {"type": "webhook", "up": f"{hook.url}/up", "down": f"{hook.url}/down"}
     plugin = {"type": "scale-from-zero", "idle": "1s", "activator": activator}
-    running = await crew(a, workers=3, pool={"pre_schedule": plugin})
+    return pool_of(a, pre_schedule=plugin), hook
+
+
+async def test_an_activator_runs_once_while_the_store_is_down(backend, crew, valkey):
+    pool, hook = await sleeping_pool(backend)
+    (store := await valkey()).kill()
+    running = await crew(pools={"default": pool}, state={"url": store.url})
+    clients = await running.client_of_each()
+    assert await asyncio.gather(*(client.served_by() for client in clients)) == ["a", "a"]
+    assert [request.target for request in hook.requests] == ["/up"]
+
+
+async def test_an_activator_runs_once_for_requests_on_all_workers(backend, crew):
+    pool, hook = await sleeping_pool(backend)
+    running = await crew(workers=3, pools={"default": pool})
     clients = await running.client_of_each()
     for _ in range(2):
         assert await asyncio.gather(*(client.served_by() for client in clients)) == ["a"] * 3
