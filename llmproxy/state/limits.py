@@ -64,6 +64,10 @@ class LimitsBus:
     def _is_on_store(self) -> bool:
         return self._remote is not None and self._remote.up and self._joined.is_set()
 
+    def expect_report(self) -> None:
+        if self._local:
+            self._local.hurry()
+
     def configure(self) -> None:
         """A key that is new here may have spent some of its budget elsewhere, or before a restart."""
         names = set(self._limits.tenants)

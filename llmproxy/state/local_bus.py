@@ -10,6 +10,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import NamedTuple
 
 from llmproxy.state.bus import Message, Subscription, Topic
@@ -20,7 +21,9 @@ log = logging.getLogger(__name__)
 
 # Topics are kept in three rings, so that one kind cannot push out another. See `LocalBus._ring_of`.
 _CAPACITIES = (16 * 2**20, 8 * 2**20, 16 * 2**20)
-_POLL_INTERVAL = 0.02
+_POLL_INTERVAL = 0.1
+_HURRIED_INTERVAL = 0.01
+_HURRY_LASTS = 0.25
 _READ_SIZE = 64 * 1024
 _READS_PER_TURN = 8
 _MAX_UNSENT = 4096
@@ -82,6 +85,7 @@ class LocalBus:
         self._bells = [write_end for _, write_end in wiring.bells]
         self._unsent: deque[tuple[Topic, bytes]] = deque(maxlen=_MAX_UNSENT)
         self._is_delivering = False
+        self._hurried_until = 0.0
         self._tasks = Tasks()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._bell, self._answer_bell)
@@ -142,6 +146,14 @@ class LocalBus:
                 with suppress(RingBusy):
                     self._read_to_end(cursor)
 
+    def hurry(self) -> None:
+        """Reads more often for a moment, because a request is waiting for what the others do."""
+        now = monotonic()
+        was_hurried = now < self._hurried_until
+        self._hurried_until = now + _HURRY_LASTS
+        if not was_hurried:
+            self._poll_soon()
+
     def _ring_of(self, topic: Topic) -> _Cursor:
         if not topic.is_batched:
             return self._cursors[2]
@@ -153,7 +165,8 @@ class LocalBus:
             try:
                 self._ring_of(topic).ring.append(record)
             except RingBusy:
-                return  # The next poll tries again.
+                self.hurry()  # The next poll tries again.
+                return
             self._unsent.popleft()
             for bell in () if topic.is_batched else self._bells:
                 with suppress(BlockingIOError):  # A full pipe has been rung often enough.
@@ -165,7 +178,8 @@ class LocalBus:
         self.catch_up()
 
     def _poll(self) -> None:
-        self._timer = self._loop.call_later(_POLL_INTERVAL, self._poll)
+        interval = _HURRIED_INTERVAL if monotonic() < self._hurried_until else _POLL_INTERVAL
+        self._timer = self._loop.call_later(interval, self._poll)
         self._send_unsent()
         self.catch_up()
 
@@ -175,6 +189,9 @@ class LocalBus:
             self._read(cursor)
             if cursor.position >= end:
                 return
+        self._poll_soon()
+
+    def _poll_soon(self) -> None:
         self._timer.cancel()
         self._timer = self._loop.call_soon(self._poll)
 

@@ -21,7 +21,7 @@ from llmproxy.state.peers import EndpointId, Peers
 _TURNS = Topic("turns", is_batched=True, is_snapshot=True)
 _INTERVAL = 0.02
 _INTERVAL_PER_ENDPOINT = 0.0005
-_IDLE_INTERVAL = 0.5  # while no pool has a cap
+_IDLE_INTERVAL = 0.1  # while no request waits
 _REPEAT_INTERVAL = 0.5
 _LIFETIME = 2.0
 
@@ -50,6 +50,8 @@ class Turns:
 
     async def run(self) -> None:
         while True:
+            if self._waiting:
+                self._bus.hurry()
             capped = [pool for pool in self._peers.pools.values() if pool.max_in_flight]
             now = monotonic()
             full = (
@@ -66,7 +68,7 @@ class Turns:
             self._others = {name: each for name, each in self._others.items() if each.at > now - _LIFETIME}
             self._give_way()
             interval = max(_INTERVAL, len(self._own) * _INTERVAL_PER_ENDPOINT)
-            await asyncio.sleep(interval if capped else _IDLE_INTERVAL)
+            await asyncio.sleep(interval if self._waiting else _IDLE_INTERVAL)
 
     def _took_turn(self, pool: Pool, endpoint: Endpoint) -> None:
         name = (pool.name, endpoint.name)

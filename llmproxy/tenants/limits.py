@@ -26,6 +26,9 @@ class Bus(Protocol):
     @property
     def up(self) -> bool: ...
 
+    def expect_report(self) -> None:
+        """Is told that a request waits for the next report."""
+
 
 @dataclass(slots=True)
 class _Peer:
@@ -80,7 +83,7 @@ class Limits:
             return self._reserve_now(tenant, amount, max_concurrent)
         try:
             async with asyncio.timeout(bus.timeout):
-                return await self._reserve_in_order(tenant, amount, max_concurrent)
+                return await self._reserve_in_order(bus, tenant, amount, max_concurrent)
         except TimeoutError:
             return self._reserve_now(tenant, amount, max_concurrent)
 
@@ -92,7 +95,7 @@ class Limits:
                 unreported[name] = unreported.get(name, 0) + charge
 
     async def _reserve_in_order(
-        self, tenant: Tenant, amount: Amount, max_concurrent: int | None
+        self, bus: Bus, tenant: Tenant, amount: Amount, max_concurrent: int | None
     ) -> Shortfall | None:
         while True:
             shortfall = self._shortfall_behind_claims(tenant, amount, max_concurrent)
@@ -100,6 +103,7 @@ class Limits:
                 if await self._claim(tenant, amount, max_concurrent):
                     return None
             elif self._is_in_doubt(tenant, shortfall):
+                bus.expect_report()
                 await self._report_arrived.wait()
             else:
                 return shortfall

@@ -17,7 +17,7 @@ async def replicas():
     replicas = [Limits() for _ in range(3)]
     for limits in replicas:
         limits.configure([ClientKey(name="team", key="secret", tokens_per_day=1000)])
-        limits.bus = SimpleNamespace(up=True, timeout=30)
+        limits.bus = SimpleNamespace(up=True, timeout=30, expect_report=lambda: None)
     await exchange_reports(replicas)
     return replicas
 

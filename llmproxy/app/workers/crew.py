@@ -13,7 +13,7 @@ from llmproxy.app.workers.launch import Report
 
 log = logging.getLogger(__name__)
 
-_CHECK_INTERVAL = 0.05
+_CHECK_INTERVAL = 0.1
 # A worker whose event loop has been stuck for this long gets no new connections.
 _UNRESPONSIVE = 2.0
 # After this long it is killed, since a liveness probe would be answered by the others.
@@ -80,7 +80,7 @@ class Crew:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while self.children:
-                    await asyncio.sleep(_CHECK_INTERVAL / 2)
+                    await asyncio.sleep(_CHECK_INTERVAL / 4)
 
     def _exited(self, child: Child, code: int) -> None:
         self.children.remove(child)
