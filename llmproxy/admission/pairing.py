@@ -9,6 +9,7 @@ from dataclasses import replace
 from time import monotonic
 
 from llmproxy.admission.candidates import accepting_new_work, with_room, with_slow_start
+from llmproxy.admission.links import Links
 from llmproxy.admission.ranks import engines_for
 from llmproxy.config.schema import Split
 from llmproxy.fleet.access import without_set_aside
@@ -44,12 +45,20 @@ class Pairing:
         on_plugin_error: Callable[[object, Exception], None],
     ) -> None:
         self.config = config
+        self.links = Links()
         self._nearest = Nearest()
         self._scheduler = Scheduler([self._nearest, *filters], scorers, on_plugin_error)
         self._on_pick = on_pick
 
-    def check(self, obstacle: str, uncached: int) -> None:
+    def check(self, decode: Lease, obstacle: str) -> None:
         """Raises `NotSplit` for a request that cannot be split, or would gain nothing by it."""
+        uncached = decode.prompt_tokens - decode.cached_tokens
+        if not obstacle and uncached < self.config.min_uncached <= decode.prompt_tokens:
+            # It looks warm, but its prefix may be one that an earlier request's prefill has yet to bring.
+            uncached = decode.prompt_tokens - decode.present_tokens
+        self._check(obstacle, uncached)
+
+    def _check(self, obstacle: str, uncached: int) -> None:
         if obstacle:
             raise NotSplit(SplitResult.UNSUPPORTED, obstacle)
         if uncached < self.config.min_uncached:
@@ -66,7 +75,7 @@ class Pairing:
         prefill = _prefill_of(request, decode)
         endpoint = self._pick(prefill, decode, avoid, record)
         lease = Lease(request.pool, endpoint, prefill, prefill.now)
-        record.prefills[-1].cached = lease.cached_tokens
+        record.prefills[-1].cached = lease.predicted_tokens
         for hook in self._on_pick:
             hook(prefill, endpoint)
         return lease
@@ -75,7 +84,7 @@ class Pairing:
         """Gives what would be decided now, and sends and counts nothing."""
         record = SplitRecord(request.pool.name)
         try:
-            self.check(obstacle, request.prompt_tokens - int(request.cached_tokens(decode)))
+            self._check(obstacle, request.prompt_tokens - int(request.cached_tokens(decode)))
             endpoint = self._pick(_prefill_of(request, decode), decode, (), record)
             record.prefills[-1].cached = int(request.cached_tokens(endpoint))
         except NotSplit as whole:
@@ -86,7 +95,7 @@ class Pairing:
     def _pick(
         self, prefill: Request, decode: Endpoint, avoid: Collection[Endpoint], record: SplitRecord
     ) -> Endpoint:
-        candidates = _candidates(prefill, decode, avoid)
+        candidates = _candidates(prefill, decode.server, avoid, self.links)
         if prefill.pool.returning:
             candidates = self._with_slow_start(prefill, candidates)
         decision = Decision(candidates)
@@ -121,7 +130,9 @@ def _prefill_of(request: Request, decode: Endpoint) -> Request:
     )
 
 
-def _candidates(prefill: Request, decode: Endpoint, avoid: Collection[Endpoint]) -> Sequence[Endpoint]:
+def _candidates(
+    prefill: Request, decode: Endpoint, avoid: Collection[Endpoint], links: Links
+) -> Sequence[Endpoint]:
     """An ejected server is no last resort here, because the decode server is."""
     if decode.state is not State.READY:
         raise NotSplit(
@@ -140,10 +151,15 @@ def _candidates(prefill: Request, decode: Endpoint, avoid: Collection[Endpoint])
     if not alike:
         reason = "The prefill servers list another `root` for the model than the decode server does."
         raise NotSplit(SplitResult.NO_ENDPOINT, reason)
-    free = with_room(prefill, alike)
+    reachable = [server for server in alike if not links.is_broken(server, decode, prefill.now)]
+    if not reachable:
+        reason = f"{decode.name} has lately failed to read blocks from every prefill server."
+        raise NotSplit(SplitResult.NO_ENDPOINT, reason)
+    free = with_room(prefill, reachable)
     if not free:
         raise NotSplit(SplitResult.NO_ENDPOINT, "Every prefill server is at max_in_flight.")
-    return engines_for(prefill, accepting_new_work(without_set_aside(free), prefill.now))
+    useful = [server for server in free if not links.is_empty_handed(server, prefill.now)] or free
+    return engines_for(prefill, accepting_new_work(without_set_aside(useful), prefill.now))
 
 
 def _has_same_weights(one: Endpoint, other: Endpoint, model: str) -> bool:

@@ -9,7 +9,7 @@ from llmproxy.config.schema import Auth, Config, ModelConfig
 from llmproxy.discovery.contract import Discovery
 from llmproxy.discovery.file import FileDiscovery
 from llmproxy.discovery.static import StaticDiscovery
-from llmproxy.fleet.roles import label_problems
+from llmproxy.fleet.roles import Role, label_problems, labelled_role
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.registry import type_name
 from llmproxy.tenants.bucket import BUDGETS
@@ -56,6 +56,8 @@ def _describe_pool(plan: PoolPlan, config: Config) -> Iterator[str]:
             yield f"  {spec.name} at {spec.url}{labels}"
             if plan.config.split:
                 yield from (f"    warning: {problem}" for problem in label_problems(spec))
+            elif labelled_role(spec) is Role.PREFILL:
+                yield "    warning: It will get plain requests, as its pool has no `split`. Add `split: {}`."
     preset = plan.config.scheduler
     yield f"api_key: {'set' if plan.config.api_key else 'none'}"
     yield f"max_in_flight: {plan.config.max_in_flight or 'no cap'}"
@@ -66,6 +68,9 @@ def _describe_pool(plan: PoolPlan, config: Config) -> Iterator[str]:
     if split := plan.config.split:
         yield f"split: {split.connector}, from {split.min_uncached} uncached tokens"
         yield from _describe_stages(plan.prefill_scheduler.value)
+        if split.connector == "sglang" and split.min_uncached and not split.local_prefill:
+            cure = "Set `min_uncached: 0`, or `local_prefill: true` if they were started for that."
+            yield f"  warning: SGLang's decode servers refuse a request that is not split. {cure}"
     yield "timeouts: " + ", ".join(f"{key} {seconds:g}s" for key, seconds in config.timeouts_of(plan.config))
 
 

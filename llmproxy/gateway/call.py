@@ -31,7 +31,9 @@ from llmproxy.gateway.routing import Destination
 from llmproxy.gateway.sending import Sender
 from llmproxy.gateway.shared import Shared
 from llmproxy.gateway.sink import Sink
-from llmproxy.gateway.split.legs import DecodeSide, Legs
+from llmproxy.gateway.split.bodies import Bodies
+from llmproxy.gateway.split.legs import Legs
+from llmproxy.gateway.split.orders import DecodeSide
 from llmproxy.protocol.body import BodyFacts, read_body
 from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.replies import reader_for
@@ -172,7 +174,7 @@ class Call:
         )
         self._legs = self._new_legs(destination.pairing) if destination.pairing else None
         if self._legs:
-            await self._legs.enter()
+            await self._legs.bodies.enter_pool()
 
     async def _admit(self) -> Lease:
         while self._fallbacks:
@@ -203,7 +205,9 @@ class Call:
         sending: Awaitable[Outcome]
         if self._legs:
             begin, send = partial(self._begin_attempt, lease), partial(self._send, lease)
-            sending = self._legs.attempt(lease, DecodeSide(self._sink, begin, send, self._fallbacks))
+            sending = self._legs.attempt(
+                DecodeSide(lease, self._reply, self._sink, begin, send, self._fallbacks)
+            )
         else:
             sending = self._send(lease, None, self._sink)
         return await self._judged(lease, sending, lambda each: self._meter.add(lease, self._reader, each))
@@ -270,7 +274,7 @@ class Call:
         if fallback is None:
             return False
         if self._legs:
-            await self._legs.leave()
+            await self._legs.bodies.leave_pool()
         self._ticket = self._resolver.redirect(self._ticket, fallback, self._facts)
         self._meter.follow(self._ticket.request)
         await self._editor.set_model(self._ticket.request.model)
@@ -286,18 +290,10 @@ class Call:
         )
 
     def _new_legs(self, pairing: Pairing) -> Legs:
-        return Legs(
-            pairing,
-            self._routing.config.retries.attempts,
-            self._ticket,
-            self._route.api,
-            self._facts,
-            self._editor,
-            self._reply,
-            self._meter,
-            self._sender.for_prefills(),
-            self._shared.clock,
-        )
+        bodies = Bodies(pairing.config, self._route.api, self._facts, self._editor)
+        attempts = self._routing.config.retries.attempts
+        sender = self._sender.for_prefills()
+        return Legs(pairing, attempts, self._ticket, bodies, self._meter, sender, self._shared.clock)
 
     def _new_resume(self) -> Resume:
         destination = self._destination
@@ -375,7 +371,9 @@ class Call:
             record.attempts[-1].failure = failure
             if failure is Failure.CLIENT_LEFT and not self._reply.can_start_over:
                 record.error = failure
-        if failure or self._route.computes:
+        # A decode server that still waited for its prefill server is not why the client gave up.
+        is_excused = failure is Failure.CLIENT_LEFT and lease.awaits_prefill
+        if (failure or self._route.computes) and not is_excused:
             self._judge.judge(lease, outcome)
         if failure is None and outcome.status < 300 and not outcome.error and self._route.computes:
             usage = record.usage = outcome.usage

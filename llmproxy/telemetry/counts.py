@@ -72,8 +72,10 @@ class Counts:
         if record.resumes or record.fallbacks:
             counts.resumes.update(record.resumes)
             counts.fallbacks.update(record.fallbacks)
-        if split := record.split:
-            self.splits[split.pool, split.result] += 1
+        # A request that fell back counts in each of its pools, by its last attempt there.
+        results = {each.split.pool: each.split.result for each in record.attempts if each.split}
+        for pool, result in results.items():
+            self.splits[pool, result] += 1
         counts.queued.observe(record.queued)
         if record.endpoint is None:
             counts.unrouted[record.status] += 1
@@ -91,7 +93,7 @@ class Counts:
             counts.estimated_requests[record.key_name] += record.is_estimated
         if record.usage and record.usage.cached is not None:
             # A split reply reports the hit of its prefill server.
-            prefill = split.prefill if split else None
+            prefill = split.prefill if results and (split := record.split) else None
             counts.predicted_cached += (prefill.cached or 0) if prefill else record.predicted_cached
             counts.reported_cached += record.usage.cached
 

@@ -27,9 +27,10 @@ class Attempt:
 
 
 class SplitResult(StrEnum):
-    """With any but the first, the decode server computed the prompt. The values are metric labels."""
+    """With any but the first two, the decode server computed the prompt. The values are metric labels."""
 
     SPLIT = "split"
+    CANCELLED = "cancelled"  # The client left during the prefill, or a fallback was due.
     SHORT = "short"  # The decode server lacked fewer than `min_uncached` tokens.
     UNSUPPORTED = "unsupported"  # It is a kind of request that cannot be split.
     NO_ENDPOINT = "no_endpoint"

@@ -65,6 +65,8 @@ UNSPLIT = [
     (Api.CHAT, {"prompt_logprobs": 0}),
     (Api.COMPLETIONS, {"prompt": [cold(), cold()]}),
     (Api.COMPLETIONS, {"echo": True, "logprobs": 0}),
+    (Api.CHAT, {"truncate_prompt_tokens": -1}),
+    (Api.RESPONSES, {"truncation": "auto"}),
     (Api.RESPONSES, {"store": True}),
     (Api.RESPONSES, {"background": True}),
     (Api.RESPONSES, {"previous_response_id": "resp_1", "store": False}),
@@ -112,6 +114,7 @@ async def test_a_clients_own_parameters_never_reach_an_engine(pair):
         f'"kv\\u005ftransfer_params": {foreign}',
         '"vllm_xargs": {"kv_transfer_params": "elsewhere.invalid", "kept": 1}',
         f'"sampling_params": {{"extra_args": {{"kv_transfer_params": {foreign}}}}}',
+        '"ec_transfer_params": {"peer_host": "elsewhere.invalid"}',
         '"bootstrap_host": "elsewhere.invalid", "bootstrap_room": 1',
     ]
     for members in smuggled:

@@ -67,6 +67,14 @@ async def test_the_nearest_prefill_server_goes_first_until_it_is_saturated_or_do
     assert await prefilled_by(running) == "far"
 
 
+async def test_a_rack_of_the_same_name_in_another_zone_is_not_near(backend, proxy):
+    namesake = member(await backend("namesake", script=prefill), "prefill", zone="far", rack="a")
+    neighbour = member(await backend("neighbour", script=prefill), "prefill", zone="here", rack="b")
+    decode = member(await backend("d"), zone="here", rack="a")
+    running = await proxy(pools={"default": split_pool(namesake, neighbour, decode)})
+    assert {await prefilled_by(running) for _ in range(4)} == {"neighbour"}
+
+
 async def test_among_the_nearest_the_cache_decides_and_sessions_stay_with_the_decode_server(backend, proxy):
     prefills = [member(await backend(f"p{number}", script=prefill), "prefill") for number in range(4)]
     decodes = [member(await backend(f"d{number}"), "decode") for number in range(4)]
@@ -207,6 +215,14 @@ def test_check_warns_of_labels_that_cannot_be_used(tmp_path):
     assert "split: nixl, from 200 uncached tokens" in text
     assert "its label llm-d.ai/role is 'prefil'" in text
     assert "'http' is not a port" in text
+
+
+@pytest.mark.parametrize(
+    ("split", "words"), [(None, "its pool has no `split`"), ({"connector": "sglang"}, "min_uncached: 0")]
+)
+def test_check_warns_of_a_pool_that_would_send_whole_requests_to_the_wrong_servers(tmp_path, split, words):
+    pool = split_pool({"url": "http://gpu-1:8000", "labels": {"llm-d.ai/role": "prefill"}}) | {"split": split}
+    assert words in summarize(ConfigSource(write_config(tmp_path / "c.yaml", pools={"default": pool})))
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,7 @@ async def test_a_prefill_server_that_is_lost_between_the_legs_costs_no_api_its_r
 async def test_mooncake_serves_a_response_whole_when_its_rank_cannot_be_pinned(fleet):
     running, _, _ = await fleet("mooncake", prefill_ranks=2)
     assert (await generate(running, Api.RESPONSES, cold()))[1] is None
+    assert await results(running) == {"unsupported": 1}
 
 
 @pytest.mark.parametrize("connector", CONNECTORS)
@@ -212,6 +213,46 @@ async def test_a_client_that_leaves_ends_both_legs(concurrent, connector, has_to
     await until_idle(running)
 
 
+@pytest.mark.parametrize("connector", CONCURRENT)
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_hung_prefill_is_not_held_against_the_decode_server(concurrent, connector, stream):
+    # Without a stream the decode leg's limit is `reply`, so there it is sure to run out first.
+    config = {"timeouts": {"first_token": "0.6s", "reply": "0.3s"}, "pool": {"ejection": {"failures": 1}}}
+    running, _, _, _ = await concurrent(
+        connector, lambda received: received.hang(), waits_for_blocks, **config
+    )
+    assert "Hello" in await (await running.chat(cold(), stream=stream)).text()
+    assert (running.endpoint("p").ejections, running.endpoint("d").ejections) == (1, 0)
+    await until_idle(running)
+
+
+async def test_a_hung_decode_server_is_not_held_against_sglangs_prefill_server(concurrent):
+    def hang(received):
+        return received.hang()
+
+    config = {"timeouts": {"first_token": "0.3s"}, "pool": {"ejection": {"failures": 1}}}
+    running, _, _, _ = await concurrent("sglang", hang, hang, **config)
+    assert (await running.chat(cold(), stream=True)).status == 504
+    assert (running.endpoint("p").ejections, running.endpoint("d").ejections) == (0, 1)
+
+
+@pytest.mark.parametrize("connector", ["nixl", "mooncake"])
+async def test_clients_that_give_up_on_a_hung_prefill_eject_its_server(concurrent, connector):
+    pool = {"ejection": {"failures": 1, "stall": "0.5s"}}
+    running, p, _, _ = await concurrent(
+        connector, lambda received: received.hang(), waits_for_blocks, pool=pool
+    )
+    text = cold()
+    request = asyncio.create_task(running.chat(text, stream=True))
+    await eventually(lambda: p.requests)
+    await asyncio.sleep(1.1)  # A shorter silence is held against nobody.
+    request.cancel()
+    await eventually(lambda: running.endpoint("p").ejections)
+    assert running.endpoint("d").ejections == 0
+    await running.chat(text)
+    assert "short" not in await results(running), "the decode server is still cold"
+
+
 async def test_a_prefill_that_never_ends_delays_no_reply_and_is_ended(concurrent):
     running, p, _, _ = await concurrent("sglang", lambda received: received.hang(), answer)
     assert (await running.chat(cold())).headers[PREFILL_HEADER] == "p"
@@ -246,7 +287,7 @@ async def test_mooncake_without_a_list_of_engines_serves_whole(concurrent, page)
 async def test_mooncake_does_not_wait_for_blocks_that_a_finished_prefill_has_dropped(concurrent):
     running, _, _, _ = await concurrent("mooncake", answer, waits_for_blocks)
     assert (await running.chat(cold())).status == 200
-    assert await results(running) == {"prefill_failed": 1}
+    assert await results(running) == {"unsupported": 1}
 
 
 async def test_sglangs_mark_of_a_whole_request_does_not_follow_it_to_a_fallback(backend, proxy):

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from llmproxy.fleet.health import State
+from llmproxy.fleet.problems import problems_of
 from llmproxy.gateway.reply import HEARTBEAT
 from tests.gateway.wire import IN_ORDER
 from tests.split.rig import (
@@ -192,6 +193,7 @@ async def test_a_client_that_leaves_ends_the_running_leg(pair, leg, stream):
     await until_idle(running)
     assert not ejected(running)
     assert await running.metric("llmproxy_prompt_tokens_total") > 200, "the work that it caused is charged"
+    assert await results(running) == {"cancelled" if leg == "p" else "split": 1}
     if leg == "p":
         p.script, d.script = prefill, answer
         assert (await running.chat(text)).headers[PREFILL_HEADER] == "p", "the decode server is still cold"
@@ -209,6 +211,14 @@ async def test_a_slow_prefill_gives_way_to_a_fallback(backend, proxy):
     assert PREFILL_HEADER not in reply.headers
     assert (parameters(d), parameters(spare)) == ([], [None])
     await until_idle(running)
+    assert await results(running) == {"cancelled": 1}
+
+    async def slow(received):
+        await asyncio.sleep(0.6)
+        await prefill(received)
+
+    p.script = slow
+    assert await running.served_by(cold()) == "d", "only a stream gives way"
 
 
 @pytest.mark.parametrize("reports_usage", [True, False])
@@ -227,3 +237,41 @@ async def test_a_request_is_charged_once_and_for_what_was_transferred(pair, repo
     assert await running.metric("llmproxy_prompt_tokens_total") == 294
     assert await running.metric("llmproxy_cached_tokens_total") == 0
     assert await running.metric("llmproxy_retries_total") == 0
+
+
+async def test_one_decode_server_that_cannot_read_ejects_no_prefill_server(backend, proxy):
+    p, bad = (
+        await backend("p", script=prefill),
+        await backend("bad", script=failing_with_parameters(status(500))),
+    )
+    members = member(p, "prefill"), member(bad), member(await backend("good"))
+    running = await proxy(pools={"default": split_pool(*members, pool=STRICT | {"scheduler": "round-robin"})})
+    for _ in range(8):
+        await running.served_by(cold())
+    assert await results(running) == {"split": 4, "transfer_failed": 1, "no_endpoint": 3}
+    assert not ejected(running)
+    assert "cannot read blocks from the prefill server p" in problems_of(running.endpoint("bad"))[0]
+
+
+async def test_a_prefill_server_that_two_decode_servers_cannot_read_is_ejected(backend, proxy):
+    decodes = [member(await backend(name, script=failing_with_parameters(status(500)))) for name in "ab"]
+    members = member(await backend("p", script=prefill), "prefill"), *decodes
+    running = await proxy(pools={"default": split_pool(*members, pool=STRICT | {"scheduler": "round-robin"})})
+    for expected in ([], ["p"]):
+        await running.served_by(cold())
+        assert ejected(running) == expected
+
+
+@pytest.mark.parametrize(("script", "words"), [(answer, "--kv-transfer-config"), (status(400), "status 400")])
+async def test_a_prefill_server_that_never_hands_over_is_named_and_passed_over(backend, proxy, script, words):
+    near, far = await backend("near", script=script), await backend("far", script=prefill)
+    members = member(near, "prefill", rack=1), member(far, "prefill"), member(await backend("d"), rack=1)
+    running = await proxy(pools={"default": split_pool(*members)})
+    replies = [await running.chat(cold()) for _ in range(5)]
+    assert [reply.headers.get(PREFILL_HEADER) for reply in replies] == [None] * 3 + ["far"] * 2
+    assert words in problems_of(running.endpoint("near"))[0]
+
+    near.script = prefill
+    await far.stop()
+    assert (await running.chat(cold())).headers[PREFILL_HEADER] == "near"
+    assert not problems_of(running.endpoint("near"))

@@ -1,33 +1,43 @@
 """One attempt on one prefill server, and what it says of that server's health."""
 
 import asyncio
+from enum import Enum, auto
 from time import monotonic
 
-from llmproxy.config.schema import Split
+from llmproxy.admission.links import Links
+from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.lease import Lease
-from llmproxy.fleet.roles import bootstrap_port
-from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.gateway.attempt import Outcome
 from llmproxy.gateway.deadlines import Patience
 from llmproxy.gateway.judge import Judge
 from llmproxy.gateway.sending import Sender
 from llmproxy.gateway.split.sinks import PrefillReply
-from llmproxy.protocol.replies import reader_for
 from llmproxy.protocol.replies.document import parse_object
 from llmproxy.protocol.replies.facts import Json
-from llmproxy.protocol.routes import Api
-from llmproxy.protocol.split.connectors import CannotPair, Concurrent, Pair, Peer
-from llmproxy.protocol.split.terms import Terms
+from llmproxy.protocol.replies.reader import Reader
 from llmproxy.telemetry.records import Attempt
-from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.failure import Failure
-from llmproxy.upstream.fetch import fetch
 
-_DIRECTORY_TIMEOUT = 3.0
-# The server itself may be sound after these, so it is not passed over for the rest of the request.
-_OUTDATED = (Failure.STALE, Failure.NO_SUCH_RANK)
 _BAD_REQUEST = (400, 413, 422)
-_CANCELLED = "cancelled"  # The client left, or the decode leg ended first.
+
+
+class Ending(Enum):
+    """How a prefill has ended. `Prefill.request_was_served` has the verdict on each."""
+
+    RUNNING = auto()
+    REPLIED = auto()  # Its blocks are there to be read.
+    CANCELLED = auto()  # The client left, a fallback was due, or the decode leg ended first.
+    FAILED = auto()  # The attempt failed as any other may, and was judged as any other is.
+    SILENT = auto()  # It timed out, but may only have been waiting for the decode server.
+    UNLISTED = auto()  # Its bootstrap server did not name its engine.
+    REFUSED = auto()  # It called the request bad.
+    EMPTY = auto()  # It answered well, but named no blocks.
+    UNSUITABLE = auto()  # Its connector cannot hand this request over.
+    UNREAD = auto()  # The decode server failed with its blocks.
+
+
+class PrefillFailed(Exception):
+    """No blocks will come of the prefill. Its `ending` says why."""
 
 
 def is_success(outcome: Outcome) -> bool:
@@ -35,69 +45,47 @@ def is_success(outcome: Outcome) -> bool:
 
 
 class Prefill:
-    """A good reply counts for its server only once the blocks have been read.
-
-    Otherwise a server that answers well, but whose blocks nobody can reach, would never be ejected.
-    """
-
-    def __init__(self, lease: Lease, record: Attempt, sender: Sender, api: Api) -> None:
+    def __init__(self, lease: Lease, decode: Endpoint, record: Attempt, sender: Sender, links: Links) -> None:
         self.lease = lease
-        self.outcome: Outcome | None = None  # It is also set when the leg is cancelled.
+        self.ending = Ending.RUNNING
+        self.outcome: Outcome | None = None  # None until something was sent.
         self.problem = ""  # Why no blocks came of it.
         self.replied_at = 0.0
+        self.waits_for_decode = False  # If so, its silence may be the decode server's fault.
+        self._decode = decode
         self._record = record
         self._sender = sender
-        self._api = api
+        self._links = links
         self._judge = Judge()
-        self._has_replied_well = False
-        self._is_served = False  # The decode server has output for the request.
-
-    @property
-    def is_to_be_avoided(self) -> bool:
-        return bool(self.problem) and not (self.outcome and self.outcome.failure in _OUTDATED)
-
-    @property
-    def another_may_succeed(self) -> bool:
-        """It would not if the request itself is bad, or if a good reply has left nothing to read."""
-        return not (self._has_replied_well or (self.outcome and self.outcome.status in _BAD_REQUEST))
+        self._was_sent = False
+        self._is_served = False
 
     @property
     def failure_in_words(self) -> str:
         return f"The prefill on {self.lease.endpoint.name} failed: {self.problem}."
 
-    async def pair(self, connector: Concurrent, terms: Terms, config: Split) -> Pair:
-        server = self.lease.endpoint
-        host = f"[{server.spec.host}]" if ":" in server.spec.host else server.spec.host
-        port = bootstrap_port(server.spec, config)
-        directory = await self._read_directory(connector.directory, port) if connector.directory else {}
-        peer = Peer(host, port, self.lease.engine.rank, len(server.ranks) or 1)
-        pair = connector.pair(self._api, terms, peer, directory)
-        self.lease.pinned_rank = pair.rank
-        return pair
-
     def message(self, body: bytes) -> list[bytes]:
         return self._sender.message(self.lease, body, is_changed=True)
 
-    async def send(self, message: list[bytes], patience: Patience | None = None) -> Json:
-        """Gives the reply, which is empty if it was streamed, or raises `CannotPair`."""
+    async def send(self, message: list[bytes], reader: Reader, patience: Patience | None = None) -> Json:
+        """Gives the reply, which is empty if it was streamed, or raises `PrefillFailed`."""
         reply = PrefillReply()
-        reader = reader_for(self._api)
+        self._was_sent = True
         try:
             # The reply takes as long as a first token does, so it has a stream's time limits.
             outcome = await self._sender.send(self.lease, message, reader, reply, True, patience)
         except asyncio.CancelledError:
-            self.outcome = self._sender.abandoned
-            self._record.failure = self._record.failure or _CANCELLED
+            if self.ending is Ending.RUNNING:
+                self._client_left()
             raise
+        if self.ending is not Ending.RUNNING:
+            raise PrefillFailed  # It was given up in the same instant.
+        if not is_success(outcome):
+            raise self.attempt_failed(outcome)
+        now = monotonic()
+        self.ending = Ending.REPLIED
         self.outcome = outcome
         self.replied_at = reply.began_at
-        if not is_success(outcome):
-            self._record.failure = outcome.failure or ""
-            self._judge.judge(self.lease, outcome)
-            self.lease.turned_down()
-            raise CannotPair(_in_words(outcome))
-        self._has_replied_well = True
-        now = monotonic()
         self._record.first_token = now - self.lease.started_at
         self.lease.first_token(now)
         self.lease.completed(0)
@@ -106,48 +94,69 @@ class Prefill:
             self.request_was_served()
         return parse_object(reply.body) or {}
 
-    def failed(self, problem: str) -> None:
+    def attempt_failed(self, outcome: Outcome) -> PrefillFailed:
+        self.outcome = outcome
+        self._record.failure = outcome.failure or ""
+        self.lease.turned_down()
+        if outcome.failure is Failure.OVERDUE:
+            return self.end(Ending.CANCELLED, outcome.detail)
+        if outcome.failure is Failure.TIMEOUT and self.waits_for_decode:
+            return self.end(Ending.SILENT, outcome.detail)
+        self._judge.judge(self.lease, outcome)
+        is_refused = outcome.status in _BAD_REQUEST
+        return self.end(Ending.REFUSED if is_refused else Ending.FAILED, _in_words(outcome))
+
+    def end(self, ending: Ending, problem: str) -> PrefillFailed:
+        """Gives the exception for a caller that cannot go on."""
+        self.ending = ending
         self.problem = problem
-        self._record.failure = self._record.failure or Failure.REJECTED
-        if self.outcome is None:
+        self._record.failure = self._record.failure or ending.name.lower()
+        self.release()
+        return PrefillFailed(problem)
+
+    def release(self) -> None:
+        if not self._was_sent and self.lease in self.lease.endpoint.leases:
             self.lease.turned_down()
         self.lease.release()
 
-    def transfer_failed(self) -> None:
-        """This is held against the prefill server if the decode server then serves the request alone."""
-        self.problem = "the decode server could not read its blocks"
-        self._record.failure = Failure.SERVER_ERROR
-        self._suspect(self.problem)
-
     def request_was_served(self) -> None:
-        """The request is sound, so what went wrong here was the server's fault."""
+        """The request is sound, so what went wrong with it was a server's fault.
+
+        Even a good reply counts only now. Otherwise a server whose blocks nobody can read would look healthy.
+        """
         self._is_served = True
-        if self.problem:
-            self._judge.convict_suspect()
-        elif self._has_replied_well and self.outcome:
+        pool, server, now = self.lease.pool, self.lease.endpoint, monotonic()
+        match self.ending:
+            case Ending.REPLIED if self.outcome:
+                self._judge.judge(self.lease, self.outcome)
+                self._links.record_read(pool, server, self._decode, now)
+            case Ending.FAILED:
+                self._judge.convict_suspect()
+            case Ending.SILENT if self.outcome:
+                self._judge.judge(self.lease, self.outcome)
+            case Ending.UNLISTED:
+                self._blame(now)
+            case Ending.UNREAD if self._links.record_unread(pool, server, self._decode, now):
+                self._blame(now)
+            case Ending.REFUSED:
+                cure = "Start it with the same model and the same limits as the decode servers."
+                problem = f"It refuses prefills ({self.problem}) that a decode server then serves. {cure}"
+                self._links.record_empty_handed(pool, server, problem, now)
+            case Ending.EMPTY:
+                problem = "It returns no kv_transfer_params. Start it with --kv-transfer-config."
+                self._links.record_empty_handed(pool, server, problem, now)
+
+    def _client_left(self) -> None:
+        """Without work counters, only clients that give up show a hung engine."""
+        self.outcome = self._sender.abandoned
+        if self.outcome and not self.waits_for_decode:
             self._judge.judge(self.lease, self.outcome)
+        self.end(Ending.CANCELLED, "the client left")
 
-    async def _read_directory(self, path: str, port: int) -> Json:
-        """It is never kept: a decode server would wait minutes for an engine that has since restarted."""
-        server = self.lease.endpoint
-        bootstrap = EndpointSpec(server.spec.host, port, server.name)
-        # The page is plain HTTP, so it is not sent the pool's key.
-        connector = Connector()
-        try:
-            page = await fetch(connector, bootstrap, path, _DIRECTORY_TIMEOUT)
-        finally:
-            connector.close()
-        if page.status == 200 and (directory := parse_object(page.body)) is not None:
-            return directory
-        problem = f"its bootstrap server on port {port} did not list its engines ({page})"
-        if page.failure is not Failure.EXHAUSTED:
-            self._suspect(problem)
-        raise CannotPair(problem)
-
-    def _suspect(self, problem: str) -> None:
-        """As with a 500, the server is blamed only once another has served the request."""
-        server_error = Outcome(Failure.SERVER_ERROR, problem, 500, False, False, 0.0, None, None)
-        self._judge.judge(self.lease, server_error)
+    def _blame(self, now: float) -> None:
+        if not self.lease.predates_trial:
+            self.lease.endpoint.health.failed(self.problem, now)
+            self.lease.pool.refresh(self.lease.endpoint)
 
 
 def _in_words(outcome: Outcome) -> str:

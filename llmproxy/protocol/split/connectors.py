@@ -14,8 +14,12 @@ Members = dict[str, object]
 _ROOMS = 2**62
 
 
-class CannotPair(Exception):
-    """The prefill server has nothing that a decode server could read. The text says why."""
+class NoBlocks(Exception):
+    """The prefill server names nothing that a decode server could read. The text says what is missing."""
+
+
+class Unsuitable(Exception):
+    """Nothing is wrong with the server, but the connector cannot hand this request over."""
 
 
 class Peer(NamedTuple):
@@ -43,7 +47,7 @@ class Nixl:
     def decode_members(self, reply: Json) -> Members:
         """The parameters differ between vLLM's versions, so they pass unread."""
         if not (parameters := as_object(reply.get("kv_transfer_params"))):
-            raise CannotPair("its reply has no kv_transfer_params")
+            raise NoBlocks("its reply has no kv_transfer_params")
         return {"kv_transfer_params": parameters}
 
 
@@ -51,17 +55,19 @@ class Concurrent(Protocol):
     """Both legs start at once, and the engines find each other by what they were both given."""
 
     directory: str  # The page on the bootstrap port that `pair` needs, or empty.
+    prefill_waits: bool  # The prefill does not begin before the decode server has asked for it.
 
     def pair(self, api: Api, terms: Terms, peer: Peer, directory: Json) -> Pair:
-        """Gives another pair at each call. It may raise `CannotPair`."""
+        """Gives another pair at each call. It may raise `NoBlocks` or `Unsuitable`."""
         ...
 
     def check_reply(self, reply: Json) -> None:
-        """Raises `CannotPair` if the prefill's reply shows that the decode server would wait in vain."""
+        """Raises `Unsuitable` if the prefill's reply shows that the decode server would wait in vain."""
 
 
 class Mooncake:
     directory = "/query"
+    prefill_waits = False
 
     def pair(self, api: Api, terms: Terms, peer: Peer, directory: Json) -> Pair:
         engines = {
@@ -70,10 +76,10 @@ class Mooncake:
             if rank.isdecimal() and len(rank) < 10 and (engine := as_object(entry).get("engine_id"))
         }
         if api is Api.RESPONSES and len(engines) > 1:
-            raise CannotPair("it has several ranks, and a Responses request cannot be pinned to one")
+            raise Unsuitable("that server has several ranks, and a Responses request cannot be pinned to one")
         rank = min(engines, default=0) if peer.rank is None else peer.rank
         if rank not in engines:
-            raise CannotPair(f"its bootstrap server lists no engine for rank {rank}")
+            raise NoBlocks(f"its bootstrap server lists no engine for rank {rank}")
         transfer_id = f"xfer-{uuid4()}"
         sends = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": transfer_id}
         reads = {
@@ -92,11 +98,12 @@ class Mooncake:
         choices = reply.get("choices")
         choice = as_object(choices[0]) if type(choices) is list and choices else {}
         if choice.get("finish_reason") == "stop" or reply.get("stop_reason") == "end_turn":
-            raise CannotPair("the reply ended with its first token, so it keeps no blocks")
+            raise Unsuitable("the reply ended with its first token, so no blocks were kept")
 
 
 class Sglang:
     directory = ""
+    prefill_waits = True
 
     def pair(self, api: Api, terms: Terms, peer: Peer, directory: Json) -> Pair:
         # The room modulo the number of ranks picks the prefill server's rank.
@@ -110,11 +117,6 @@ class Sglang:
 
     def check_reply(self, reply: Json) -> None:
         """It answers only once it has sent its blocks."""
-
-
-def connector_named(name: str) -> Nixl | Concurrent:
-    connectors: dict[str, Nixl | Concurrent] = {"nixl": Nixl(), "mooncake": Mooncake(), "sglang": Sglang()}
-    return connectors[name]
 
 
 def _one_token(api: Api, terms: Terms) -> Members:

@@ -8,7 +8,7 @@ import json
 from llmproxy.protocol.replies.facts import Json, as_object
 from llmproxy.protocol.rewrite import edit_members
 
-_VLLM = "kv_transfer_params"
+_VLLM = frozenset({"kv_transfer_params", "ec_transfer_params"})  # The second is for encoded media.
 _SGLANG = (
     "bootstrap_host",
     "bootstrap_port",
@@ -17,7 +17,7 @@ _SGLANG = (
     "disagg_local_prefill",
     "disagg_prefill_dp_rank",
 )
-_TOP_LEVEL = frozenset({_VLLM, *_SGLANG})
+_TOP_LEVEL = _VLLM.union(_SGLANG)
 # vLLM's engine looks for the parameters among a request's extra arguments. A client can write those itself:
 # as `vllm_xargs`, or on /inference/v1/generate as `sampling_params.extra_args`.
 _SUSPECT = _TOP_LEVEL | {"vllm_xargs", "sampling_params"}
@@ -34,13 +34,13 @@ def without_foreign_parameters(body: bytes) -> bytes:
 
 def _removals(fields: Json) -> dict[str, object]:
     changes: dict[str, object] = dict.fromkeys(_TOP_LEVEL.intersection(fields))
-    if _VLLM in (arguments := as_object(fields.get("vllm_xargs"))):
+    if not _VLLM.isdisjoint(arguments := as_object(fields.get("vllm_xargs"))):
         changes["vllm_xargs"] = _without_parameters(arguments)
     sampling = as_object(fields.get("sampling_params"))
-    if _VLLM in (arguments := as_object(sampling.get("extra_args"))):
+    if not _VLLM.isdisjoint(arguments := as_object(sampling.get("extra_args"))):
         changes["sampling_params"] = {**sampling, "extra_args": _without_parameters(arguments)}
     return changes
 
 
 def _without_parameters(arguments: Json) -> Json:
-    return {name: value for name, value in arguments.items() if name != _VLLM}
+    return {name: value for name, value in arguments.items() if name not in _VLLM}

@@ -9,7 +9,16 @@ from llmproxy.protocol.routes import Api, Route
 # vLLM runs these tools itself and then generates again, with the same transfer parameters.
 _SERVER_TOOLS = ("mcp", "code_interpreter", "container", "web_search_preview")
 # Every member that this module reads outside the Responses API. One test of the set spares most requests.
-_MEMBERS = frozenset({"echo", "max_completion_tokens", "prompt_embeds", "prompt_logprobs", "use_beam_search"})
+_MEMBERS = frozenset(
+    {
+        "echo",
+        "max_completion_tokens",
+        "prompt_embeds",
+        "prompt_logprobs",
+        "truncate_prompt_tokens",
+        "use_beam_search",
+    }
+)
 
 
 class Terms(NamedTuple):
@@ -21,6 +30,8 @@ class Terms(NamedTuple):
 _USUAL = Terms()
 OTHER_ROUTE = Terms("Only chat, completions, Messages and Responses are split.")
 _SEVERAL = Terms("It asks for several replies, and a prefill server hands over the blocks of only one.")
+# The legs have other limits on their output, so they may cut a prompt at other places. Nothing would notice.
+_TRUNCATED = "It asks for its prompt to be truncated, which the two servers may do differently."
 
 
 def read_terms(fields: Json, route: Route, sequences: int) -> Terms:
@@ -43,6 +54,8 @@ def _obstacle_in_completion(fields: Json) -> str:
         return "It asks for the prompt's log probabilities, which only the prefill server would have."
     if fields.get("prompt_embeds") is not None:
         return "It has `prompt_embeds`, which may be several prompts."
+    if fields.get("truncate_prompt_tokens") is not None:
+        return _TRUNCATED
     return ""
 
 
@@ -53,6 +66,8 @@ def _obstacle_in_response(fields: Json) -> str:
         return "It runs in the background, so its blocks might be read after their lease."
     if is_true(fields.get("store")):
         return "It asks for its response to be stored."
+    if fields.get("truncation") == "auto":
+        return _TRUNCATED
     tools = fields.get("tools")
     if type(tools) is list and any(as_object(tool).get("type") in _SERVER_TOOLS for tool in tools):
         return "It has a tool that the engine runs itself, after which it would read the blocks again."

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.fleet.topology import LEVELS, NOT_NEAR, Place
 from llmproxy.scheduling.request import Request
 
 
@@ -17,6 +18,18 @@ class Nearest:
         unsaturated = [endpoint for endpoint in candidates if not endpoint.saturated]
         if not unsaturated or request.place is None:
             return unsaturated or candidates
-        distances = [request.place.distance(endpoint.attributes) for endpoint in unsaturated]
+        distances = [_distance(request.place, endpoint) for endpoint in unsaturated]
         least = min(distances)
         return [each for each, distance in zip(unsaturated, distances, strict=True) if distance == least]
+
+
+def _distance(place: Place, endpoint: Endpoint) -> int:
+    """Names of racks repeat between zones, so a level counts as shared only if no looser one differs."""
+    distance = NOT_NEAR
+    for index in reversed(range(len(LEVELS))):
+        ours, theirs = place[index], endpoint.attributes.get(LEVELS[index])
+        if ours and theirs:
+            if ours != theirs:
+                break
+            distance = index
+    return distance
