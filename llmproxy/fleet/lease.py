@@ -1,6 +1,6 @@
 """One request's load on one endpoint. It is counted at the pick, and released exactly once."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from time import monotonic
 from typing import Protocol
 
@@ -33,6 +33,7 @@ class Lease:
         self.prompt_tokens = work.prompt_tokens
         self.was_ready = endpoint.state is State.READY
         self.awaits_prefill = False  # Another server is computing its prompt.
+        self._awaited: Collection[int] = ()  # Its blocks as a set, once its prefill is delegated.
         self._blocks = work.blocks
         self._sequences = work.sequences
         self._renewed_at = now
@@ -59,12 +60,13 @@ class Lease:
     def present_tokens(self) -> int:
         """`cached_tokens`, without those that another server is still computing for an earlier request."""
         awaited = (other for other in self.engine.leases if isinstance(other, Lease) and other.awaits_prefill)
-        alike = (other.cached_tokens for other in awaited if self._match.block in other._blocks)
+        alike = (other.cached_tokens for other in awaited if self._match.block in other._awaited)
         return min((self.cached_tokens, *alike))
 
     def delegate_prefill(self) -> None:
         """Another server computes the prompt, so it is no backlog here and tells nothing of the pace."""
         self.awaits_prefill = True
+        self._awaited = frozenset(self._blocks)
         self.engine.prefill.drop(self._prefill)
         self._prefill.due = 0.0
 

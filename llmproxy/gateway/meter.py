@@ -94,7 +94,10 @@ class Meter:
         """Takes an attempt at the rest of a cut stream. Its usage and `delivered` cover the whole reply."""
         self.take_ending(outcome)
         if outcome.usage and outcome.failure is None:
-            self._usage = outcome.usage
+            # The continuation finds the prompt cached because this same request has computed it.
+            hit = (self._usage and self._usage.cached) or 0
+            cached = None if outcome.usage.cached is None else min(hit, outcome.usage.prompt)
+            self._usage = outcome.usage._replace(cached=cached)
             self._is_estimated = False
         elif self._usage and self._is_estimated:
             output = max(self._usage.output, self._estimates.output.estimate(delivered))

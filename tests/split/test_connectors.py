@@ -123,7 +123,8 @@ async def test_a_cut_stream_is_resumed_on_another_decode_server(fleet, sim, prox
     running, p, first, _ = await fleet(connector, decodes=2, speed=2, pool={"scheduler": IN_ORDER})
     text = cold()
     expected, _ = await generate(await proxy(await sim()), Api.CHAT, text, max_tokens=200, ignore_eos=True)
-    reply = await running.open_chat(text, stream=True, temperature=0, max_tokens=200, ignore_eos=True)
+    members = {"max_tokens": 200, "ignore_eos": True, "stream_options": {"include_usage": True}}
+    reply = await running.open_chat(text, stream=True, temperature=0, **members)
     opening = await reply.content.readuntil(b"\n\n")
     prefilled = p.model.engine.totals.prompt_tokens
     await first.close()
@@ -131,7 +132,8 @@ async def test_a_cut_stream_is_resumed_on_another_decode_server(fleet, sim, prox
     assert reply.headers[PREFILL_HEADER] == "p"
     assert p.model.engine.totals.prompt_tokens == prefilled
     await running.until_metric("llmproxy_resumes_total", 1, result="resumed")
-    assert await running.metric("llmproxy_output_tokens_total") == pytest.approx(200, rel=0.2)
+    assert await running.metric("llmproxy_output_tokens_total") == 200
+    assert await running.metric("llmproxy_cached_tokens_total") == 0, "the prompt was cold when it came"
 
 
 async def test_a_held_request_is_prefilled_only_once_it_is_let_go(backend, proxy, overload):
