@@ -56,6 +56,7 @@ listen:
 service:
   type: ClusterIP
   port: 8080
+  nodePort: 0  # With 0, Kubernetes chooses one if the type needs it.
   annotations: {}
 
 # The dashboard and the admin API are on the pod's loopback, for `kubectl port-forward` and `kubectl exec`.

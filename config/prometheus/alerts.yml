@@ -23,6 +23,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.pool }} end in a 5xx."
+      - alert: LLMProxyEndpointMisconfigured
+        expr: llmproxy_endpoint_misconfigured == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.endpoint }} has the wrong key or path. `llmproxy status` says which."
       - alert: LLMProxyEndpointEjected
         expr: llmproxy_endpoint_state{state="ejected"} == 1
         for: 5m

@@ -75,8 +75,8 @@ class RequestsView:
             best = max(found, key=lambda each: (each["id"] == request_id, each["time"]))
             return best | coverage.fields()
         message = (
-            f"The request {quoted(request_id)} is not among this proxy's last {RECENT_REQUESTS} "
-            "in any of its processes, nor among the failures that they keep."
+            f"The request {quoted(request_id)} was not found. Each process keeps only its last "
+            f"{RECENT_REQUESTS} requests, and its recent failures."
         )
         raise Refused(404, "decision_not_found", " ".join((message, *coverage.gaps)))
 

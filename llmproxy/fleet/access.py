@@ -2,6 +2,15 @@
 
 Polls only raise a doubt, because a server may keep its pages from us and still serve. Requests settle it.
 An endpoint that is set aside lets the others go first, and still gets what no other can serve.
+
+| What happens | Standing afterwards |
+|---|---|
+| It lists its models | SOUND |
+| Its pages give a slight doubt | UNKNOWN |
+| They give a strong doubt | SUSPECT, until it serves a request |
+| They refuse the pool's key | REFUSING, until they take it or it serves a request |
+| It turns away a request that another then serves | REFUSING, until it serves a request |
+| Its trial is due | UNKNOWN, until it serves or turns away a request |
 """
 
 import math
@@ -27,7 +36,7 @@ class Standing(Enum):
     SOUND = auto()
     UNKNOWN = auto()  # It gets its share, but is no reason to set a suspect aside.
     SUSPECT = auto()  # It is set aside if another is sound. A pool whose servers are all alike is unaffected.
-    REFUSING = auto()  # It turned away a request that another served, and is set aside for any other.
+    REFUSING = auto()  # It is known to turn requests away, and is set aside for any other.
 
 
 class Access:
@@ -49,7 +58,7 @@ class Access:
             return Standing.SOUND
         if self.doubt is Doubt.SLIGHT or self.has_served or self._is_trial_due:
             return Standing.UNKNOWN
-        return Standing.SUSPECT
+        return Standing.REFUSING if self.doubt is Doubt.CERTAIN else Standing.SUSPECT
 
     def polled(self, doubt: Doubt, now: float) -> None:
         if doubt is not self.doubt:
@@ -82,9 +91,12 @@ class Access:
         self._is_trial_due = False
 
     def may_be_to_blame(self, status: int, is_repeated: bool) -> bool:
-        """Whether a client error could come of the key or the path. From one that has served, it cannot."""
+        """Whether a client error could come of the key or the path."""
+        if self.has_served:
+            # Its path is right. Its key may have changed, and only open pages would fail to show that.
+            return status in DENIED and is_repeated and self.doubt is Doubt.NONE
         is_in_doubt = self.doubt is not Doubt.NONE or self.is_refusing or is_repeated
-        return status in DENIED + WRONG_PATH and is_in_doubt and not self.has_served
+        return status in DENIED + WRONG_PATH and is_in_doubt
 
     def is_likelier_than(self, other: "Access") -> bool:
         """Whether a request that the other turned away has a better chance here."""

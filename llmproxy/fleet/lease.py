@@ -15,6 +15,7 @@ _BRIEF = 1.0
 class Work(Protocol):
     """What a lease must know of its request."""
 
+    path: str
     blocks: Sequence[int]
     named_rank: int | None
     prompt_tokens: int
@@ -29,6 +30,7 @@ class Lease:
         self.endpoint = endpoint
         self.engine = engine  # One of the endpoint's ranks, or else the endpoint itself.
         self.pinned_rank = engine.rank if work.named_rank is None else None  # The rank that we ask for.
+        self.path = work.path
         self.started_at = now
         self.prompt_tokens = work.prompt_tokens
         self.was_ready = endpoint.state is State.READY

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from llmproxy.config.schema import PoolConfig
-from llmproxy.fleet.access import without_set_aside
+from llmproxy.fleet.access import Standing, without_set_aside
 from llmproxy.fleet.cache_view import CacheView
 from llmproxy.fleet.endpoint import Endpoint, RankLimit
 from llmproxy.fleet.estimates import TokenLength
@@ -80,7 +80,10 @@ class Pool:
 
     @property
     def takes_any_name(self) -> bool:
-        return self.serves_any_model or self.config.accept_unlisted
+        if self.config.accept_unlisted or not self._merged.is_any_listed:
+            return self.config.accept_unlisted or self.serves_any_model
+        # Beside servers that list their models, one that refuses our key must not draw all other names.
+        return any(each.health.access.standing is not Standing.REFUSING for each in self._serving_any_model)
 
     def base_of_adapter(self, name: str) -> str | None:
         """The listed model that `name` asks for, if it is a `base:adapter` that an endpoint takes."""

@@ -55,11 +55,15 @@ def problems_of(endpoint: Endpoint) -> list[str]:
     """Those that keep it from serving come first."""
     health = endpoint.health
     problems = dict(health.problems)
+    if not endpoint.config.split:  # A reload has turned splitting off, so nothing would withdraw these.
+        problems = {topic: text for topic, text in problems.items() if not topic.startswith("split: ")}
     if health.state is State.EJECTED and DOWN not in problems:
         problems[DOWN] = (
             f"It was ejected ({health.reason}), and will get a trial request after a pause. "
             "If that keeps happening, read the server's own log, and restart it."
         )
+    if ACCESS in problems:
+        problems.pop(REFUSALS, None)  # It has the same cause.
     faults = [problems.pop(topic) for topic in (DOWN, ACCESS, REFUSALS) if topic in problems]
     of_labels = label_problems(endpoint.spec) if endpoint.config.split else ()
     return [*faults, *of_labels, *problems.values()]

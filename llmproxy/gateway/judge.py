@@ -7,7 +7,7 @@ Likewise, a 401 or a 404 is the client's own until another endpoint has served t
 
 from time import monotonic
 
-from llmproxy.fleet.access import DENIED
+from llmproxy.fleet.access import DENIED, Doubt
 from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.problems import REFUSALS, report, tracking_access
 from llmproxy.fleet.roles import decodes
@@ -21,6 +21,7 @@ _LONG_SILENCE = 1.0
 _NOT_ITS_FAULT = (Failure.EXHAUSTED, Failure.STALE, Failure.OVERDUE, Failure.REJECTED)
 # From an endpoint with another key or model, these come so quickly that it would draw all the traffic.
 _REJECTIONS = (401, 403, 404)
+_BASIC_ROUTES = ("/v1/chat/completions", "/v1/completions")
 
 
 def needs_second_opinion(outcome: Outcome) -> bool:
@@ -91,7 +92,7 @@ class Judge:
                 access.served(now)
         for refuser, status in self._refusals:
             # A fallback's pool has other keys and models, so its reply proves nothing.
-            if refuser.pool is lease.pool:
+            if refuser.pool is lease.pool and not _lacks_only_the_route(refuser, status):
                 _convict_of_refusing(refuser, status, now)
         self._refusals = ()
 
@@ -112,6 +113,12 @@ class Judge:
 def _is_alone(lease: Lease) -> bool:
     """Whether no other endpoint of the pool could be given a client's request."""
     return decodes(lease.endpoint) and sum(map(decodes, lease.pool.by_name.values())) == 1
+
+
+def _lacks_only_the_route(lease: Lease, status: int) -> bool:
+    """A list of models proves the path, and engines differ in all but their most basic routes."""
+    is_listing = lease.endpoint.health.access.doubt is Doubt.NONE
+    return status not in DENIED and is_listing and lease.path not in _BASIC_ROUTES
 
 
 def _convict_of_refusing(lease: Lease, status: int, now: float) -> None:

@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.fleet.problems import is_misconfigured
 from llmproxy.telemetry.counts import Counts, Histogram, ModelCounts
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -94,6 +95,13 @@ def _endpoint_metrics(pools: Sequence[Pool]) -> Iterator[Metric]:
         "1 for the endpoint's current state.",
         "pool endpoint state",
         (((*labels, endpoint.state), 1) for labels, endpoint in endpoints),
+    )
+    yield family(
+        "gauge",
+        "endpoint_misconfigured",
+        "1 while the endpoint's key or path is taken to be wrong. Its state stays ready.",
+        "pool endpoint",
+        ((labels, int(is_misconfigured(endpoint))) for labels, endpoint in endpoints),
     )
     yield family(
         "gauge",

@@ -96,7 +96,7 @@ async def test_each_mistake_gets_its_own_advice(with_admin, backend, llmproxy):
         for arguments, advice in (
             (("status", *admin), "needs the admin key"),
             (("status", *admin, "--admin-key", "x"), "did not accept the admin key"),
-            (("explain", "gone", *admin, "--admin-key", "k"), "is not among this proxy's last"),
+            (("explain", "gone", *admin, "--admin-key", "k"), "was not found"),
             (("drain", "x", *admin, "--admin-key", "k"), "There is no endpoint 'x'"),
             (("status", "--admin", running.url), "is not an admin listener"),
             (("status", "--admin", "nonsense"), "write HOST:PORT"),

@@ -203,7 +203,7 @@ async def test_a_phone_finds_a_request_and_drains_a_server(with_admin, backend, 
     await page.set_viewport_size(PHONE)
     await page.goto(running.admin_url)
     await expect(page.get_by_label("Request id")).to_be_in_viewport(ratio=1)
-    for typed, place, shown in (("other", "#notice", "is not among"), (" wanted ", ".breakdown", "wanted")):
+    for typed, place, shown in (("other", "#notice", "was not found"), (" wanted ", ".breakdown", "wanted")):
         await page.get_by_label("Request id").fill(typed)
         await page.get_by_role("button", name="Find").click()
         await expect(page.locator(place)).to_contain_text(shown)

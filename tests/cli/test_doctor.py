@@ -136,6 +136,20 @@ async def test_no_endpoints_is_a_fault_unless_some_will_come(doctor, tmp_path):
     assert (await doctor(pool={"discovery": [{"type": "api"}]})).code == 0
 
 
+@pytest.mark.parametrize(
+    ("model", "missing"),
+    [
+        ({"targets": [{"name": "m"}], "fallbacks": [{"name": "m"}]}, None),
+        ({}, "target 'chat'"),
+        ({"targets": [{"name": "m"}], "fallbacks": [{"name": "n"}]}, "fallback 'n'"),
+    ],
+)
+async def test_a_configured_name_must_be_served(backend, doctor, model, missing):
+    report = await doctor(pool=pool_of(await backend("a")), models={"chat": model})
+    assert report.code == bool(missing)
+    assert not missing or f"{missing}. They list 'm'." in report.on("model chat")
+
+
 async def test_an_external_pool_is_not_contacted(backend, doctor):
     a = await backend()
     assert ((await doctor(pool=pool_of(a, external=True))).code, a.polls + a.requests) == (0, [])
@@ -165,7 +179,7 @@ async def test_kv_events_that_a_server_lists_must_be_reachable(backend, doctor):
         assert (await doctor(pool=pool_of(*fleet, kv_events=False))).code == 0
     assert (report.code, report.on("KV events of open")[:2]) == (1, "ok")
     assert re.match("fault: .*cannot be reached.*--kv-events-config", report.on("KV events of closed"))
-    assert "None come from 1 of 3 vLLM servers" in report.text
+    assert "1 of 3 vLLM servers publish none" in report.text
 
 
 async def test_the_store_is_tried(backend, doctor, valkey):  # noqa: F811

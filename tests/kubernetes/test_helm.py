@@ -100,6 +100,34 @@ def test_the_defaults_give_one_proxy_that_may_only_read_pods(helm, tmp_path):
     assert pod["terminationGracePeriodSeconds"] > config.timeouts.drain + 5
 
 
+def test_values_are_taken_as_they_are_typed(helm, tmp_path):
+    values = {
+        "image": {"tag": 1234567},
+        "replicaCount": "2",
+        "backends": {"ports": ["8000"]},
+        "podAnnotations": {"scrape": True},
+        "podLabels": None,
+        "env": [{"name": "THREADS", "value": 4}],
+        "service": {"type": "NodePort", "nodePort": 30080},
+        "keda": {"enabled": True, "threshold": "0.5"},
+    }
+    objects = helm.render(values)
+    deployment = objects["Deployment", "llmproxy"]
+    assert deployment["spec"]["replicas"] == 2
+    assert deployment["spec"]["template"]["metadata"]["annotations"]["scrape"] == "true"
+    assert container_of(deployment)["image"].endswith(":1234567")
+    assert environment_of(container_of(deployment))["THREADS"] == "4"
+    assert objects["Service", "llmproxy"]["spec"]["ports"][0]["nodePort"] == 30080
+    assert list(config_of(objects, tmp_path).pools) == ["default"]
+
+
+@pytest.mark.parametrize("values", [{"secrets": {"backendKey": {"name": "k"}}}, {"keda": {"enabled": True}}])
+def test_values_for_the_pool_default_are_refused_without_that_pool(helm, values):
+    config = {"pools": {"llama": {"discovery": [{"type": "api"}]}}}
+    with pytest.raises(HelmError, match="the pool `default`"):
+        helm.render({"config": config, **values})
+
+
 def test_secrets_and_the_store_reach_the_config(helm, tmp_path):
     objects = helm.render({**EVERYTHING, "listen": {"host": "::", "port": 9000}})
     config = config_of(objects, tmp_path)
@@ -181,7 +209,7 @@ def test_a_keda_target_overrides_the_defaults_even_with_zero(helm):
     kind = {"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet", "name": "big"}
     targets = [{"pool": "a", "name": "small"}, {"pool": "b", **kind, "minReplicaCount": 0, "threshold": 8}]
     keda = {"enabled": True, "minReplicaCount": 1, "targets": targets}
-    objects = helm.render({"keda": keda, "serviceMonitor": {"enabled": True}})
+    objects = helm.render({"keda": keda, "serviceMonitor": {"enabled": True}, "existingConfigMap": "mine"})
     small, big = (objects["ScaledObject", name]["spec"] for name in ("small", "big"))
     assert (small["minReplicaCount"], big["minReplicaCount"], big["scaleTargetRef"]) == (1, 0, kind)
     trigger = big["triggers"][0]["metadata"]

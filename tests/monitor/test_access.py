@@ -175,3 +175,36 @@ async def test_a_clients_wrong_key_does_not_mark_a_server_that_serves_others(bac
     assert [(await gateway.chat(headers=bearer("mistyped"))).status for _ in range(3)] == [401] * 3
     await eventually(lambda: "API key" not in problems(gateway, "a"))
     assert gateway.endpoint("a") in gateway.proxy.pools[0].serving("m")
+
+
+async def test_a_server_that_has_served_and_then_refuses_all_is_set_aside(backend, proxy):
+    a = await backend("a")
+    gateway = await proxy(a, await backend("b"), pool=IN_TURN)
+    assert set(await servers(gateway)) == {"a", "b"}
+    a.script = replying(403)
+    statuses = Counter([(await gateway.chat()).status for _ in range(20)])
+    assert statuses == {200: 18, 403: 2}
+    assert await gateway.metric("llmproxy_endpoint_misconfigured", endpoint="a") == 1
+
+
+async def test_a_server_that_lacks_one_route_keeps_its_other_traffic(backend, proxy):
+    def no_embeddings(received):
+        return NOT_FOUND(received) if "embeddings" in received.target else answer(received)
+
+    gateway = await proxy(await backend("a", script=no_embeddings), await backend("b"), pool=IN_TURN)
+    for _ in range(10):
+        await (await gateway.http.post("/v1/embeddings", json={"model": "m", "input": "x"})).read()
+    assert not is_misconfigured(gateway.endpoint("a"))
+    await until_served_by(gateway, "a")
+
+
+async def test_a_server_that_refuses_our_key_draws_no_name_that_others_lack(backend, proxy):
+    a = await backend("a", api_key="other")
+    gateway = await proxy(a, await backend("b"), pool={"api_key": "ours"})
+    assert ((await gateway.chat(model="mistyped")).status, a.requests) == (404, [])
+
+
+async def test_a_server_that_refuses_our_key_gives_way_to_one_with_no_list(backend, proxy):
+    a = await backend("a", api_key="other")
+    gateway = await proxy(a, await backend("b", models=404), pool={**IN_TURN, "api_key": "ours"})
+    assert (await servers(gateway), a.requests) == ({"b": 12}, [])

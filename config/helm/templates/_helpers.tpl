@@ -30,9 +30,20 @@ helm.sh/chart: {{ printf "%s-%s" $root.Chart.Name $root.Chart.Version | replace 
 {{- .Values.serviceAccount.name | default $default }}
 {{- end }}
 
+{{/* Helm reads 1234567 and true as a number and a boolean, where Kubernetes wants text. */}}
+{{- define "llmproxy.text" -}}
+{{- if kindIs "string" . }}{{ . }}{{ else if not (kindIs "invalid" .) }}{{ toJson . }}{{ end }}
+{{- end }}
+
+{{- define "llmproxy.textMap" -}}
+{{- $texts := dict }}
+{{- range $key, $value := . }}{{ $_ := set $texts $key (include "llmproxy.text" $value) }}{{ end }}
+{{- toYaml $texts }}
+{{- end }}
+
 {{- define "llmproxy.image" -}}
 {{- with .Values.image }}
-{{- if .digest }}{{ .repository }}@{{ .digest }}{{ else }}{{ .repository }}:{{ .tag | default $.Chart.AppVersion }}{{ end }}
+{{- if .digest }}{{ .repository }}@{{ .digest }}{{ else }}{{ .repository }}:{{ include "llmproxy.text" (.tag | default $.Chart.AppVersion) }}{{ end }}
 {{- end }}
 {{- end }}
 
@@ -66,6 +77,17 @@ helm.sh/chart: {{ printf "%s-%s" $root.Chart.Name $root.Chart.Version | replace 
 
 {{/* Refuses values that contradict each other. values.schema.json checks each value alone. */}}
 {{- define "llmproxy.validate" -}}
+{{- $pools := (include "llmproxy.config" . | fromYaml).pools }}
+{{- if and (kindIs "map" $pools) (not .Values.existingConfigMap) }}
+{{- if and .Values.secrets.backendKey.name (not (hasKey $pools "default")) }}
+{{- fail "secrets.backendKey is for the pool `default`; give other pools an api_key from a variable in env" }}
+{{- end }}
+{{- range ternary .Values.keda.targets list .Values.keda.enabled }}
+{{- if not (hasKey $pools .pool) }}
+{{- fail (printf "keda.targets names the pool `%s`, which the config does not have" .pool) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- with .Values }}
 {{- if gt (len (compact (list .config .configText .existingConfigMap))) 1 }}
 {{- fail "set only one of config, configText and existingConfigMap" }}

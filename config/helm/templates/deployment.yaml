@@ -20,12 +20,12 @@ spec:
   template:
     metadata:
       {{- $labels := include "llmproxy.labels" (list . "proxy") | fromYaml }}
-      labels: {{- merge $labels .Values.podLabels | toYaml | nindent 8 }}
-      {{- $annotations := deepCopy .Values.podAnnotations }}
+      labels: {{- merge $labels (.Values.podLabels | default dict) | include "llmproxy.textMap" | nindent 8 }}
+      {{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
       {{- if and .Values.restartOnConfigChange (not .Values.existingConfigMap) }}
       {{- $_ := set $annotations "checksum/config" (include "llmproxy.config" . | sha256sum) }}
       {{- end }}
-      annotations: {{- toYaml $annotations | nindent 8 }}
+      annotations: {{- include "llmproxy.textMap" $annotations | nindent 8 }}
     spec:
       serviceAccountName: {{ include "llmproxy.serviceAccount" . | quote }}
       enableServiceLinks: false
@@ -80,8 +80,10 @@ spec:
             {{- else if .Values.valkey.enabled }}
             - {name: LLMPROXY_STATE, value: "redis://{{ $name }}-valkey:6379"}
             {{- end }}
-            {{- with .Values.env }}
-            {{- toYaml . | nindent 12 }}
+            {{- range .Values.env }}
+            {{- $variable := deepCopy . }}
+            {{- if hasKey . "value" }}{{ $_ := set $variable "value" (include "llmproxy.text" .value) }}{{ end }}
+            {{- toYaml (list $variable) | nindent 12 }}
             {{- end }}
           ports:
             - {name: http, containerPort: {{ .Values.listen.port }}}

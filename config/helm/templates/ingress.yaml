@@ -5,7 +5,7 @@ metadata:
   name: {{ include "llmproxy.fullname" . }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "llmproxy.labels" (list . "proxy") | nindent 4 }}
-  annotations: {{- toYaml .Values.ingress.annotations | nindent 4 }}
+  annotations: {{- include "llmproxy.textMap" .Values.ingress.annotations | nindent 4 }}
 spec:
   {{- with .Values.ingress.className }}
   ingressClassName: {{ quote . }}

@@ -5,7 +5,7 @@ metadata:
   name: {{ include "llmproxy.serviceAccount" . | quote }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "llmproxy.labels" (list . "proxy") | nindent 4 }}
-  annotations: {{- toYaml .Values.serviceAccount.annotations | nindent 4 }}
+  annotations: {{- include "llmproxy.textMap" .Values.serviceAccount.annotations | nindent 4 }}
 {{- end }}
 {{- if .Values.rbac.create }}
 {{- range $namespace := concat (list .Release.Namespace .Values.backends.namespace) .Values.rbac.namespaces | compact | uniq }}

@@ -44,7 +44,7 @@ function assessPool(pool, members) {
   });
   // A pool that scales from zero has a phase, and is meant to be empty at times.
   const shouldServe = [null, "awake", "unready"].includes(pool.phase);
-  const canServe = endpoints.some(({ state, role }) => state === "ready" && role !== "prefill");
+  const canServe = endpoints.some((endpoint) => isServing(endpoint) && endpoint.role !== "prefill");
   const serving = endpoints.filter(isServing).length;
   return { ...pool, endpoints, serving, is_down: shouldServe && !canServe };
 }
@@ -89,7 +89,8 @@ function poolProblems(pool) {
   if (!pool.is_down) return [];
   let cause = "none of its endpoints is ready";
   if (!pool.endpoints.length) cause = "it has no endpoints";
-  else if (pool.ready) cause = "only its prefill servers are ready";
+  else if (pool.serving) cause = "only its prefill servers are ready";
+  else if (pool.ready) cause = "its endpoints have the wrong key or path";
   return [{ tone: "bad", text: `The pool ${pool.name} cannot serve: ${cause}.`, endpoints: [] }];
 }
 

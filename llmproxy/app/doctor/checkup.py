@@ -8,6 +8,7 @@ from llmproxy.app.doctor.discovery import check_discovery
 from llmproxy.app.doctor.endpoints import check_endpoints, check_roles
 from llmproxy.app.doctor.findings import Finding, Level
 from llmproxy.app.doctor.kv_events import check_kv_events
+from llmproxy.app.doctor.models import check_models
 from llmproxy.app.plan import Plan, PoolPlan
 from llmproxy.config import schema
 from llmproxy.config.store_url import CLUSTER_MODE, parse_store_url
@@ -36,18 +37,25 @@ class _NoAttributes:
 
 
 async def examine(plan: Plan) -> list[Finding]:
-    checks = [_check_pool(name, pool) for name, pool in plan.pools.items()]
-    return list(chain.from_iterable(await asyncio.gather(*checks, _check_store(plan.config.state))))
+    pools = {name: Pool(name, pool.config) for name, pool in plan.pools.items()}
+    checks = [_check_pool(pools[name], pool) for name, pool in plan.pools.items()]
+    findings = await asyncio.gather(*checks, _check_store(plan.config.state))
+    listed = {name: pool for name, pool in pools.items() if _has_listed_all(pool)}
+    return [*chain.from_iterable(findings), *check_models(plan.config, listed)]
 
 
-async def _check_pool(name: str, plan: PoolPlan) -> list[Finding]:
+def _has_listed_all(pool: Pool) -> bool:
+    return bool(pool.endpoints) and all(endpoint.models for endpoint in pool.endpoints)
+
+
+async def _check_pool(pool: Pool, plan: PoolPlan) -> list[Finding]:
+    name = pool.name
     plugins = plan.pre_schedule.plugins
     may_be_down = scales_from_zero(plugins)
     findings, specs = await check_discovery(name, plan, may_be_down=may_be_down)
     if plan.config.external:
         text = "It is someone else's service, which only requests may reach, so it was not contacted."
         return [*findings, Finding(Level.OK, f"pool {name}", text)]
-    pool = Pool(name, plan.config)
     pool.set_members(specs, _NoAttributes())
     connector = Connector()
     connector.configure(plan.api_key, plan.tls, min(plan.config.monitor.timeout, _MAX_PAGE_TIMEOUT))

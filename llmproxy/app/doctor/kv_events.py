@@ -30,7 +30,7 @@ async def check_kv_events(pool: Pool, connector: Connector) -> list[Finding]:
     ]
     if silent := len(servers) - len(findings):
         text = (
-            f"None come from {silent} of {len(servers)} vLLM servers, whose caches are estimated instead. "
+            f"{silent} of {len(servers)} vLLM servers publish none, so their caches are estimated. "
             "vLLM's --kv-events-config turns them on."
         )
         findings.append(Finding(Level.OK, f"pool {pool.name}, KV events", text))
