@@ -40,7 +40,7 @@ def serve(source: ConfigSource, workers: int = 1) -> None:
         else:
             from llmproxy.app.workers.supervisor import supervise
 
-            uvloop.run(supervise(plan, source.path, workers, logs, reloader))
+            uvloop.run(supervise(plan, source, workers, logs, reloader))
     finally:
         logs.stop()
 

@@ -111,6 +111,11 @@ class Group:
         """Sends a note to the others. One who cannot be reached now never gets it."""
         await self._broadcast("note", data, subject=subject)
 
+    async def tell_own_machine(self, subject: str, data: bytes) -> None:
+        for bus in self.buses:
+            if bus.is_local:
+                await self._send(bus, self._topic, "note", data, subject=subject)
+
     async def ask(
         self, subject: str, data: bytes = b"", *, timeout: float = 1.0, members: Collection[str] | None = None
     ) -> Answers:

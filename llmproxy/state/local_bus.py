@@ -137,11 +137,14 @@ class LocalBus:
         self._tasks.start(self._join(by_cursor, subscription))
         return subscription
 
-    def catch_up(self) -> None:
-        """Delivers what has been published. A long backlog is delivered over several turns of the loop."""
+    def catch_up(self, on: Topic | None = None) -> None:
+        """Delivers what has been published, or with `on` only what is in that topic's ring.
+
+        A long backlog is delivered over several turns of the loop.
+        """
         if self._is_delivering:
             return
-        for cursor in self._cursors:
+        for cursor in [self._ring_of(on)] if on else self._cursors:
             if cursor.followers and cursor.position != cursor.ring.end:
                 with suppress(RingBusy):
                     self._read_to_end(cursor)

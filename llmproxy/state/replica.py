@@ -63,10 +63,12 @@ class Replica:
             if self._peers.pools.get(name) is not pool:
                 self._peers.watch(pool)
                 for link in self._links:
-                    link.outbox.watch(pool)
+                    link.watch(pool)
                 if self._turns:
                     self._turns.watch(pool)
         self._peers.pools = pools
+        if self.workers:
+            self.workers.has_caps = any(pool.max_in_flight for pool in pools.values())
         self._limits.configure()
 
     async def start(self) -> None:

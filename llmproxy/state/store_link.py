@@ -8,6 +8,7 @@ import asyncio
 from contextlib import suppress
 from time import monotonic
 
+from llmproxy.fleet.pool import Pool
 from llmproxy.state.bus import Subscription
 from llmproxy.state.peers import Peers
 from llmproxy.state.persistence import Persistence
@@ -52,6 +53,9 @@ class StoreLink:
         self.subscription.cancel()
         await self._tasks.close()
         await self._publisher.leave()
+
+    def watch(self, pool: Pool) -> None:
+        self.outbox.watch(pool)
 
     def publish(self, entry: Entry) -> None:
         self.outbox.add(entry)

@@ -6,13 +6,14 @@ be merged in any order. A removal is remembered for a while, or an older copy wo
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
 
 import orjson
 from pydantic import Field, TypeAdapter
 
+from llmproxy.state.bus import replica_of
 from llmproxy.state.group import Group
 from llmproxy.state.store import Command, Store, StoreDown
 from llmproxy.state.timeslice import TimeSlice
@@ -20,7 +21,9 @@ from llmproxy.tasks import Tasks
 
 MAX_KEYS = 10_000
 _REMOVAL_KEPT_FOR = 3600
-_COPY_TIMEOUT = 5.0
+_COPY_TIMEOUT = 2.0
+_COPY_RETRY_DELAY = 0.1
+_PAGE_BYTES = 256 * 1024
 _SYNC_INTERVAL = 15.0
 _SAVED_TTL = 7 * 86400
 
@@ -48,6 +51,7 @@ class _Row(NamedTuple):
 
 _ROW = TypeAdapter(_Row)
 _ROWS = TypeAdapter(list[_Row])
+_CURSOR = TypeAdapter[tuple[str, str] | None](tuple[str, str] | None)
 
 
 class Table:
@@ -119,7 +123,7 @@ class Tables:
         self._removals: dict[tuple[str, str], None] = {}  # The oldest comes first.
         self._sync_due = asyncio.Event()
         self._tasks = Tasks()
-        group.listen("tables.write", lambda _, data: self._take_rows(data))
+        group.listen("tables.write", self._receive_rows)
         group.answer("tables.confirm", _confirm)
         group.answer("tables.read", self._give_rows)
         group.on_gap.append(self._recover_from_gap)
@@ -136,7 +140,7 @@ class Tables:
         """Call it after the group's start."""
         if self._store:
             self._tasks.keep_running(self._sync_forever)
-        await self._copy_from_machine()
+        await self._copy_from_keeper()
         await self._sync()
 
     async def close(self) -> None:
@@ -144,16 +148,25 @@ class Tables:
 
     def _recover_from_gap(self) -> None:
         self._sync_due.set()
-        self._tasks.start(self._copy_from_machine())
+        self._tasks.start(self._copy_from_keeper())
 
-    async def _copy_from_machine(self) -> None:
-        """The keeper does not follow the store. While that is down, only workers know what came from it."""
-        if not self._keeper:
-            return
-        others = [] if self._group.is_whole else self._group.others[:1]
-        answers = await self._group.ask("tables.read", members=[self._keeper, *others], timeout=_COPY_TIMEOUT)
-        for answer in answers.by_member.values():
-            self._take_rows(answer)
+    async def _copy_from_keeper(self) -> None:
+        """Asks until it has all rows. A worker without them would lack endpoints and drains for good."""
+        after: tuple[str, str] | None = None
+        while self._keeper:
+            question = orjson.dumps(after)
+            answers = await self._group.ask(
+                "tables.read", question, members=[self._keeper], timeout=_COPY_TIMEOUT
+            )
+            if self._keeper not in answers.by_member:
+                await asyncio.sleep(_COPY_RETRY_DELAY)
+                continue
+            rows = _ROWS.validate_json(answers.by_member[self._keeper])
+            if not rows:
+                return
+            for row in rows:
+                self._merge(row)
+            after = (rows[-1].table, rows[-1].key)
 
     async def write(self, table: str, key: str, value: Any) -> bool:
         return await self._spread([self._change(table, key, value)])
@@ -175,21 +188,32 @@ class Tables:
 
     async def _spread(self, rows: list[_Row]) -> bool:
         """The rows go in a note, which also reaches members that are late or that we do not know yet."""
-        await self._group.tell("tables.write", _pack(rows))
+        for page in _pages(rows):
+            await self._group.tell("tables.write", page)
         answers, is_saved = await asyncio.gather(self._group.ask("tables.confirm"), self._save(rows))
         return is_saved and not answers.silent
 
-    def _take_rows(self, data: bytes) -> None:
-        for row in _ROWS.validate_json(data):
-            self._merge(row)
+    def _receive_rows(self, sender: str, data: bytes) -> None:
+        news = [row for row in _ROWS.validate_json(data) if self._merge(row)]
+        if replica_of(sender) != replica_of(self._group.member):
+            self._tell_keeper(news)
 
-    async def _give_rows(self, _: bytes) -> bytes:
-        return _pack(self._rows.values())
+    def _tell_keeper(self, rows: list[_Row]) -> None:
+        """It does not follow the store, and would give a new worker what other replicas have removed."""
+        for page in _pages(rows) if self._keeper else ():
+            self._tasks.start(self._group.tell_own_machine("tables.write", page))
 
-    def _merge(self, row: _Row) -> None:
+    async def _give_rows(self, question: bytes) -> bytes:
+        """Gives a page of the rows that come after the one named, in the order of their names."""
+        after = _CURSOR.validate_json(question)
+        names = sorted(name for name in self._rows if after is None or name > after)
+        return next(_pages(self._rows[name] for name in names), b"[]")
+
+    def _merge(self, row: _Row) -> bool:
+        """Gives True if the row was news."""
         name = (row.table, row.key)
         if (earlier := self._rows.get(name)) and not row.is_later_than(earlier):
-            return
+            return False
         self._rows[name] = row
         self._removals.pop(name, None)
         if row.value is None:
@@ -197,6 +221,7 @@ class Tables:
             if len(self._removals) > MAX_KEYS:
                 self._forget_removal(next(iter(self._removals)))
         self[row.table].apply(row.key, row.value)
+        return True
 
     def _forget_removal(self, name: tuple[str, str]) -> None:
         del self._removals[name]
@@ -245,6 +270,7 @@ class Tables:
 
     async def _merge_saved(self, saved: Iterable[bytes]) -> dict[tuple[str, str], _Row]:
         stored = {}
+        news = []
         time_slice = TimeSlice()
         for data in saved:
             try:
@@ -253,8 +279,10 @@ class Tables:
                 self.unreadable += 1
                 continue
             stored[row.table, row.key] = row
-            self._merge(row)
+            if self._merge(row):
+                news.append(row)
             await time_slice.yield_if_used_up()
+        self._tell_keeper(news)
         return stored
 
 
@@ -263,5 +291,17 @@ async def _confirm(_: bytes) -> bytes:
     return b""
 
 
-def _pack(rows: Iterable[_Row]) -> bytes:
-    return orjson.dumps([tuple(row) for row in rows])
+def _pages(rows: Iterable[_Row]) -> Iterator[bytes]:
+    """Yields JSON lists of the rows. A row that is larger than a page has one to itself."""
+    page: list[bytes] = []
+    size = 0
+    for row in rows:
+        data = orjson.dumps(tuple(row))
+        if page and size + len(data) > _PAGE_BYTES:
+            yield b"[%b]" % b",".join(page)
+            page = []
+            size = 0
+        page.append(data)
+        size += len(data)
+    if page:
+        yield b"[%b]" % b",".join(page)

@@ -10,6 +10,7 @@ from itertools import islice
 from time import monotonic
 from typing import NamedTuple
 
+from llmproxy.fleet.pool import Pool
 from llmproxy.state import wire
 from llmproxy.state.bus import Message, Topic, new_member_id
 from llmproxy.state.local_bus import LocalBus
@@ -34,6 +35,7 @@ _CLAIM_POLL_INTERVAL = 0.001
 _MAX_CLAIMS = 4096
 _ENTRIES_PER_PAGE = 1000
 _PAGE_TIMEOUT = 3.0
+_COPY_ROUNDS = 3
 _MAX_COPIES = 256
 
 
@@ -59,6 +61,7 @@ class WorkerLink:
         self._last_load: list[wire.LoadRow] = []
         self._load_sent_at = 0.0
         self._has_left = False
+        self.has_caps = False  # Some pool has `max_in_flight`.
         self._claims: dict[bytes, _Claim] = {}  # by session, the oldest first
         self._copies: dict[bytes, Iterator[Entry]] = {}  # What is left to give each worker that copies ours.
         self._copy_due = asyncio.Event()
@@ -78,10 +81,23 @@ class WorkerLink:
         self._has_left = True
         withdraw_load(self._bus, self._bus.member)
 
+    def watch(self, pool: Pool) -> None:
+        self.outbox.watch(pool)
+        pool.on_capacity.insert(0, lambda _: self._read_load_if_capped())  # It must run before waiters pick.
+
     def publish(self, entry: Entry) -> None:
+        """Every pick ends here, since it binds a session."""
         self.outbox.add(entry)
-        if entry.kind == "response":
+        if self.has_caps:
+            # Otherwise each worker could fill the same endpoint within one turn of its loop.
+            self._flush(may_delay_load=False)
+            self._read_load_if_capped()
+        elif entry.kind == "response":
             self._flush()  # Its id is about to reach the client, who may use it at once on another worker.
+
+    def _read_load_if_capped(self) -> None:
+        if self.has_caps:
+            self._bus.catch_up(on=LOAD)
 
     async def claim(self, session: bytes) -> None:
         """Lets one worker place a new session whose first requests come to several at the same moment."""
@@ -109,14 +125,14 @@ class WorkerLink:
             self._is_flush_due = True
             self._loop.call_soon(self._flush)
 
-    def _flush(self) -> None:
+    def _flush(self, may_delay_load: bool = True) -> None:
         self._is_flush_due = False
         if self._has_left:
             return
         while self.outbox:
             self._bus.send(EVENTS, wire.write_events(*self.outbox.take_batch(), self._bus))
         now = monotonic()
-        delay = self._load_delay()
+        delay = self._load_delay() if may_delay_load else 0
         if now < self._load_sent_at + delay:
             self._flush_by(self._load_sent_at + delay, now)
             return
@@ -156,8 +172,8 @@ class WorkerLink:
             await self._copy_sessions(self._machine.group.others)
 
     async def _copy_sessions(self, workers: list[str]) -> None:
-        for worker in workers:
-            if await self._copy_from(worker):
+        for worker in workers * _COPY_ROUNDS:
+            if worker in self._machine.group.others and await self._copy_from(worker):
                 return
 
     async def _copy_from(self, worker: str) -> bool:

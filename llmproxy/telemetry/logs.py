@@ -35,6 +35,7 @@ class Logs(logging.Handler):
     def __init__(self, stream: TextIO, marks_repeatable: bool = False) -> None:
         super().__init__()
         self.dropped = 0  # It counts the lines that did not fit while the reader was behind.
+        self.is_quiet = False  # Only warnings and errors are written, and the access log.
         self._stream = stream
         self._marks_repeatable = marks_repeatable
         self._as_json = False
@@ -59,6 +60,8 @@ class Logs(logging.Handler):
         logging.getLogger("llmproxy").setLevel(config.level.upper())
 
     def emit(self, record: logging.LogRecord) -> None:
+        if self.is_quiet and record.levelno < logging.WARNING:
+            return
         message = printable(record.getMessage())
         level = record.levelname.lower()
         trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""

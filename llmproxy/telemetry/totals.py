@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 # Each process has its own part of these gauges. Any other describes the fleet, which all see alike.
-_SUMMED_GAUGES = frozenset(
+SUMMED_GAUGES = frozenset(
     b"llmproxy_" + name
     for name in (
         b"queued_requests",
@@ -108,7 +108,7 @@ class Totals:
             values = families[0].values
             if not families[0].is_gauge:
                 values = self._counters[name]
-            elif name in _SUMMED_GAUGES:
+            elif name in SUMMED_GAUGES:
                 values = _sum([family.values for family in families])
             lines.append(families[0].head)
             lines += [b"%b %r\n" % (series, float(value)) for series, value in values.items()]

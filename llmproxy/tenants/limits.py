@@ -20,7 +20,9 @@ PEER_LIFETIME = 3.0
 _MAX_PEERS = 1024
 
 
-class Bus(Protocol):
+class Carrier(Protocol):
+    """What carries the reports."""
+
     timeout: float  # The longest that a request may wait for it.
 
     @property
@@ -49,7 +51,7 @@ class _Claim:
 class Limits:
     def __init__(self) -> None:
         self.tenants: dict[str, Tenant] = {}  # Only keys with a limit have one.
-        self.bus: Bus | None = None
+        self.bus: Carrier | None = None
         self.has_news = asyncio.Event()  # It is set until `take_report` is called.
         self._peers: dict[str, _Peer] = {}
         self._report_arrived = asyncio.Event()
@@ -95,7 +97,7 @@ class Limits:
                 unreported[name] = unreported.get(name, 0) + charge
 
     async def _reserve_in_order(
-        self, bus: Bus, tenant: Tenant, amount: Amount, max_concurrent: int | None
+        self, bus: Carrier, tenant: Tenant, amount: Amount, max_concurrent: int | None
     ) -> Shortfall | None:
         while True:
             shortfall = self._shortfall_behind_claims(tenant, amount, max_concurrent)

@@ -3,10 +3,12 @@
 import asyncio
 import io
 import os
+import re
 
 from llmproxy.telemetry.log_relay import LogRelay
 from llmproxy.telemetry.logs import Logs, mark_repeatable
-from llmproxy.telemetry.totals import Totals
+from llmproxy.telemetry.totals import SUMMED_GAUGES, Totals
+from tests.support.programs import free_port
 from tests.support.waiting import eventually
 
 KINDS = {
@@ -68,3 +70,17 @@ async def test_lines_stay_whole_and_only_other_workers_repeats_are_dropped():
     relay.close()
     logs.stop()
     assert sorted(output.getvalue().splitlines()) == [*["it is ready"] * 3, "one line", "two"]
+
+
+FLEET_GAUGES = """
+ready_endpoints endpoint_state endpoint_waiting_requests endpoint_kv_use_ratio pool_phase
+sessions budget_limit budget_remaining config_rejected process_start_time_seconds state_up state_peers
+"""
+
+
+async def test_every_gauge_is_known_to_be_summed_or_to_describe_the_fleet(backend, proxy):
+    """A new gauge of a process's own would otherwise show one worker's part, and nobody would notice."""
+    gateway = await proxy(await backend(), state={"url": f"redis://127.0.0.1:{free_port()}"})
+    gauges = re.findall(r"# TYPE (\S+) gauge", await (await gateway.http.get("/metrics")).text())
+    unsummed = {name.removeprefix("llmproxy_") for name in gauges if name.encode() not in SUMMED_GAUGES}
+    assert unsummed == set(FLEET_GAUGES.split())

@@ -1,5 +1,13 @@
 """Members, questions and tables, over a real store."""
 
+import os
+
+from llmproxy.config.schema import State
+from llmproxy.state.deployment import GROUP, Deployment
+from llmproxy.state.group import Group
+from llmproxy.state.local_bus import LocalBus, Wiring
+from llmproxy.state.machine import Machine
+from llmproxy.state.tables import Tables
 from tests.support.waiting import eventually
 
 
@@ -51,3 +59,24 @@ async def test_changes_made_while_the_store_was_away_are_merged(fleet):
     assert not await second.set("added", 2)
     await fleet.store.start()
     await eventually(lambda: first.values == second.values == {"kept": 1, "added": 2})
+
+
+async def test_a_supervisor_learns_what_other_replicas_change(fleet):
+    """Otherwise it would give each new worker a row that was removed long ago."""
+    [other] = await joined(fleet, 1)
+    await other.tables["drains"].set("saved", True)
+    wiring = Wiring.create(2)
+    supervisor, machine = (Machine(LocalBus(wiring, slot, f"machine-{slot}")) for slot in range(2))
+    group = Group(GROUP, supervisor.bus.member, [supervisor.bus], is_listed=False)
+    kept = Tables(group)["drains"]
+    worker = Deployment(State(url=fleet.store.url), machine)
+    for part in (supervisor, group, worker):
+        await part.start()
+    await worker.tables["drains"].set("own", True)
+    await eventually(lambda: kept.values == other.tables["drains"].values == {"saved": True, "own": True})
+    await other.tables["drains"].remove("own")
+    await eventually(lambda: kept.values == {"saved": True})
+    for part in (worker, group, supervisor, machine.bus, supervisor.bus):
+        await part.close()
+    for descriptor in wiring.descriptors:
+        os.close(descriptor)

@@ -1,5 +1,6 @@
 """The rings in shared memory, and the bus on top of them."""
 
+import asyncio
 import os
 import random
 import subprocess
@@ -7,9 +8,10 @@ import sys
 
 import pytest
 
-from llmproxy.state import local_bus, ring
+from llmproxy.state import local_bus, ring, tables
 from llmproxy.state.bus import Topic
 from llmproxy.state.local_bus import LocalBus, Wiring
+from llmproxy.state.machine import Machine
 from llmproxy.state.ring import Ring, create_ring
 from tests.support.waiting import eventually
 
@@ -115,3 +117,23 @@ async def test_a_stuck_holder_of_the_lock_delays_messages_and_its_death_frees_th
         assert heard == []
         holder.kill()
     await eventually(lambda: [message.data for message in heard] == [b"1", b"2"])
+
+
+async def test_a_new_worker_asks_until_it_has_every_row_of_the_supervisors_tables(monkeypatch):
+    monkeypatch.setattr(tables, "_COPY_TIMEOUT", 0.05)
+    wiring = Wiring.create(2)
+    supervisor, worker = (Machine(LocalBus(wiring, slot, f"machine-{slot}")) for slot in range(2))
+    rows = {f"key {number}": "x" * 4000 for number in range(1200)}  # No one answer holds these.
+    for key, value in rows.items():
+        await supervisor.tables["large"].set(key, value)
+    starting = asyncio.create_task(worker.start())
+    await asyncio.sleep(0.2)
+    assert not starting.done()
+    await supervisor.start()
+    await starting
+    assert worker.tables["large"].values == rows
+    for machine in (worker, supervisor):
+        await machine.close()
+        await machine.bus.close()
+    for descriptor in wiring.descriptors:
+        os.close(descriptor)

@@ -21,10 +21,11 @@ from llmproxy.telemetry.log_relay import LogRelay
 class Child:
     def __init__(
         self,
+        command: list[str],
         launch_with: Callable[[int], Launch],
         relay: LogRelay,
         clock: RunningClock,
-        on_report: Callable[[], None],
+        on_report: Callable[["Child", set[Report]], None],
     ) -> None:
         """`launch_with` is given the descriptor of the worker's end of the channel. Raises OSError."""
         # We keep the worker's end too, to take back the connections that it never got to.
@@ -40,7 +41,7 @@ class Child:
         self._on_report = on_report
         self._heard_at = clock.now()
         self._serving_since = math.inf
-        self._process = _spawn(launch)
+        self._process = _spawn(command, launch)
         self.pid = self._process.pid
         assert self._process.stderr
         relay.follow(self._process.stderr)
@@ -57,6 +58,10 @@ class Child:
     @property
     def has_started(self) -> bool:
         return Report.STARTED in self.reports
+
+    @property
+    def is_serving(self) -> bool:
+        return Report.POLLED in self.reports and Report.DRAINING not in self.reports
 
     def hand_over(self, connection: socket.socket) -> bool:
         """Gives False if the worker has too many connections waiting."""
@@ -89,19 +94,23 @@ class Child:
             self._heard_at = self._clock.now()
             if Report.STARTED in received:
                 self._serving_since = self._heard_at
-            if not received <= self.reports:
-                self.reports |= received
-                self._on_report()
+            if news := received - self.reports:
+                self.reports |= news
+                self._on_report(self, news)
 
 
-def _spawn(launch: Launch) -> "subprocess.Popen[bytes]":
-    # A worker imports from the working directory only if the supervisor does.
-    safe_path = [] if os.getcwd() in sys.path or "" in sys.path else ["-P"]
+def worker_command() -> list[str]:
+    """A worker imports from the working directory only if the supervisor does."""
+    safe_path = [] if sys.path[0] in ("", os.getcwd()) else ["-P"]
+    return [sys.executable, *safe_path, "-m", "llmproxy.app.workers"]
+
+
+def _spawn(command: list[str], launch: Launch) -> "subprocess.Popen[bytes]":
     with open(anonymous_file(), "w+b") as file:
         pickle.dump(launch, file)
         file.seek(0)
         return subprocess.Popen(
-            [sys.executable, *safe_path, "-m", "llmproxy.app.workers", str(file.fileno())],
+            [*command, str(file.fileno())],
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             pass_fds=[file.fileno(), *launch.descriptors],

@@ -24,6 +24,11 @@ class Report(bytes, Enum):
 @dataclass(frozen=True)
 class _LoadedSource(ConfigSource):
     config: Config = field(kw_only=True)
+    base: Path = field(kw_only=True)
+
+    @property
+    def folder(self) -> Path:
+        return self.base
 
     def load(self) -> Config:
         return self.config
@@ -35,10 +40,11 @@ class Settings:
 
     config: Config
     path: Path | None
+    folder: Path  # Where relative paths start. The working directory may have been removed since.
 
     def plan(self) -> Plan:
         """Raises ConfigError, if a certificate or a plugin can no longer be loaded. It blocks."""
-        return load_plan(_LoadedSource(self.path, config=self.config))
+        return load_plan(_LoadedSource(self.path, config=self.config, base=self.folder))
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Launch:
     member: str
     slot: int
     address: Address
+    is_replacement: bool
     had_keys: bool  # Whether an earlier config had client keys.
     # The rest are descriptors that the worker inherits.
     wiring: Wiring

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 
 from llmproxy.app.workers.crew import Crew
-from llmproxy.app.workers.launch import Report
 from llmproxy.state.machine import Machine
 from llmproxy.telemetry.logs import Logs
 from llmproxy.telemetry.metrics import process_metrics, scalar
@@ -51,7 +50,7 @@ class MetricsKeeper:
         return await self._totals.add_up(pages)
 
     def _own_metrics(self) -> Iterator[Metric]:
-        ready = sum(Report.POLLED in child.reports for child in self._crew.children)
+        ready = sum(child.is_serving for child in self._crew.children)
         yield scalar("gauge", "workers", "Worker processes that serve.", ready)
         yield scalar(
             "counter", "worker_restarts", "Workers that ended and were replaced.", self._crew.replaced

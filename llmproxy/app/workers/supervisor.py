@@ -5,13 +5,13 @@ import logging
 import os
 import signal
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from llmproxy.app.plan import Plan
 from llmproxy.app.reloader import Reloader
 from llmproxy.app.signals import StopSignals, first_of
-from llmproxy.app.workers.child import Child
+from llmproxy.app.workers.child import Child, worker_command
 from llmproxy.app.workers.crew import Crew
 from llmproxy.app.workers.dispatcher import Dispatcher, bind, bind_one
 from llmproxy.app.workers.launch import Launch, Report, Settings
@@ -19,6 +19,7 @@ from llmproxy.app.workers.metrics import MetricsKeeper
 from llmproxy.app.workers.reloads import reload_workers, with_running_settings
 from llmproxy.app.workers.worker import STOP_NOW
 from llmproxy.clock import RunningClock
+from llmproxy.config.loading import ConfigSource
 from llmproxy.config.values import Address
 from llmproxy.errors import CommandError
 from llmproxy.scale_from_zero.lifecycle import worker_died
@@ -40,12 +41,14 @@ log = logging.getLogger(__name__)
 
 # A worker gets this long to close after its drain, which covers a store that hangs.
 _CLOSE_TIMEOUT = 10.0
+# A reload does not wait for a worker that has been stuck for this long, but replaces it.
+_NOT_AWAITED = 4.0
 
 
-async def supervise(plan: Plan, path: Path | None, workers: int, logs: Logs, reloader: Reloader) -> None:
+async def supervise(plan: Plan, source: ConfigSource, workers: int, logs: Logs, reloader: Reloader) -> None:
     signals = StopSignals()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.request_reload)
-    supervisor = Supervisor(Settings(plan.config, path), workers, logs)
+    supervisor = Supervisor(Settings(plan.config, source.path, source.folder), workers, logs)
     try:
         await first_of(supervisor.start(reloader), signals.came.wait())
         await signals.drain_when_told(supervisor.drain)
@@ -59,6 +62,7 @@ class Supervisor:
         logs.configure(config.log)
         self._settings = settings
         self._had_keys = bool(config.auth.keys)
+        self._command = worker_command()
         self._logs = logs
         self._relay = LogRelay(logs)
         self._recorder = Recorder(logs)
@@ -151,6 +155,7 @@ class Supervisor:
                 member=worker_id(self._bus.member, serial),
                 slot=slot,
                 address=self._address,
+                is_replacement=self._crew.has_been_ready,
                 had_keys=self._had_keys,
                 wiring=self._wiring,
                 channel=channel,
@@ -158,9 +163,11 @@ class Supervisor:
                 admin_socket=self._admin_socket.fileno() if self._admin_socket else None,
             )
 
-        return Child(launch_with, self._relay, self._clock, self._worker_reported)
+        return Child(self._command, launch_with, self._relay, self._clock, self._worker_reported)
 
-    def _worker_reported(self) -> None:
+    def _worker_reported(self, child: Child, news: set[Report]) -> None:
+        if Report.POLLED in news and self._crew.has_been_ready:
+            log.info("Worker %d (pid %d) is serving", child.slot, child.pid)
         self._news.set()
         self._choose_leader()
 
@@ -194,14 +201,18 @@ class Supervisor:
                 self._dispatcher.place(child.take_back_connections())
 
     async def _reload(self, plan: Plan) -> None:
-        settings = Settings(with_running_settings(self._settings.config, plan.config), self._settings.path)
+        settings = replace(self._settings, config=with_running_settings(self._settings.config, plan.config))
 
         def accept() -> None:
             self._settings = settings
             self._had_keys |= bool(settings.config.auth.keys)
             self._logs.configure(settings.config.log)
 
-        workers = [child.member for child in self._crew.children if child.has_started]
+        workers = [
+            child.member
+            for child in self._crew.children
+            if child.has_started and child.silent_for < _NOT_AWAITED
+        ]
         switched = await reload_workers(self._machine, workers, settings, accept)
         for child in self._crew.children:
             if child.member not in switched and child.settings is not settings:

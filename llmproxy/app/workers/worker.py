@@ -38,6 +38,7 @@ def main(descriptor: int) -> int:
         os.set_inheritable(inherited, False)
     threading.Thread(target=_end_with_supervisor, args=(launch.lifeline,), daemon=True).start()
     logs = Logs(sys.stderr, marks_repeatable=True)
+    logs.is_quiet = launch.is_replacement  # What it finds as it starts is no news.
     logs.start()
     try:
         plan = launch.settings.plan()
@@ -64,6 +65,7 @@ async def _run(launch: Launch, plan: Plan, logs: Logs) -> None:
 
 class Worker:
     def __init__(self, launch: Launch, plan: Plan, logs: Logs) -> None:
+        self._logs = logs
         self._channel = Channel(launch.channel, launch.address)
         self._machine = Machine(LocalBus(launch.wiring, launch.slot, launch.member))
         admin_socket = None if launch.admin_socket is None else socket.socket(fileno=launch.admin_socket)
@@ -99,6 +101,7 @@ class Worker:
 
     async def _until_all_polled(self) -> None:
         """Otherwise `/health` could pass on one connection and then fail on the next."""
+        self._logs.is_quiet = False
         self._channel.report(Report.POLLED)
         await self._machine.status.until(lambda status: bool(status.get("ready")))
 
