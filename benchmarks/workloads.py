@@ -90,7 +90,7 @@ def _bursty(rng: TrafficRandom, scale: Scale, capacity: float) -> Iterator[Call]
 def _evicting(rng: TrafficRandom, scale: Scale, capacity: float) -> Iterator[Call]:
     """Agents, while a batch job that the router does not see gives each server in turn 24 long documents."""
     yield from _agents(rng, scale, 0.6 * capacity)
-    for turn, start in enumerate(range(0, int(scale.seconds), 5)):
+    for turn, start in enumerate(range(1, int(scale.seconds), 5)):
         for index in range(24):
             yield Call(start + index / 5, (rng.message("user", 5000),), rng.size(30), turn % scale.servers)
 
