@@ -132,7 +132,6 @@ class Api:
                 **described,
                 "version": __version__,
                 "time": time.time(),
-                "draining": self._gateway.draining,
                 "history": operations.history.points,
                 "decisions": latest.decisions,
                 "failures": failed.decisions,

@@ -138,6 +138,10 @@ class Entries:
             # An entry that was written while we waited is no longer among those that we asked about.
             if entry not in in_use and entry in self._asked_at:
                 log.info(
-                    "The %s of %s in pool %s has lapsed: %s", self._noun, entry.url, entry.pool, disuse.reason
+                    "The %s of %s in pool %s ends, because %s",
+                    self._noun,
+                    entry.url,
+                    entry.pool,
+                    disuse.reason,
                 )
                 await self.remove(entry)

@@ -39,7 +39,8 @@ class Failures:
         return max(found, key=lambda record: record.started, default=None)
 
     def latest(self, limit: int) -> list[RequestRecord]:
-        return _take_in_turns(reversed(self._by_kind.values()), limit)
+        chosen = _take_in_turns(reversed(self._by_kind.values()), limit)
+        return sorted(chosen, key=lambda record: record.started, reverse=True)
 
     def _drop_one(self) -> None:
         kind, kept = max(self._by_kind.items(), key=lambda item: len(item[1]))
@@ -56,15 +57,13 @@ def has_failed(record: RequestRecord) -> bool:
 
 def choose_failures(summaries: Iterable[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
     """Chooses among the summaries of several processes' failures, and gives the newest first."""
-    by_kind: dict[Hashable, list[dict[str, Any]]] = {}
-    for summary in sorted(summaries, key=by_time, reverse=True):
+    # A summary's time is rounded, so failures with equal times keep the order in which they were given.
+    ordered = sorted(summaries, key=lambda summary: summary["time"], reverse=True)
+    places_by_kind: dict[Hashable, list[int]] = {}
+    for place, summary in enumerate(ordered):
         kind = (summary["status"], summary["error"], summary["pool"], summary["key"])
-        by_kind.setdefault(kind, []).append(summary)
-    return sorted(_take_in_turns(by_kind.values(), limit), key=by_time, reverse=True)
-
-
-def by_time(summary: dict[str, Any]) -> tuple[float, str]:
-    return summary["time"], summary["id"]
+        places_by_kind.setdefault(kind, []).append(place)
+    return [ordered[place] for place in sorted(_take_in_turns(places_by_kind.values(), limit))]
 
 
 def _take_in_turns(kinds: Iterable[Iterable[T]], limit: int) -> list[T]:

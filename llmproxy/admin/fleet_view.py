@@ -17,6 +17,8 @@ from llmproxy.admission.queue import WaitQueue
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.gateway.server import Gateway
+from llmproxy.state.bus import replica_of
 from llmproxy.state.timeslice import TimeSlice
 
 _SUBJECT = "admin.fleet"
@@ -68,6 +70,7 @@ class _Report(BaseModel):
     rows: list[_Row]
     endpoints: list[_Endpoint]
     problems: list[str]
+    draining: bool = False  # The process is shutting down.
 
 
 _QUESTION = TypeAdapter(set[_Id])
@@ -81,14 +84,14 @@ class FleetView:
         queue: WaitQueue,
         history: History,
         own_problems: Callable[[], list[str]],
-        is_ready: Callable[[], bool],
+        gateway: Gateway,
     ) -> None:
         self.pools: Mapping[str, Pool] = {}
         self._inquiries = inquiries
         self._queue = queue
         self._history = history
         self._own_problems = own_problems
-        self._is_ready = is_ready
+        self._gateway = gateway
         inquiries.answer(_SUBJECT, _QUESTION, self._answer)
 
     async def describe(self) -> dict[str, Any]:
@@ -98,11 +101,14 @@ class FleetView:
         reports = [report for _, report in sorted({**others, self._inquiries.member: own}.items())]
         endpoints = await _merge_endpoints(own, reports, coverage)
         problems = dict.fromkeys(problem for report in reports for problem in report.problems)
+        replica = replica_of(self._inquiries.member)
+        siblings = [report for member, report in others.items() if replica_of(member) == replica]
         fields = coverage.fields()
         return {
             "pools": _merge_pools(own, reports, endpoints),
             "endpoints": endpoints,
             "problems": [*problems, fields["partial"]] if coverage.gaps else list(problems),
+            "draining": all(report.draining for report in (own, *siblings)),
             **fields,
         }
 
@@ -117,7 +123,8 @@ class FleetView:
 
     async def _answer(self, sound: set[_Id]) -> dict[str, Any]:
         # A process that has yet to poll the endpoints has no requests on them, and no opinion of them.
-        return self._report(await self._describe_endpoints() if self._is_ready() else [], sound)
+        endpoints = await self._describe_endpoints() if self._gateway.ready.is_set() else []
+        return self._report(endpoints, sound)
 
     async def _describe_endpoints(self) -> list[dict[str, Any]]:
         described = []
@@ -138,6 +145,7 @@ class FleetView:
                 or not _is_sound(each["state"], each["problems"])
             ],
             "problems": self._own_problems(),
+            "draining": self._gateway.draining,
         }
 
 
@@ -186,6 +194,9 @@ async def _merge_endpoints(own: _Report, reports: list[_Report], coverage: Cover
 
 def _merge_endpoint(rows: list[_Row], views: list[_Endpoint]) -> dict[str, Any]:
     votes = Counter(row.state for row in rows)
+    if votes[State.EJECTED]:
+        # A process that began after the server died has it starting, which is the same news.
+        votes[State.EJECTED] += votes.pop(State.STARTING, 0)
     # In a tie, bad news wins. Among the views of one state, the one with most to say does.
     typical = max(views, key=lambda view: (votes[view.state], view.state != State.READY, len(view.problems)))
     drained = sum(row.drained for row in rows)

@@ -44,7 +44,7 @@ class Operations:
         inquiries = Inquiries(deployment)
         failures = Failures()
         self.history = History(lambda: (endpoint for _, endpoint in fleet.members(self.pools.values())))
-        self.fleet = FleetView(inquiries, queue, self.history, self._problems, gateway.ready.is_set)
+        self.fleet = FleetView(inquiries, queue, self.history, self._problems, gateway)
         self.requests = RequestsView(inquiries, recorder.recent, failures)
         self.drains = Drains(deployment.tables["drains"], inquiries)
         self.registrations = Registrations(deployment.tables["registrations"], inquiries)

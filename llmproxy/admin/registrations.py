@@ -23,6 +23,7 @@ from llmproxy.discovery.urls import parse_endpoint
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.fleet.problems import problems_of
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.protocol.errors import Refused, quoted
 from llmproxy.state.tables import Table
@@ -54,7 +55,7 @@ def read_registration(body: bytes, default_pool: str) -> tuple[str, EndpointSpec
     try:
         registration = validate(_Registration, fields, Context(Path()))
     except ConfigError as error:
-        raise Refused(400, "invalid_endpoint", printable(". ".join(str(error).splitlines())) + ".") from None
+        raise Refused(400, "invalid_endpoint", printable("; ".join(str(error).splitlines()))) from None
     return registration.pool or default_pool, registration.spec()
 
 
@@ -98,6 +99,7 @@ class Registrations:
         if self._specs.get(entry) != spec:
             log.info("%s registers with pool %s at %s", spec.name, pool.name, spec.url)
         if replaced:
+            log.info("%s replaces %s, which has that name and is not up", spec.url, replaced.url)
             await self.entries.remove(replaced)
         # The time makes a repeated registration a change, which every process notices.
         value = {"name": spec.name, "labels": dict(spec.labels), "at": time.time()}
@@ -132,7 +134,9 @@ class Registrations:
         if holder is None or holder.url == spec.url:
             return None
         entry = EntryId(pool.name, holder.url)
-        if entry in self._specs and holder.health.state is State.EJECTED:
+        # A process that never saw the holder up has it starting, not ejected. Before its first probe it has
+        # no problems, and keeps its name.
+        if entry in self._specs and holder.health.state is not State.READY and problems_of(holder):
             return entry
         message = (
             f"The endpoint at {holder.url} is named {quoted(spec.name)}. Remove it, or use another name."

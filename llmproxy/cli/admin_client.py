@@ -13,6 +13,10 @@ _DEFAULT_ADDRESS = "127.0.0.1:8081"
 _TIMEOUT = 10
 
 
+class Unreachable(CommandError):
+    """No answer came, so another try may get one."""
+
+
 def add_admin_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -44,7 +48,7 @@ def call_admin(args: argparse.Namespace, method: str, path: str, **query: str) -
             verify=client_context(),
         )
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        raise CommandError(f"cannot reach {url}: {error}; is the gateway running with --admin?") from None
+        raise Unreachable(f"cannot reach {url}: {error}; is the gateway running with --admin?") from None
     not_admin_listener = CommandError(
         f"{url} is not an admin listener; pass the address given to `serve --admin`"
     )

@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from llmproxy.cli.admin_client import add_admin_arguments, call_admin
+from llmproxy.cli.admin_client import Unreachable, add_admin_arguments, call_admin
 from llmproxy.errors import CommandError
 
 _DEFAULT_TIMEOUT = 600.0
 _POLL_INTERVAL = 0.5
+_POLL_RETRIES = 3
 
 
 def add_endpoint_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +59,7 @@ def _wait_until_empty(args: argparse.Namespace, drained: dict[str, Any]) -> None
 def _obstacles(args: argparse.Namespace, drained: dict[str, Any]) -> str:
     """Says who has requests on the endpoint, or may yet send it some. The result is empty when nobody may."""
     name = drained["name"]
-    fleet = call_admin(args, "GET", "/api/endpoints")
+    fleet = _poll(args)
     unknown = list(_unknowns(fleet.get("coverage", {})))
     wanted = (drained["pool"], drained["url"])
     endpoint = next((each for each in fleet["endpoints"] if (each["pool"], each["url"]) == wanted), None)
@@ -74,6 +75,16 @@ def _obstacles(args: argparse.Namespace, drained: dict[str, Any]) -> str:
     if not left and endpoint["running"] is None:
         print(f"The metrics of {name} cannot be read, so other clients' requests are not counted.")
     return left
+
+
+def _poll(args: argparse.Namespace) -> Any:
+    """A worker may die under one poll, and another answers the next."""
+    for _ in range(_POLL_RETRIES):
+        try:
+            return call_admin(args, "GET", "/api/endpoints")
+        except Unreachable:
+            time.sleep(_POLL_INTERVAL)
+    return call_admin(args, "GET", "/api/endpoints")
 
 
 def _unknowns(coverage: dict[str, Any]) -> Iterator[str]:

@@ -4,6 +4,8 @@ import socket
 import subprocess
 import sys
 
+import httpx
+
 from tests.support.backend import vllm_metrics
 from tests.support.overload import FILLERS
 from tests.support.proxy import chat_body, pool_of
@@ -61,6 +63,21 @@ async def test_drain_waits_for_other_clients_too_and_fails_on_a_restore(with_adm
     await running.admin.post("/api/restore?endpoint=a")
     code, text = await waiting
     assert code == 1 and "no longer drained" in text
+
+
+async def test_drain_goes_on_waiting_when_one_poll_gets_no_answer(with_admin, backend, llmproxy, monkeypatch):
+    running = await with_admin(await backend())
+    request, lost = httpx.request, []
+
+    def lose_first_poll(method, *arguments, **options):
+        if method == "GET" and not lost:
+            lost.append(method)
+            raise httpx.RemoteProtocolError("Server disconnected")
+        return request(method, *arguments, **options)
+
+    monkeypatch.setattr(httpx, "request", lose_first_poll)
+    code, text = await llmproxy("drain", "a", "--wait", "--admin", running.admin_url)
+    assert lost and code == 0 and text.endswith("a has no requests left.\n")
 
 
 async def test_who_is_held_and_why_is_explained(with_admin, overload, llmproxy):

@@ -76,6 +76,12 @@ def test_a_short_listing_has_every_kind():
     assert [each["time"] for each in failures.choose_failures(summaries, 3)] == [99, 98, 0]
 
 
+def test_failures_of_one_millisecond_keep_their_order():
+    common = {"error": None, "pool": None, "key": None, "time": 1.0}
+    given = [{**common, "id": name, "status": status} for name, status in (("b", 1), ("a", 1), ("c", 2))]
+    assert failures.choose_failures(given, 3) == given
+
+
 async def test_a_path_that_is_no_text_can_be_listed(with_admin, backend):
     running = await with_admin(await backend())
     reader, writer = await asyncio.open_connection("127.0.0.1", running.port)

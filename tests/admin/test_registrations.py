@@ -4,6 +4,7 @@ import json
 import pytest
 
 from llmproxy.admin import registrations
+from llmproxy.fleet.problems import problems_of
 from tests.support.programs import free_port
 from tests.support.proxy import QUICK_POLLS, pool_of
 from tests.support.waiting import eventually
@@ -82,7 +83,7 @@ async def test_a_dead_server_lapses_while_one_that_is_loading_has_time(with_admi
     await until_states(running, loading="starting", dying="ready")
     dying.health = 503
     await until_states(running, loading="starting")
-    await eventually(lambda: "has lapsed: it was down" in running.log)
+    await eventually(lambda: "ends, because it was down" in running.log)
     loading.health = 200
     await until_states(running, loading="ready")
 
@@ -107,6 +108,14 @@ async def test_a_name_passes_to_a_new_port_only_once_its_server_is_dead(with_adm
     assert (await register(running, new.url, name="job"))[0] == 200
     await until_states(running, job="ready")
     assert running.endpoint("job").url == new.url
+
+
+async def test_a_job_that_died_while_loading_gives_way_to_its_requeue(with_admin, backend):
+    running = await with_admin(pools={"default": open_pool()})
+    await register(running, f"http://127.0.0.1:{free_port()}", name="job")
+    await eventually(lambda: problems_of(running.endpoint("job")))
+    assert (await register(running, (await backend()).url, name="job"))[0] == 200
+    await until_states(running, job="ready")
 
 
 async def test_a_drain_ends_when_its_endpoint_is_removed(with_admin, backend):

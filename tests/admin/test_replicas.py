@@ -138,6 +138,15 @@ async def test_an_entry_stays_while_any_replica_reaches_its_server(gateway):
     await until_states(first)
 
 
+async def test_a_dead_server_stays_ejected_when_most_processes_never_saw_it_up(gateway):
+    first = await gateway.replica()
+    gateway.backends[0].health = 503
+    await until_states(first, a="ejected", b="ready")
+    newer = [await gateway.replica() for _ in range(2)]
+    await until_answering(3, *newer)
+    assert await states(newer[0]) == {"a": "ejected", "b": "ready"}
+
+
 async def test_with_the_store_down_answers_say_so_and_a_drain_arrives_later(gateway, llmproxy):
     first, second = await gateway.pair()
     gateway.store.kill()

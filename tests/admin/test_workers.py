@@ -59,6 +59,16 @@ async def test_workers_share_requests_drains_and_entries_and_new_workers_have_th
     assert await states(gateway) == {"a": "draining"}
 
 
+async def test_one_worker_that_shuts_down_is_not_the_gateway_draining(machine, backend):
+    gateway = await machine(open_pool(await backend(script=respond)))
+    streams = [await client.open_chat("hold", stream=True) for client in await gateway.client_of_each()]
+    gateway.workers[0].terminate()
+    await eventually(lambda: "Draining" in gateway.gateway.log)
+    assert not any([(await get(gateway, "/dashboard/state"))["draining"] for _ in range(8)])
+    for stream in streams:
+        stream.close()
+
+
 async def test_a_frozen_worker_makes_answers_partial_and_gets_the_drain_later(
     machine, backend, valkey, with_admin, llmproxy
 ):
