@@ -9,6 +9,7 @@ from llmproxy.fleet.health import State
 from llmproxy.protocol.model_list import ListedModel
 from llmproxy.protocol.prompt import hash_blocks
 from llmproxy.sim.tokens import TOKEN_BYTES
+from llmproxy.state.sessions import state_key
 from llmproxy.telemetry.records import RequestRecord
 from tests.admission.crowds import (
     CACHE_TOKENS,
@@ -42,7 +43,9 @@ async def ask_in_vain(fleet, messages):
     blocks = hash_blocks(messages)[::-1]
     request = make_request(fleet.pool, blocks=blocks, prompt_tokens=sum(map(len, messages)) // TOKEN_BYTES)
     turn = Turn(None, RequestRecord("", "POST", request.path, started=now()))
-    lease = await fleet.replicas[0].gate.enter(Ticket(request, turn.record, b"", minted=True))
+    lease = await fleet.replicas[0].gate.enter(
+        Ticket(request, turn.record, state_key("", "in vain"), minted=True)
+    )
     lease.turned_down()
     lease.release()
     return turn
