@@ -18,10 +18,11 @@ from benchmarks.processes import HOST
 from llmproxy.app.process import tune_collector
 from llmproxy.config.schema import PoolConfig
 from llmproxy.fleet.endpoint import Endpoint
-from llmproxy.fleet.mirror.mirror import tag_of
+from llmproxy.fleet.mirror.contract import tag_of
 from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.kv_events.feed import Feed
+from llmproxy.kv_events.loop_share import LoopShare
 from llmproxy.protocol.prompt_blocks import hash_blocks
 
 _SERVERS = 64
@@ -96,11 +97,12 @@ async def measure(rig: Rig, _seconds: float) -> list[Figure]:
     pool = Pool("default", config)
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
     rig.callback(context.destroy, linger=0)
+    share = LoopShare()
     servers, reading = [], []
     for number in range(_SERVERS * rig.scale):
         server = _Server(context, Endpoint(EndpointSpec(HOST, number, str(number)), config, pool.pace))
         server.endpoint.cache_tokens = _CACHE_TOKENS
-        feed = Feed(server.endpoint, f"tcp://{HOST}:{server.port}", None)
+        feed = Feed(server.endpoint, f"tcp://{HOST}:{server.port}", None, share)
         connected = asyncio.Event()
         reading.append(asyncio.create_task(feed.run(connected.set)))
         await connected.wait()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.estimates import TokenLength
-from llmproxy.fleet.mirror.mirror import Hit, tag_of
+from llmproxy.fleet.mirror.contract import Hit, tag_of
 from llmproxy.fleet.popularity import Popularity
 from llmproxy.fleet.prefix_index import Match, PrefixIndex
 from llmproxy.protocol.prompt import BLOCK_END

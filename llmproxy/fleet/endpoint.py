@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from llmproxy.config.schema import PoolConfig
 from llmproxy.fleet.capacity import CacheCapacity
 from llmproxy.fleet.health import Health, State
-from llmproxy.fleet.mirror.mirror import Mirror
 from llmproxy.fleet.prefill import Pace, PrefillQueue
 from llmproxy.fleet.prefix_index import PrefixIndex
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.model_list import ListedModel, base_of_adapter
+
+if TYPE_CHECKING:  # It needs the `events` extra.
+    from llmproxy.fleet.mirror.mirror import Mirror
 
 # This stands in for the size of a KV cache that the engine does not report.
 _ASSUMED_KV_TOKENS = 256_000

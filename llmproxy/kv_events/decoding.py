@@ -10,8 +10,7 @@ from llmproxy.protocol.kv_events import Cleared, Event, Removed, Stored
 _WHOLE_PREFIX_KINDS = (None, "full_attention", "mla_attention")
 _MAX_BLOCK_SIZE = 2**20
 _MAX_TEXT = 64
-# Every engine may have a backlog at once, so each must take only a small part of a turn of the loop.
-_EVENTS_IN_A_PIECE = 128
+_EVENTS_IN_A_PIECE = 256
 
 _Hash = int | bytes
 

@@ -1,6 +1,5 @@
 """Keeps one engine's mirror in step with its publisher. The engine has a mirror only while that works."""
 
-import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import closing
@@ -9,6 +8,7 @@ from time import monotonic
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.mirror.mirror import Mirror
 from llmproxy.kv_events.decoding import Decoder
+from llmproxy.kv_events.loop_share import LoopShare
 from llmproxy.kv_events.subscription import Break, Subscription
 from llmproxy.protocol.kv_events import Cleared
 
@@ -20,9 +20,10 @@ class NoTags(Exception):
 
 
 class Feed:
-    def __init__(self, engine: Endpoint, address: str, replay_address: str | None) -> None:
+    def __init__(self, engine: Endpoint, address: str, replay_address: str | None, share: LoopShare) -> None:
         self._engine = engine
         self._addresses = address, replay_address
+        self._share = share
         self._decoder = Decoder()
         self._mirror = Mirror()
         self._next_number: int | None = None
@@ -48,6 +49,8 @@ class Feed:
                     self._engine.mirror = None
 
     async def _take(self, batch: bytes | Break) -> None:
+        self._is_in_batch = True
+        await self._share.wait()
         if batch is Break.GAP:
             log.info(
                 "Some KV events of %s were lost; its older blocks are estimated", self._engine.engine_name
@@ -57,14 +60,12 @@ class Feed:
             self._engine.prefixes.clear()
             self._mirror.clear()
         else:
-            self._is_in_batch = True
             for piece in self._decoder.pieces(batch):
                 for event in piece:
                     if isinstance(event, Cleared):
                         self._engine.prefixes.clear()
                     self._mirror.apply(event, monotonic())
-                await asyncio.sleep(0)
-            self._is_in_batch = False
-            if self._decoder.has_tags is False:
-                raise NoTags
-        await asyncio.sleep(0)
+                await self._share.wait()
+        self._is_in_batch = False
+        if self._decoder.has_tags is False:
+            raise NoTags

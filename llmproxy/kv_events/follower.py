@@ -11,6 +11,7 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.problems import report
 from llmproxy.kv_events import advice
 from llmproxy.kv_events.addresses import reachable
+from llmproxy.kv_events.loop_share import LoopShare
 from llmproxy.protocol.kv_events import Source, parse_sources
 from llmproxy.tasks import Tasks
 from llmproxy.upstream.connector import Connector
@@ -34,6 +35,7 @@ class Follower:
         self._pool = pool
         self._connector = connector
         self._tasks = Tasks()
+        self._share = LoopShare()
         self._followed: dict[Endpoint, tuple[_Run, asyncio.Task[None]]] = {}
         pool.on_members.append(self.stop_unwanted)
 
@@ -77,7 +79,7 @@ class Follower:
 
         async with asyncio.TaskGroup() as group:
             for engine, source in sources.items():
-                group.create_task(_follow_engine(engine, source, partial(say, engine)))
+                group.create_task(_follow_engine(engine, source, self._share, partial(say, engine)))
 
     async def _until_listed(self, endpoint: Endpoint) -> Mapping[Endpoint, Source]:
         delay = _FIRST_RETRY_DELAY
@@ -105,7 +107,7 @@ async def list_sources(endpoint: Endpoint, connector: Connector) -> Mapping[Endp
 async def check_source(engine: Endpoint, source: Source) -> str | None:
     """Connects once, and gives the problem if there is one. It takes a few seconds at most."""
     problems = asyncio.Queue[str | None]()
-    following = asyncio.create_task(_follow_engine(engine, source, problems.put_nowait))
+    following = asyncio.create_task(_follow_engine(engine, source, LoopShare(), problems.put_nowait))
     try:
         return await problems.get()
     finally:
@@ -113,7 +115,9 @@ async def check_source(engine: Endpoint, source: Source) -> str | None:
         await asyncio.gather(following, return_exceptions=True)
 
 
-async def _follow_engine(engine: Endpoint, source: Source, say: Callable[[str | None], None]) -> None:
+async def _follow_engine(
+    engine: Endpoint, source: Source, share: LoopShare, say: Callable[[str | None], None]
+) -> None:
     try:
         from llmproxy.kv_events.feed import Feed, NoTags
     except ImportError:
@@ -124,7 +128,7 @@ async def _follow_engine(engine: Endpoint, source: Source, say: Callable[[str | 
         say(advice.unreachable(source.address, "that address works only on its own machine"))
         return
     replay_address = reachable(source.replay_address or "", engine.spec)
-    feed = Feed(engine, address, replay_address)
+    feed = Feed(engine, address, replay_address, share)
     delay = _FIRST_RETRY_DELAY
     while True:
         started = monotonic()

@@ -73,8 +73,9 @@ async def test_lines_stay_whole_and_only_other_workers_repeats_are_dropped():
 
 
 FLEET_GAUGES = """
-ready_endpoints endpoint_state endpoint_misconfigured endpoint_waiting_requests endpoint_kv_use_ratio pool_phase
-sessions budget_limit budget_remaining config_rejected process_start_time_seconds state_up state_peers
+ready_endpoints endpoint_state endpoint_misconfigured endpoint_waiting_requests endpoint_kv_use_ratio
+pool_phase sessions budget_limit budget_remaining config_rejected process_start_time_seconds
+state_up state_peers
 """
 
 

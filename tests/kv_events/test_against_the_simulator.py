@@ -4,7 +4,8 @@ from contextlib import AsyncExitStack
 import aiohttp
 import pytest
 
-from llmproxy.fleet.mirror.mirror import Mirror, tag_of
+from llmproxy.fleet.mirror.contract import tag_of
+from llmproxy.fleet.mirror.mirror import Mirror
 from llmproxy.protocol.kv_events import Removed, Stored
 from llmproxy.protocol.prompt_blocks import hash_blocks
 from llmproxy.sim.server import SimServer, SimSettings

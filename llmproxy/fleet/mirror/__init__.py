@@ -1,5 +1,7 @@
 """An engine's prefix cache, as its KV events show it. It needs no tokenizer, and does no I/O.
 
+Only `contract` can be imported without the `events` extra.
+
 We know a prompt as blocks of bytes, and the engine knows it as blocks of tokens. Each request carries a tag,
 which the engine repeats when it stores the request's blocks, and that ties the two together:
 

@@ -3,7 +3,8 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from llmproxy.fleet.mirror.marks import Mark
 from llmproxy.protocol.prompt import BLOCK_END
@@ -12,8 +13,7 @@ MAX_ANCHORS = 65_536
 _SWEPT_AT_ONCE = 4096
 
 
-@dataclass(slots=True, eq=False)
-class Anchor:
+class Anchor(Struct, gc=False, eq=False):
     size: int  # The bytes from the start of the prompt to the end of our block.
     tokens: float  # The same in tokens. Inside a prompt, it is interpolated.
     mark: Mark

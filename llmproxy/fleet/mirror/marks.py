@@ -5,8 +5,9 @@ watching one block in several is enough. Other clients' blocks are not watched a
 """
 
 from collections import deque
-from dataclasses import dataclass
 from itertools import islice
+
+from msgspec import Struct
 
 from llmproxy.protocol.kv_events import Removed, Stored
 
@@ -18,8 +19,9 @@ _LONGEST_STRIDE = 16
 _STRIDES_IN_DEPTH = 12
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Mark:
+class Mark(Struct, gc=False, eq=False):
+    """Marks form no cycles, and a garbage collection that visited a fleet's would stall the loop."""
+
     key: int
     depth: int  # The tokens from the start of the prompt to the end of this block.
     parent: "Mark | None"  # The mark before it.

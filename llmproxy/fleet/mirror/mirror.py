@@ -3,10 +3,10 @@
 from bisect import bisect_left
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from llmproxy.fleet.mirror.anchors import Anchor, Anchors
 from llmproxy.fleet.mirror.chain import Chain
+from llmproxy.fleet.mirror.contract import TAG_PREFIX, Hit, tag_of
 from llmproxy.fleet.mirror.marks import Mark, Marks
 from llmproxy.protocol.kv_events import Event, Removed, Stored
 from llmproxy.protocol.prompt import BLOCK_END
@@ -16,7 +16,6 @@ OFFLOAD_WORTH = 0.8
 IGNORED_AFTER = 20.0
 MAX_CHAINS = 1024  # Of those that wait for their first store, and again of those that have had it.
 
-_TAG_PREFIX = "llmproxy-"
 _WAITS_FOR = 120.0
 _RUNS_FOR = 20.0  # A reply that fills no block for this long is taken to have ended.
 # Another replica's word of a prompt can come after the engine's.
@@ -24,17 +23,6 @@ _MAX_EARLY = 64
 _EARLY_BY = 1.0
 _MAX_TIERS = 8
 _IGNORED_PROMPTS = 8
-
-
-class Hit(NamedTuple):
-    size: float  # The bytes of the prompt that the engine need not compute.
-    worth: float  # The same, with less for those in an offload tier.
-    tokens: float  # The same in the engine's own tokens.
-
-
-def tag_of(blocks: Sequence[int]) -> str:
-    """It comes from the prompt alone, so every replica that hears of the prompt knows its tag."""
-    return f"{_TAG_PREFIX}{blocks[0]:x}"
 
 
 class Mirror:
@@ -138,7 +126,7 @@ class Mirror:
             self._follow(event, now, is_counted=False)
             return
         self._marks.count_stored(event)
-        if event.tag.startswith(_TAG_PREFIX):
+        if event.tag.startswith(TAG_PREFIX):
             self._early.append((now, event))
 
     def _follow(self, event: Stored, now: float, is_counted: bool) -> None:
