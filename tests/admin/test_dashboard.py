@@ -257,7 +257,8 @@ async def test_256_endpoints_fit_with_trouble_first_and_each_can_be_found(with_a
     # The order holds while the pointer is on a row, so that a click cannot land on another server.
     await page.get_by_label("drain gpu-99").hover()
     servers[98].metrics = servers[1].metrics = vllm_metrics(running=50)
-    await expect(row(page, "gpu-1")).to_contain_text("50")
+    # In a pool this large, a metrics page that was missing is asked for again only after about 20 s.
+    await expect(row(page, "gpu-1")).to_contain_text("50", timeout=60_000)
     await expect(names.first).to_have_text("gpu-99")
     await page.mouse.move(0, 0)
     await expect(names.first).to_have_text("gpu-1")
