@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from llmproxy.admin.entries import Disuse, Entries, EntryId
+from llmproxy.admin.fleet import OPERATOR
 from llmproxy.admin.inquiry import Inquiries
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
@@ -13,7 +14,6 @@ from llmproxy.state.tables import Table
 
 log = logging.getLogger(__name__)
 
-_OPERATOR = "operator"
 # An endpoint that this process has never had may only be waiting for discovery to work.
 _UNSEEN_FOR = 600.0
 
@@ -63,8 +63,8 @@ class Drains:
             is_drained = self.entries.get(entry) is not None
             if is_drained:
                 self._applied.add(entry)
-            if is_drained != (_OPERATOR in endpoint.holds):
-                pool.hold(endpoint, _OPERATOR, State.DRAINING if is_drained else None)
+            if is_drained != (OPERATOR in endpoint.holds):
+                pool.hold(endpoint, OPERATOR, State.DRAINING if is_drained else None)
 
     def _judge(self, entry: EntryId, endpoint: Endpoint | None) -> Disuse | None:
         if endpoint:

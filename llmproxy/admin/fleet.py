@@ -11,7 +11,7 @@ from llmproxy.fleet.problems import is_misconfigured, problems_of
 from llmproxy.fleet.roles import role_of
 from llmproxy.protocol.errors import Refused, quoted
 
-_OPERATOR = "operator"
+OPERATOR = "operator"
 _MODELS_SHOWN = 20
 
 
@@ -42,7 +42,7 @@ def describe_endpoint(pool: Pool, endpoint: Endpoint, history: History) -> dict[
         "health_reason": endpoint.health.reason or None,
         "problems": problems_of(endpoint),
         "misconfigured": is_misconfigured(endpoint),
-        "drained": _OPERATOR in endpoint.holds,
+        "drained": OPERATOR in endpoint.holds,
         "saturated": endpoint.saturated,
         "in_flight": endpoint.in_flight,
         "peer_in_flight": endpoint.peer_in_flight,

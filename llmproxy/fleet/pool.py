@@ -55,7 +55,6 @@ class Pool:
         self._serving_any_model: set[Endpoint] = set()
         # What the endpoints list. An emptied pool keeps its last list: those models are down, not unknown.
         self.models: Mapping[str, ListedModel] = self._merged.by_name
-        self.serves_any_model = False
         self.shortest_context = math.inf  # of any model on any endpoint
         self.last_resort = True  # whether ejected endpoints get work when none is ready
         # With scale-from-zero: starting, asleep, queued, waking, awake, unready, draining or stopping.
@@ -81,7 +80,7 @@ class Pool:
     @property
     def takes_any_name(self) -> bool:
         if self.config.accept_unlisted or not self._merged.is_any_listed:
-            return self.config.accept_unlisted or self.serves_any_model
+            return self.config.accept_unlisted or bool(self._serving_any_model)
         # Beside servers that list their models, one that refuses our key must not draw all other names.
         return any(each.health.access.standing is not Standing.REFUSING for each in self._serving_any_model)
 
@@ -244,7 +243,6 @@ class Pool:
                 self._serving_any_model.discard(member)
         if self._merged.unlisted and self._may_forget_models():
             self._merged.forget_unlisted()
-        self.serves_any_model = bool(self._serving_any_model)
         self.shortest_context = self._merged.shortest_context
         self.changed()
 

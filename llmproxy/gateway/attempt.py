@@ -35,6 +35,15 @@ class Outcome(NamedTuple):
     usage: Usage | None
     error: EngineError | None
 
+    @property
+    def is_success(self) -> bool:
+        return self.failure is None and self.status < 300 and not self.error
+
+    @property
+    def reported_status(self) -> int:
+        """A stream begins with 200, so the status of its error is in an event."""
+        return self.error.status if self.error and self.status < 300 else self.status
+
 
 class Attempt(Exchange):
     def __init__(

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from urllib.parse import quote
 
 from llmproxy.admission.pairing import Pairing
 from llmproxy.admission.ticket import Ticket
@@ -11,6 +10,7 @@ from llmproxy.fleet.catalog import Resolution
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.amendments import Amendments, amendments_for, lacks_usage
 from llmproxy.gateway.attempt import Outcome
+from llmproxy.gateway.attribution import say_who_answers
 from llmproxy.gateway.auth import may_raise_priority
 from llmproxy.gateway.downstream import Downstream
 from llmproxy.gateway.editor import BodyEditor
@@ -218,7 +218,7 @@ class Call:
         self._reply.discard()
         self._reply.on_delivery = self._delivery_begins
         if self._routing.config.expose.endpoint_header:
-            self._say_who_answers(lease, prefill_endpoint)
+            say_who_answers(self._reply, lease, self._ticket.request.model, prefill_endpoint, self._fallbacks)
 
     def _send(self, lease: Lease, edited: bytes | None, sink: Sink) -> Awaitable[Outcome]:
         """It is no coroutine, because that would hold the body until the reply has ended."""
@@ -321,18 +321,6 @@ class Call:
             return False
         return lacks_usage(self._route, self._facts)
 
-    def _say_who_answers(self, lease: Lease, prefill_endpoint: str) -> None:
-        reply = self._reply
-        reply.attempt_headers = f"X-LLMProxy-Endpoint: {lease.endpoint.name}\r\n"
-        if prefill_endpoint:
-            reply.attempt_headers += f"X-LLMProxy-Prefill-Endpoint: {prefill_endpoint}\r\n"
-        if self._fallbacks:
-            model, pool = (quote(name, safe="/:@") for name in (self._ticket.request.model, lease.pool.name))
-            lines = f"X-LLMProxy-Model: {model}\r\nX-LLMProxy-Pool: {pool}\r\n"
-            # A head that goes out with a heartbeat must not name a model that may yet be replaced.
-            reply.attempt_headers += lines if self._fallbacks.is_last else ""
-            reply.content_headers = "" if self._fallbacks.is_last else lines
-
     def _has_somewhere_to_go(self) -> bool:
         if not self._reply.can_start_over and not (self._kept and self._kept.body):
             return False
@@ -375,7 +363,7 @@ class Call:
         is_excused = failure is Failure.CLIENT_LEFT and lease.awaits_prefill
         if (failure or self._route.computes) and not is_excused:
             self._judge.judge(lease, outcome)
-        if failure is None and outcome.status < 300 and not outcome.error and self._route.computes:
+        if outcome.is_success and self._route.computes:
             usage = record.usage = outcome.usage
             lease.completed(usage.output if usage else 0)
             if usage and prompt.plain:

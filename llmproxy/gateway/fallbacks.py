@@ -9,6 +9,7 @@ from time import monotonic
 
 from llmproxy.fleet.catalog import Fallback, Resolution, can_serve
 from llmproxy.gateway.attempt import Outcome
+from llmproxy.gateway.judge import refuses_our_key
 from llmproxy.protocol.errors import Refused
 from llmproxy.upstream.failure import Failure
 
@@ -70,9 +71,7 @@ class Fallbacks:
     def take_after(self, outcome: Outcome) -> Resolution | None:
         """Gives the model that follows the last attempt on the current one, if that has failed."""
         is_refused = outcome.status in _MISCONFIGURED and self._current is not self._first
-        # A pool's key replaces the client's, so its refusal is never the client's doing.
-        config = self._current.pool.config
-        is_refused |= outcome.status == 401 and config.api_key is not None and not config.external
+        is_refused |= refuses_our_key(self._current.pool.config, outcome)
         if outcome.failure in (None, Failure.CLIENT_LEFT) and outcome.status != 429 and not is_refused:
             return None
         is_down = outcome.failure in _TURNED_AWAY or bool(outcome.error and outcome.error.engine_is_down)

@@ -7,6 +7,7 @@ Likewise, a 401 or a 404 is the client's own until another endpoint has served t
 
 from time import monotonic
 
+from llmproxy.config.schema import PoolConfig
 from llmproxy.fleet.access import DENIED, Doubt
 from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.problems import REFUSALS, report, tracking_access
@@ -29,19 +30,19 @@ def needs_second_opinion(outcome: Outcome) -> bool:
     return outcome.failure is Failure.SERVER_ERROR and not is_admitted and not outcome.has_output
 
 
-def refuses_our_key(lease: Lease, outcome: Outcome) -> bool:
+def refuses_our_key(config: PoolConfig, outcome: Outcome) -> bool:
     """A pool's key replaces the client's, so the client cannot have caused this."""
-    config = lease.pool.config
     return outcome.status == 401 and config.api_key is not None and not config.external
 
 
 def may_be_misconfigured(lease: Lease, outcome: Outcome) -> bool:
     """Whether a client error may instead come of the endpoint's key or path."""
     health = lease.endpoint.health
-    if outcome.failure or lease.pool.config.external:
+    config = lease.pool.config
+    if outcome.failure or config.external:
         return False
     is_repeated = health.rejections >= health.rules.failures
-    return refuses_our_key(lease, outcome) or health.access.may_be_to_blame(outcome.status, is_repeated)
+    return refuses_our_key(config, outcome) or health.access.may_be_to_blame(outcome.status, is_repeated)
 
 
 class Judge:
@@ -54,7 +55,7 @@ class Judge:
     def judge(self, lease: Lease, outcome: Outcome) -> None:
         now, health = monotonic(), lease.endpoint.health
         failure = outcome.failure
-        status = outcome.error.status if outcome.error and outcome.status < 300 else outcome.status
+        status = outcome.reported_status
         if failure is None and status < 400:
             health.succeeded(now)
             self._served_by(lease, now)

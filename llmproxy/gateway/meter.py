@@ -74,7 +74,7 @@ class Meter:
         """Takes an attempt at the whole reply, however it ended. It replaces those before it."""
         failure, usage, error = outcome.failure, outcome.usage, outcome.error
         has_left = failure is Failure.CLIENT_LEFT
-        status = error.status if error and outcome.status < 300 else outcome.status
+        status = outcome.reported_status
         # An engine that is too busy for a request is our failure, whatever status it chooses for that.
         self._has_failed = (failure is not None and not has_left) or status == 429
         if not self._route.computes or (self._has_failed and not outcome.has_output):

@@ -8,12 +8,11 @@ from llmproxy.fleet.health import State
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.attempt import Outcome
 from llmproxy.gateway.judge import may_be_misconfigured, needs_second_opinion, refuses_our_key
-from llmproxy.upstream.failure import Failure
+from llmproxy.upstream.failure import OUTDATED, Failure
 
 _FIRST_TOKENS = 20.0
 _MAX_TOKENS = 100.0
 _NEVER_SENT = (Failure.REFUSED, Failure.UNREACHABLE)
-_OUTDATED = (Failure.STALE, Failure.NO_SUCH_RANK)  # What we knew of the endpoint was no longer true.
 _FINAL = (None, Failure.CLIENT_LEFT, Failure.EXHAUSTED, Failure.OVERDUE)
 _RECENT = 1.0
 # Such an attempt has a whole reply and no `Failure`, so its record needs a reason of its own.
@@ -59,7 +58,7 @@ class Retries:
         if failure in _FINAL:
             return False
         # Outdated knowledge says nothing against the endpoint, so a session stays on it.
-        if failure not in _OUTDATED or endpoint.name != ticket.request.session_endpoint:
+        if failure not in OUTDATED or endpoint.name != ticket.request.session_endpoint:
             ticket.avoid += (endpoint,)
         ticket.request.is_underway = True
         if failure is Failure.NO_SUCH_RANK:
@@ -92,7 +91,7 @@ class Retries:
         ticket = self._ticket
         access = lease.endpoint.health.access
         others = [each for each in self._gate.untried(ticket) if each.health.access is not access]
-        if not refuses_our_key(lease, outcome):
+        if not refuses_our_key(lease.pool.config, outcome):
             others = [each for each in others if each.health.access.is_likelier_than(access)]
         self._attempts_left -= 1
         if not others or self._attempts_left <= 0:

@@ -21,6 +21,9 @@ class Failure(StrEnum):
     CLIENT_LEFT = "client_left"
 
 
+OUTDATED = (Failure.STALE, Failure.NO_SUCH_RANK)  # What we knew of the endpoint was no longer true.
+
+
 class ConnectError(Exception):
     def __init__(self, failure: Failure, detail: str) -> None:
         super().__init__(detail)

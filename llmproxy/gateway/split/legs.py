@@ -17,11 +17,11 @@ from llmproxy.gateway.meter import Meter
 from llmproxy.gateway.sending import Sender
 from llmproxy.gateway.split.bodies import Bodies
 from llmproxy.gateway.split.orders import DecodeSide, order_for
-from llmproxy.gateway.split.prefill import Ending, Prefill, PrefillFailed, is_success
+from llmproxy.gateway.split.prefill import Ending, Prefill, PrefillFailed
 from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.routes import Api
 from llmproxy.telemetry.records import SplitRecord, SplitResult
-from llmproxy.upstream.failure import Failure
+from llmproxy.upstream.failure import OUTDATED, Failure
 
 # After any other ending, another prefill server would most likely do no better.
 _WORTH_ANOTHER = (Ending.FAILED, Ending.SILENT, Ending.UNLISTED)
@@ -66,7 +66,7 @@ class Legs:
             record.result = whole.result
             record.reason = whole.reason
             outcome = await self._whole(decode)
-        if is_success(outcome):
+        if outcome.is_success:
             self.request_was_served()
         return outcome
 
@@ -149,7 +149,7 @@ def _note_cancelled(record: SplitRecord, reason: str) -> None:
 
 def _was_outdated(prefill: Prefill) -> bool:
     """That says nothing against the server, so it may be tried again."""
-    return prefill.outcome is not None and prefill.outcome.failure in (Failure.STALE, Failure.NO_SUCH_RANK)
+    return prefill.outcome is not None and prefill.outcome.failure in OUTDATED
 
 
 def _may_be_failed_transfer(outcome: Outcome, api: Api) -> bool:

@@ -15,7 +15,7 @@ from llmproxy.gateway.deadlines import Patience
 from llmproxy.gateway.reply import ClientReply
 from llmproxy.gateway.sink import Sink
 from llmproxy.gateway.split.bodies import Bodies
-from llmproxy.gateway.split.prefill import Ending, Prefill, PrefillFailed, is_success
+from llmproxy.gateway.split.prefill import Ending, Prefill, PrefillFailed
 from llmproxy.gateway.split.sinks import DecodeGuard
 from llmproxy.protocol.replies import reader_for
 from llmproxy.protocol.replies.document import parse_object
@@ -175,7 +175,7 @@ def _end_prefill(prefill: Prefill, prefilling: "asyncio.Task[None]", decoded: Ou
             prefill.end(Ending.CANCELLED, "the decode leg ended first")
         prefilling.cancel()
 
-    if is_success(decoded):
+    if decoded.is_success:
         asyncio.get_running_loop().call_later(_GRACE, cancel)
     elif decoded.failure is Failure.CLIENT_LEFT:
         prefill.release()

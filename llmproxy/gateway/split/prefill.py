@@ -40,10 +40,6 @@ class PrefillFailed(Exception):
     """No blocks will come of the prefill. Its `ending` says why."""
 
 
-def is_success(outcome: Outcome) -> bool:
-    return outcome.failure is None and outcome.status < 300 and not outcome.error
-
-
 class Prefill:
     def __init__(self, lease: Lease, decode: Endpoint, record: Attempt, sender: Sender, links: Links) -> None:
         self.lease = lease
@@ -80,7 +76,7 @@ class Prefill:
             raise
         if self.ending is not Ending.RUNNING:
             raise PrefillFailed  # It was given up in the same instant.
-        if not is_success(outcome):
+        if not outcome.is_success:
             raise self.attempt_failed(outcome)
         now = monotonic()
         self.ending = Ending.REPLIED
@@ -162,5 +158,4 @@ class Prefill:
 def _in_words(outcome: Outcome) -> str:
     if outcome.failure is Failure.REJECTED:
         return "its reply is too large"
-    status = outcome.error.status if outcome.error and outcome.status < 300 else outcome.status
-    return outcome.detail or f"status {status}"
+    return outcome.detail or f"status {outcome.reported_status}"
