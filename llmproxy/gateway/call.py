@@ -19,7 +19,7 @@ from llmproxy.gateway.forwarding import Forwarded
 from llmproxy.gateway.headers import OF_OUR_ACCOUNT
 from llmproxy.gateway.ids import new_id, session_id
 from llmproxy.gateway.intake import Body
-from llmproxy.gateway.judge import Judge, explain
+from llmproxy.gateway.judge import Judge, explain, private_failure
 from llmproxy.gateway.meter import Meter
 from llmproxy.gateway.owners import NOT_STORED
 from llmproxy.gateway.reply import ClientReply
@@ -121,9 +121,7 @@ class Call:
         session_header = routing.config.sessions.header
         given = session_id(headers, session_header)
         session = given or new_id()
-        if self._shared.sessions.is_shared:
-            response = self._route.stored_response or facts.previous_response
-            await self._shared.sessions.recall(record.key_name, given, response)
+        await self._resolver.catch_up(record.key_name, self._route, facts, given)
         self._ticket = self._resolver.resolve(
             record, self._route, headers, facts, self._key, session, not given
         )
@@ -377,10 +375,8 @@ class Call:
             not self._reply.can_start_over or (outcome.is_whole and outcome.status < 500)
         ):
             self._record.error = outcome.failure
-        if self._destination.is_external and outcome.status in (401, 403):
-            # The key that it refused is ours, and its words may quote a part of it.
-            message = f"The service behind the model refused the gateway's key, with status {outcome.status}."
-            raise Refused(502, "upstream_unauthorized", message)
+        if refusal := private_failure(self._lease, outcome):
+            raise refusal
         if outcome.is_whole:
             if not self._reply.can_start_over and not self._facts.stream:
                 # A body too large to hold gives its id only at its end.

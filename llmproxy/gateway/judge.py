@@ -157,6 +157,15 @@ def _blame(lease: Lease, outcome: Outcome, now: float) -> None:
         health.failed(detail, now)
 
 
+def private_failure(lease: Lease, outcome: Outcome) -> Refused | None:
+    """The error that replaces a reply whose words are for the operator alone."""
+    if lease.pool.config.external and outcome.status in (401, 403):
+        # The key that it refused is ours, and its words may quote a part of it.
+        message = f"The service behind the model refused the gateway's key, with status {outcome.status}."
+        return Refused(502, "upstream_unauthorized", message)
+    return None
+
+
 def explain(outcome: Outcome) -> Refused:
     """The error that a client gets for an attempt which left no whole reply to pass on."""
     if outcome.failure is Failure.TIMEOUT:
