@@ -102,6 +102,7 @@ class ClientKey(Section):
     tokens_per_minute: Allowance | None = None
     tokens_per_day: Allowance | None = None
     over_limit: OverLimit = OverLimit.REJECT
+    cache_group: Name | None = None  # The keys of one group share cached prompts.
 
     @property
     def digest(self) -> bytes:
@@ -124,7 +125,7 @@ class ClientKey(Section):
 
 class Auth(Section):
     required: bool = False
-    separate_caches: bool = False
+    separate_caches: bool | None = None  # None separates them as soon as keys have several names.
     keys: tuple[ClientKey, ...] = ()
 
     @model_validator(mode="after")
