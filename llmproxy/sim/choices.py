@@ -82,13 +82,13 @@ class ChoicesReply(ABC):
             fields["usage"] = self._usage(output_tokens)
         return data_event({**self._head, "choices": [choice], **fields})
 
-    def _choice(self, index: int, text: str, finish_reason: str | None, /, **content: object) -> Body:
+    def _choice(self, index: int, tokens: bytes, finish_reason: str | None, /, **content: object) -> Body:
         return {
             "index": index,
             **content,
             "logprobs": None,
             "finish_reason": finish_reason,
-            "token_ids": self._ids(text.encode()),
+            "token_ids": self._ids(tokens),
         }
 
     def _ids(self, text: bytes) -> tuple[int, ...] | None:
@@ -119,12 +119,12 @@ class ChatReply(ChoicesReply):
         return {**super().whole(), "prompt_token_ids": self._ids(self._prompts[0])}
 
     def _whole_choice(self, index: int) -> Body:
-        text = self._generation.text
-        message = {"role": "assistant", "content": text}
-        return self._choice(index, text, self._generation.finish_reason, message=message)
+        generation = self._generation
+        message = {"role": "assistant", "content": generation.text}
+        return self._choice(index, generation.tokens, generation.finish_reason, message=message)
 
     def _delta_choice(self, index: int, delta: Delta, is_first: bool) -> Body:
-        return self._choice(index, delta.text, delta.finish_reason, delta={"content": delta.text})
+        return self._choice(index, delta.tokens, delta.finish_reason, delta={"content": delta.text})
 
     def _opening(self) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -143,11 +143,11 @@ class TextReply(ChoicesReply):
 
     def _whole_choice(self, index: int) -> Body:
         generation = self._generation
-        everything = Delta(generation.text, generation.sequence.output_tokens, generation.finish_reason)
+        everything = Delta(generation.tokens, generation.sequence.output_tokens, generation.finish_reason)
         return self._delta_choice(index, everything, is_first=True)
 
     def _delta_choice(self, index: int, delta: Delta, is_first: bool) -> Body:
-        choice = self._choice(index, delta.text, delta.finish_reason, text=delta.text)
+        choice = self._choice(index, delta.tokens, delta.finish_reason, text=delta.text)
         return {**choice, "prompt_token_ids": self._ids(self._prompts[index]) if is_first else None}
 
 

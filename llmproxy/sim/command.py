@@ -43,9 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--add-bos", action="store_true", help="put a special token before plain texts, as Llama does")
     add(
-        "--ignore-prompt-token-ids",
+        "--enable-prompt-token-ids",
         action="store_true",
-        help="ignore the ids in kv_transfer_params, as an older vLLM does",
+        help="let the ids in kv_transfer_params replace the messages",
     )
     _add_event_arguments(parser)
     _add_transfer_arguments(parser)

@@ -7,7 +7,7 @@ from llmproxy.sim.errors import ApiError
 from llmproxy.sim.metrics import MetricsPage
 from llmproxy.sim.model import Model
 
-_VERSION = "0.32.0+simulated"
+_VERSION = "0.36.0+simulated"
 _MAX_ADAPTERS = 1024
 
 
@@ -19,6 +19,7 @@ class Control:
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/health", self._health),
+            web.get("/health_generate", self._health_generate),
             web.get("/version", self._version),
             web.get("/load", self._load),
             web.get("/metrics", self._metrics),
@@ -34,6 +35,17 @@ class Control:
     async def _health(self, request: web.Request) -> web.Response:
         # As in vLLM, a sleeping engine is healthy.
         return web.Response(status=503 if self._model.stopping else 200)
+
+    async def _health_generate(self, request: web.Request) -> web.Response:
+        if self._model.stopping:
+            cause: Body = {"reason": "engine_dead"}
+        elif self._model.sleep_level:
+            ranks = [rank.index for rank in self._model.ranks]
+            message = f"Engine is sleeping or paused (engine ranks: {ranks})"
+            cause = {"reason": "sleeping", "message": message, "engine_ranks": ranks}
+        else:
+            return web.Response()
+        return web.json_response({"status": "not_ready", **cause}, status=503)
 
     async def _version(self, request: web.Request) -> web.Response:
         return json_reply({"version": _VERSION})

@@ -16,7 +16,7 @@ from llmproxy.sim.offload import OffloadCache
 from llmproxy.sim.sequence import Ending, Sequence
 from llmproxy.sim.settings import SimSettings
 from llmproxy.sim.text import generate
-from llmproxy.sim.tokens import TOKEN_BYTES, count_tokens
+from llmproxy.sim.tokens import STOP, TOKEN_BYTES, count_tokens
 
 
 @dataclass
@@ -68,7 +68,8 @@ class Engine:
     def add(self, sequence: Sequence) -> None:
         """The prompt and the reply together must fit in the cache."""
         sequence.prompt_tokens = count_tokens(sequence.prompt)
-        sequence.reply = generate(sequence.prompt, sequence.max_tokens)
+        words = generate(sequence.prompt, sequence.max_tokens - sequence.stops)
+        sequence.reply = words + STOP if sequence.stops else words
         self._hash(sequence)
         self.waiting.append(sequence)
 
@@ -331,7 +332,8 @@ class Engine:
         if not sequence.garbled:
             sequence.garbled = True
             sent = sequence.output_tokens * TOKEN_BYTES
-            sequence.reply = sequence.reply[:sent] + sequence.reply[sent:].swapcase()
+            rest = sequence.reply[sent:].swapcase().replace(STOP.swapcase(), STOP)
+            sequence.reply = sequence.reply[:sent] + rest
             self._hash(sequence)
 
     def _hash(self, sequence: Sequence) -> None:

@@ -33,7 +33,7 @@ class GenerationError(ApiError):
 
 class EngineDeadError(GenerationError):
     def __init__(self) -> None:
-        super().__init__(500, "EngineCore encountered an issue. See stack trace (above) for the root cause.")
+        super().__init__(500, "The server had an error while processing your request.")
 
 
 class TransferError(GenerationError):

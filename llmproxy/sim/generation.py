@@ -8,21 +8,25 @@ from llmproxy.sim.bodies import Body
 from llmproxy.sim.errors import EngineDeadError, GenerationError, TransferError
 from llmproxy.sim.rank import Rank
 from llmproxy.sim.sequence import Ending, Sequence
-from llmproxy.sim.tokens import TOKEN_BYTES
+from llmproxy.sim.tokens import STOP, TOKEN_BYTES
 from llmproxy.sim.transfer.connectors import Leg
 
 
 class Delta(NamedTuple):
     """What one event carries."""
 
-    text: str
+    tokens: bytes
     tokens_so_far: int
     # Only the last delta has a finish reason.
     finish_reason: str | None
 
+    @property
+    def text(self) -> str:
+        return _text(self.tokens)
+
 
 class Generation:
-    def __init__(self, model: str, sequence: Sequence, rank: Rank, *, ends_naturally: bool) -> None:
+    def __init__(self, model: str, sequence: Sequence, rank: Rank) -> None:
         self.model = model
         self.sequence = sequence
         self.rank = rank
@@ -33,19 +37,22 @@ class Generation:
         self.allocated = asyncio.Event()
         # The reply to a prefill leg carries these.
         self.transfer_params: Body | None = None
-        self._ends_naturally = ends_naturally
         self._progress = asyncio.Event()
         sequence.notify = self._progress.set
 
     @property
+    def tokens(self) -> bytes:
+        return self._tokens(0, self.sequence.output_tokens)
+
+    @property
     def text(self) -> str:
-        return self._text(0, self.sequence.output_tokens)
+        return _text(self.tokens)
 
     @property
     def finish_reason(self) -> str:
         if self.sequence.ending is not Ending.COMPLETED:
             return "abort"
-        return "stop" if self._ends_naturally else "length"
+        return "stop" if self.sequence.stops else "length"
 
     @property
     def aborted_before_first_token(self) -> bool:
@@ -65,12 +72,12 @@ class Generation:
             start = sent
             sent = min(sent + tokens_per_event, sequence.output_tokens) if sent else 1
             is_last = sent == sequence.max_tokens
-            yield Delta(self._text(start, sent), sent, self.finish_reason if is_last else None)
+            yield Delta(self._tokens(start, sent), sent, self.finish_reason if is_last else None)
             if is_last:
                 return
         self._check_engine()
         if not self.aborted_before_first_token:
-            yield Delta("", sent, self.finish_reason)
+            yield Delta(b"", sent, self.finish_reason)
 
     async def wait(self) -> None:
         """Raises `GenerationError` if the request fails."""
@@ -90,5 +97,9 @@ class Generation:
         if self.sequence.ending is Ending.KILLED:
             raise EngineDeadError
 
-    def _text(self, start: int, end: int) -> str:
-        return self.sequence.reply[start * TOKEN_BYTES : end * TOKEN_BYTES].decode()
+    def _tokens(self, start: int, end: int) -> bytes:
+        return self.sequence.reply[start * TOKEN_BYTES : end * TOKEN_BYTES]
+
+
+def _text(tokens: bytes) -> str:
+    return tokens.removesuffix(STOP).decode()

@@ -59,15 +59,16 @@ class Model:
                 self.legs.refuse(leg)
             raise
         if limit is None:
-            wanted = max(min_tokens, tokens_to_natural_end(prompt, self.settings.reply_tokens))
+            wanted = max(min_tokens, tokens_to_natural_end(prompt, self.settings.reply_tokens - 1)) + 1
         else:
             wanted = limit
         adapter = name if name in self.adapters else None
         sequence = Sequence(prompt, min(wanted, room), adapter, optional(body, "cache_salt", str) or "")
+        sequence.stops = limit is None and wanted <= room
         sequence.session_id = hints.session_id
         sequence.full_report = hints.full_report
         rank = self._choose_rank(hints.rank, leg)
-        generation = Generation(name, sequence, rank, ends_naturally=limit is None and wanted <= room)
+        generation = Generation(name, sequence, rank)
         generation.leg = leg
         if hints.rank is not None and not 0 <= hints.rank < len(self.ranks):
             message = f"data_parallel_rank {hints.rank} is out of range [0, {len(self.ranks)})."

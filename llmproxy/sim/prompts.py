@@ -33,7 +33,8 @@ def special_tokens(body: Body, settings: SimSettings) -> bytes:
 def forwarded_prompt(body: Body, messages: list[Body], settings: SimSettings) -> bytes | None:
     """Gives the ids in `kv_transfer_params` if they replace the messages. vLLM ignores them silently."""
     ids = (optional(body, "kv_transfer_params", dict) or {}).get("prompt_token_ids")
-    if ids is None or settings.ignore_prompt_token_ids or has_media(messages):
+    allowed = settings.enable_prompt_token_ids or settings.kv_connector
+    if ids is None or not allowed or has_media(messages):
         return None
     if not ids or not _are_token_ids(ids):
         message = "`kv_transfer_params['prompt_token_ids']` must be a non-empty list of token ids."

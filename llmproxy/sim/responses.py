@@ -70,7 +70,7 @@ class _Response:
             **self.pending(),
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": [self.item("completed", parts)],
+            "output": [self.item("incomplete" if status == "incomplete" else "completed", parts)],
             "usage": {
                 "input_tokens": sequence.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": sequence.cached_tokens},
@@ -82,8 +82,9 @@ class _Response:
         if self.generation.transfer_params:
             body["kv_transfer_params"] = self.generation.transfer_params
         if self.with_messages:
-            body["input_messages"] = [_raw_message(sequence.prompt)]
-            body["output_messages"] = [_raw_message(self.generation.text.encode())]
+            body["input_messages"] = [_raw_message(readable(sequence.prompt), sequence.prompt)]
+            said = [_raw_message(self.generation.text, self.generation.tokens)]
+            body["output_messages"] = said if sequence.output_tokens else []
         return body
 
     def _final_status(self) -> str:
@@ -143,7 +144,8 @@ class Responses:
         items = (
             [{"role": "user", "content": text}] if isinstance(text, str) else required(body, "input", list)
         )
-        history += continued_turns(items) if _ends_unfinished(items) else turns(items) + REPLY_OPENING
+        messages = _as_messages(items)
+        history += continued_turns(messages) if _ends_unfinished(items) else turns(messages) + REPLY_OPENING
         prompt = (
             forwarded_prompt(body, items, self._model.settings) or preamble(body, "instructions") + history
         )
@@ -199,21 +201,43 @@ class Responses:
                 events += event("content_part.added", **place, part=_text_part(""))
                 opened = True
             yield events + event("output_text.delta", **place, delta=delta.text, logprobs=[])
+        final = response.current()
+        ending = "incomplete" if final["status"] == "incomplete" else "completed"
         if not opened:
-            yield event("completed", response={**response.current(), "output": []})
+            yield event(ending, response={**final, "output": []})
             return
         part = _text_part(generation.text)
         yield event("output_text.done", **place, text=part["text"], logprobs=[])
         yield event("content_part.done", **place, part=part)
-        yield event("output_item.done", output_index=0, item=response.item("completed", [part]))
-        yield event("completed", response=response.current())
+        yield event("output_item.done", output_index=0, item=response.item(ending, [part]))
+        yield event(ending, response=final)
 
 
 def _ends_unfinished(items: list[object]) -> bool:
     last = items[-1] if items else None
     if not isinstance(last, dict):
         return False
-    return last.get("type", "message") == "message" and last.get("status") in ("in_progress", "incomplete")
+    can_continue = last.get("type", "message") in ("message", "reasoning")
+    return can_continue and last.get("status") in ("in_progress", "incomplete")
+
+
+def _as_messages(items: list[object]) -> list[object]:
+    """Joins each reasoning item and the assistant's message after it into one message."""
+    messages: list[object] = []
+    thought: Body | None = None
+    for item in items:
+        if isinstance(item, dict) and item.get("type") == "reasoning":
+            parts = optional(item, "content", list) or []
+            text = "".join(required(part, "text", str) for part in parts if isinstance(part, dict))
+            thought = {"role": "assistant", "reasoning": text}
+            messages.append(thought)
+            continue
+        if thought and isinstance(item, dict) and item.get("role") == "assistant":
+            thought["content"] = item.get("content")
+        else:
+            messages.append(item)
+        thought = None
+    return messages
 
 
 def _metadata(body: Body) -> Body | None:
@@ -223,8 +247,8 @@ def _metadata(body: Body) -> Body | None:
     return metadata
 
 
-def _raw_message(text: bytes) -> Body:
-    return {"message": readable(text), "tokens": token_ids(text), "type": "raw_message_tokens"}
+def _raw_message(text: str, tokens: bytes) -> Body:
+    return {"message": text, "tokens": token_ids(tokens), "type": "raw_message_tokens"}
 
 
 def _text_part(text: str) -> Body:

@@ -29,6 +29,8 @@ class Sequence:
     # The engine calls this at the first token, then for each event's worth of tokens, and at the end.
     notify: Callable[[], None] = lambda: None
     on_finished: Callable[[], object] = lambda: None
+    # The last of the `max_tokens` is the stop token.
+    stops: bool = False
     session_id: str | None = None
     full_report: bool = False
     # A prefill leg has this. The engine calls it at the end, and keeps the blocks until `Engine.release`.

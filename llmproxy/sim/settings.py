@@ -21,14 +21,14 @@ class SimSettings:
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 2048
     max_loras: int = 2
-    # A reply ends by itself after this many tokens, unless its request sets a limit, which is always used up.
+    # This is the length of a reply with its stop token. A request's limit replaces it, and is always used up.
     reply_tokens: int = 64
     # More than one token in an event saves CPU. The first token always has an event of its own.
     tokens_per_event: int = 1
     # Llama's tokenizer puts a special token before a plain text, and Qwen's does not.
     add_bos: bool = False
-    # Older servers ignore `kv_transfer_params.prompt_token_ids`, and start the reply over.
-    ignore_prompt_token_ids: bool = False
+    # Without this or a connector, `kv_transfer_params.prompt_token_ids` is ignored without a word.
+    enable_prompt_token_ids: bool = False
     # When vLLM is told to stop, it is a race whether its engine aborts the requests or is killed first.
     on_sigterm: Literal["abort", "kill"] = "abort"
 

@@ -10,12 +10,12 @@ import xxhash
 
 from llmproxy.sim.bodies import Body, optional, required
 from llmproxy.sim.errors import ApiError
-from llmproxy.sim.tokens import TOKEN_BYTES, pad
+from llmproxy.sim.tokens import STOP, TOKEN_BYTES, pad
 
 _MEDIA_TYPES = ("image", "image_url", "input_image", "input_audio", "audio_url", "video_url")
 _MEDIA_TOKENS = 256
 REPLY_OPENING = pad(b"<|assistant|>\n")
-TURN_END = pad(b"<|end|>\n")
+TURN_END = STOP + pad(b"\n")
 
 
 def chat_prompt(body: Body) -> bytes:
@@ -68,7 +68,14 @@ def _open_turn(message: Any) -> bytes:
     # Items of the Responses API that are not messages, such as tool results, have no role.
     content = message.get("content") if "role" in message else message
     parts = [*_parts(content), *_parts(message.get("tool_calls"))]
-    return pad(f"<|{message.get('role')}|>\n".encode()) + b"".join(map(_render_part, parts))
+    header = pad(f"<|{message.get('role')}|>\n".encode())
+    return header + _thought(message) + b"".join(map(_render_part, parts))
+
+
+def _thought(message: Body) -> bytes:
+    """Like most real templates, this one always closes the reasoning, so that cannot be continued."""
+    reasoning = optional(message, "reasoning", str)
+    return pad(f"<think>{reasoning}</think>".encode()) if reasoning else b""
 
 
 def _parts(content: Any) -> list[Any]:

@@ -5,6 +5,8 @@ import struct
 TOKEN_BYTES = 4
 VOCABULARY_SIZE = 2 ** (8 * TOKEN_BYTES)
 BOS = b"<|s>"
+# This token ends a turn. It counts in the usage and is among the ids, but a reply's text leaves it out.
+STOP = b"<|e>"
 # This byte fills up a token that is short. It is no part of the text.
 _PADDING = b"\0"
 

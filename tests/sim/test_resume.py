@@ -8,6 +8,11 @@ PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url
 CUT = 7
 
 
+@pytest.fixture
+async def sim(start_sim):
+    return await start_sim(enable_prompt_token_ids=True)
+
+
 def content(reply):
     return reply["choices"][0]["message"]["content"]
 
@@ -30,12 +35,12 @@ async def cut_chat(sim, **body):
     [
         ({"max_tokens": 20}, {"max_tokens": 20 - CUT}, 20, "length"),
         ({}, {}, 64, "stop"),
-        ({"min_tokens": 90}, {"min_tokens": 90 - CUT}, 90, "stop"),
+        ({"min_tokens": 90}, {"min_tokens": 90 - CUT}, 91, "stop"),
     ],
 )
 async def test_ids_continue_a_chat_on_another_server(start_sim, first, second, tokens, finish_reason):
     uncut, rest, resume = await cut_chat(await start_sim(add_bos=True), **first)
-    other = await start_sim(tokens_per_event=3)
+    other = await start_sim(tokens_per_event=3, enable_prompt_token_ids=True)
     role, *events = await other.events(CHAT, messages=QUESTION, return_token_ids=True, **resume, **second)
     choices = [event["choices"][0] for event in events]
     assert role["prompt_token_ids"] == resume["kv_transfer_params"]["prompt_token_ids"]
@@ -49,17 +54,16 @@ async def test_ids_continue_a_chat_on_another_server(start_sim, first, second, t
 
 async def test_a_reply_that_was_whole_is_continued_with_nothing(sim):
     uncut = await sim.post(CHAT, messages=QUESTION, return_token_ids=True)
-    ids = uncut["prompt_token_ids"] + uncut["choices"][0]["token_ids"]
+    ids = uncut["prompt_token_ids"] + uncut["choices"][0]["token_ids"][:-1]
     _, last = await sim.events(CHAT, messages=QUESTION, kv_transfer_params={"prompt_token_ids": ids})
     assert (last["choices"][0]["delta"], last["choices"][0]["finish_reason"]) == ({"content": ""}, "stop")
 
 
 @pytest.mark.parametrize(
-    ("settings", "body"),
-    [({"ignore_prompt_token_ids": True}, {}), ({}, {"echo": True}), ({}, {"messages": PICTURE})],
+    ("enabled", "body"), [(False, {}), (True, {"echo": True}), (True, {"messages": PICTURE})]
 )
-async def test_a_server_that_ignores_the_ids_starts_over(start_sim, settings, body):
-    sim = await start_sim(**settings)
+async def test_a_server_that_ignores_the_ids_starts_over(start_sim, enabled, body):
+    sim = await start_sim(enable_prompt_token_ids=enabled)
     uncut, _, resume = await cut_chat(sim, **body)
     again = await sim.post(CHAT, **{"messages": QUESTION, **body}, **resume, return_token_ids=True)
     assert (content(again), again["prompt_token_ids"]) == (content(uncut), uncut["prompt_token_ids"])
@@ -67,7 +71,7 @@ async def test_a_server_that_ignores_the_ids_starts_over(start_sim, settings, bo
 
 async def test_ids_continue_messages_and_responses(sim):
     _, rest, resume = await cut_chat(sim)
-    message = await sim.post("/v1/messages", messages=QUESTION, max_tokens=64 - CUT, **resume)
+    message = await sim.post("/v1/messages", messages=QUESTION, max_tokens=63 - CUT, **resume)
     response = await sim.post("/v1/responses", input=QUESTION, **resume)
     assert message["content"][0]["text"] == output_text(response) == rest
 
@@ -77,7 +81,7 @@ async def test_a_trailing_message_is_continued_on_chat_and_responses_but_not_on_
     begun = {"role": "assistant", "content": content(uncut).removesuffix(rest)}
     body = {"messages": [*QUESTION, begun], "continue_final_message": True, "add_generation_prompt": False}
     assert content(await sim.post(CHAT, **body)) == rest
-    assert (await sim.post("/v1/messages", **body, max_tokens=64 - CUT))["content"][0]["text"] != rest
+    assert (await sim.post("/v1/messages", **body, max_tokens=63 - CUT))["content"][0]["text"] != rest
     for status, continues in (("incomplete", True), ("completed", False)):
         response = await sim.post("/v1/responses", input=[*QUESTION, {**begun, "status": status}])
         assert (output_text(response) == rest) is continues
