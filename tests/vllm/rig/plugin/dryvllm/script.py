@@ -14,8 +14,6 @@ import re
 HEADER = "<|im_start|>assistant\n"  # ChatML: SmolLM2 and Qwen.
 NO_THINKING = "<think>\n\n</think>\n\n"  # A template adds this to the prompt to turn thinking off.
 WORDS = "the a red blue old small river stone cloud horse garden window runs sees finds keeps near under"
-    ["the", "a", "red", "blue", "old", "small", "river", "stone", "cloud", "horse", "garden", "window", "runs", "sees", "finds", "keeps", "near", "under"]
-)
 CALL = '\n<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
 
 
