@@ -1,19 +1,19 @@
-"""The changes to a request's body that `metering.exact` and `auth.separate_caches` call for."""
+"""The changes to a request's body that a key's limits, separate caches and `metering.exact` call for."""
 
 from collections.abc import Callable, Sequence
-from hashlib import sha256
 
 from llmproxy.config.schema import ClientKey, Config
+from llmproxy.gateway.auth import may_raise_priority
 from llmproxy.gateway.sink import Feed, Head, Sink
 from llmproxy.protocol.body import BodyFacts
-from llmproxy.protocol.prompt_content import encode_text
 from llmproxy.protocol.replies.facts import Event, Json, as_object
 from llmproxy.protocol.replies.stream import parse_event
 from llmproxy.protocol.routes import Api, Route
+from llmproxy.tenants.separation import cache_of, has_several_names, salt_for
 
 
 class Amendments:
-    """One request's. They are meant for our own engines, so an external pool gets what the client wrote."""
+    """The changes that are meant for our own engines alone. An external pool gets what the client wrote."""
 
     def __init__(self, members: dict[str, object], facts: BodyFacts) -> None:
         self._members = members
@@ -34,25 +34,31 @@ class Amendments:
         return _WithoutUsage(client) if self._are_in_body and "stream_options" in self._members else client
 
 
+def restrictions(config: Config, route: Route, facts: BodyFacts, key: ClientKey | None) -> dict[str, object]:
+    """Gives the members that this key may not choose, with their values for every pool."""
+    members: dict[str, object] = {}
+    if (facts.priority or 0) < 0 and not may_raise_priority(key):
+        members["priority"] = 0
+    if has_several_names(config.auth):
+        # An engine stores a response under its `request_id`, and SGLang knows a running request by its `rid`.
+        # Two keys could choose the same, so the engine makes up a random one instead.
+        members["rid"] = None
+        if route.api is Api.RESPONSES:
+            members["request_id"] = None
+    return members
+
+
 def amendments_for(
     config: Config, route: Route, facts: BodyFacts, key: ClientKey | None
 ) -> Amendments | None:
-    """By default there are none."""
     members: dict[str, object] = {}
     if config.metering.exact and lacks_usage(route, facts):
         options = {**(facts.stream_options or {}), "include_usage": True}
         options.pop("continuous_usage_stats", None)  # It would now put usage into every event.
         members["stream_options"] = options
-    if (
-        key
-        and config.auth.separate_caches
-        and route.computes
-        and facts.is_json
-        and route.api is not Api.AUDIO
-    ):
-        # Whatever salt a client sends, it stays within its own key's part of the cache.
-        name = sha256(encode_text(key.name)).digest()
-        members["cache_salt"] = sha256(name + encode_text(facts.cache_salt)).hexdigest()
+    takes_salt = route.computes and facts.is_json and route.api is not Api.AUDIO
+    if takes_salt and (cache := cache_of(config.auth, key)):
+        members["cache_salt"] = salt_for(cache, facts.cache_salt)
     return Amendments(members, facts) if members else None
 
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from time import monotonic
 
 from llmproxy.admission.pairing import Pairing
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import ClientKey
 from llmproxy.fleet.catalog import Resolution
 from llmproxy.fleet.lease import Lease
-from llmproxy.gateway.amendments import Amendments, amendments_for, lacks_usage
+from llmproxy.gateway.amendments import Amendments, amendments_for, lacks_usage, restrictions
 from llmproxy.gateway.attempt import Outcome
 from llmproxy.gateway.attribution import say_who_answers
-from llmproxy.gateway.auth import may_raise_priority
 from llmproxy.gateway.downstream import Downstream
 from llmproxy.gateway.editor import BodyEditor
 from llmproxy.gateway.fallbacks import Fallbacks, is_unavailable
@@ -22,6 +22,7 @@ from llmproxy.gateway.intake import Body
 from llmproxy.gateway.judge import Judge, explain, private_failure
 from llmproxy.gateway.meter import Meter
 from llmproxy.gateway.owners import NOT_STORED
+from llmproxy.gateway.query import implied_model, model_in
 from llmproxy.gateway.reply import ClientReply
 from llmproxy.gateway.resolve import Resolver
 from llmproxy.gateway.resume.resume import Resume, as_cut
@@ -39,7 +40,7 @@ from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.replies import reader_for
 from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.routes import Api, Route
-from llmproxy.state.sessions import Binding
+from llmproxy.state.sessions import Binding, state_key
 from llmproxy.telemetry.records import RequestRecord
 from llmproxy.upstream.failure import Failure
 
@@ -113,8 +114,12 @@ class Call:
         await body.read(key_name)
         content_type = self._client.headers.get("Content-Type", "")
         self._facts = await workers.run(key_name, read_body, body.data, content_type, self._route)
+        if self._client.method == "GET" and not body.data:
+            self._facts.model = model_in(self._client.query)
+            if not (self._facts.model or self._route.stored_response):
+                self._facts.model = implied_model(self._routing.catalog, self._key)
         self._record.requested_model = self._facts.model
-        self._editor = BodyEditor(body, content_type, workers, key_name)
+        self._editor = BodyEditor(body, self._client, self._facts, workers, key_name)
 
     async def _resolve_model(self) -> None:
         routing, headers, facts, record = self._routing, self._client.headers, self._facts, self._record
@@ -130,24 +135,22 @@ class Call:
         request = self._ticket.request
         if not self._fallbacks:
             facts.prompt.blocks = ()  # The request has its own, and these would be held until the reply ends.
+        changes = restrictions(routing.config, self._route, facts, self._key)
         if request.model != facts.model:
-            await self._editor.set_model(request.model)
-        if facts.chosen_id and await self._resolver.owners.is_taken(facts.chosen_id, record.key_name):
-            # The engine would overwrite the other key's response. This one gets a fresh id instead.
-            await self._editor.set_members({"request_id": None})
-        if (facts.priority or 0) < 0 and not may_raise_priority(self._key):
-            await self._editor.set_members({"priority": 0})
+            changes["model"] = request.model
         self._amendments = amendments_for(routing.config, self._route, facts, self._key)
-        if self._amendments:
-            await self._amend(self._amendments)
+        await self._edit(changes)
         self._meter = Meter(self._shared.accounts, self._route, facts, request, record)
         await self._enter_pool()
 
-    async def _amend(self, amendments: Amendments) -> None:
-        destination = self._routing.destinations[self._ticket.request.pool.name]
-        if changes := amendments.changes_for(destination.is_external):
+    async def _edit(self, changes: dict[str, object]) -> None:
+        """Makes these changes and those that the request's pool needs, in one pass."""
+        if amendments := self._amendments:
+            destination = self._routing.destinations[self._ticket.request.pool.name]
+            changes |= amendments.changes_for(destination.is_external)
+            self._sink = amendments.sink_for(self._reply)
+        if changes:
             await self._editor.set_members(changes)
-        self._sink = amendments.sink_for(self._reply)
 
     async def _enter_pool(self) -> None:
         ticket, stream = self._ticket, self._facts.stream
@@ -275,9 +278,7 @@ class Call:
             await self._legs.bodies.leave_pool()
         self._ticket = self._resolver.redirect(self._ticket, fallback, self._facts)
         self._meter.follow(self._ticket.request)
-        await self._editor.set_model(self._ticket.request.model)
-        if self._amendments:
-            await self._amend(self._amendments)
+        await self._edit({"model": self._ticket.request.model})
         await self._enter_pool()
         return True
 
@@ -347,9 +348,8 @@ class Call:
         record, response_id = self._record, self._reader.id
         if response_id and self._route.creates_response and self._facts.stores:
             owner = Binding(record.model, record.pool, record.target, endpoint)
-            self._resolver.owners.record(
-                response_id, record.key_name, owner, response_id == self._facts.chosen_id
-            )
+            key = state_key(record.key_name, response_id)
+            self._shared.sessions.set_response_owner(key, owner, monotonic(), record.key_name)
 
     def _learn_from(self, lease: Lease, outcome: Outcome) -> None:
         record, failure, prompt = self._record, outcome.failure, self._facts.prompt

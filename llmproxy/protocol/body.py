@@ -21,6 +21,7 @@ MAX_NAME = 1024
 MAX_SEQUENCES = 1024
 _MAX_OUTPUT_TOKENS = 2**31
 _MAX_STREAM_OPTIONS = 16
+_OFTEN_EDITED = frozenset({"cache_salt", "request_id", "rid", "stream_options"})
 _BATCH_PATH = "/v1/chat/completions/batch"
 _APIS_WITH_CHOICES = (Api.CHAT, Api.COMPLETIONS)
 
@@ -34,39 +35,39 @@ class BodyFacts:
     sequences: int = 1  # How many the engine generates for this request, up to MAX_SEQUENCES.
     priority: int | None = None  # The body's `priority` member. In vLLM a lower number goes first.
     is_json: bool = False
+    absent: frozenset[str] = frozenset()  # The body lacks these members, so editing them takes no parse.
     cache_salt: str = ""
     stream_options: dict[str, Any] | None = None  # None if they are of a shape for the engine to judge.
     split_terms: Terms = OTHER_ROUTE
     has_foreign_parameters: bool = False  # The client wrote its own for the transfer of a cache.
-    # These three belong to the Responses API.
+    # These belong to the Responses API.
     previous_response: str = ""
-    chosen_id: str = ""  # vLLM lets a client name its response.
     stores: bool = True
 
 
 def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
-    if not body and (route.stored_response or route.api is Api.AUDIO):
+    if not body and (route.stored_response or "GET" in route.methods):
         return BodyFacts()
     if boundary := boundary_of(content_type):
         return _read_form(body, boundary)
     fields = _load_object(body)
     sequences = _count_sequences(fields, route)
     facts = BodyFacts(
-        model=_name(fields.get("model"), "model"),
+        model=read_name(fields.get("model"), "model"),
         stream=bool(fields.get("stream")),
         prompt=read_prompt(fields, route.api, len(body)) if route.computes else Prompt(),
         max_tokens=_output_limit(fields, route.api),
         sequences=sequences,
         priority=as_integer(fields.get("priority")),
         is_json=True,
+        absent=_OFTEN_EDITED.difference(fields),
         cache_salt=salt[:MAX_NAME] if type(salt := fields.get("cache_salt")) is str else "",
         stream_options=_switches(options) if (options := fields.get("stream_options")) else {},
         split_terms=read_terms(fields, route, sequences),
         has_foreign_parameters=has_foreign_parameters(fields),
     )
     if route.api is Api.RESPONSES:
-        facts.previous_response = _name(fields.get("previous_response_id"), "previous_response_id")
-        facts.chosen_id = _name(fields.get("request_id"), "request_id")
+        facts.previous_response = read_name(fields.get("previous_response_id"), "previous_response_id")
         facts.stores = fields.get("store") is None or is_true(fields["store"])
         facts.stores |= is_true(fields.get("background"))
     return facts
@@ -106,7 +107,7 @@ def _count_sequences(fields: dict[str, Any], route: Route) -> int:
     return min(count, MAX_SEQUENCES)
 
 
-def _name(value: object, key: str) -> str:
+def read_name(value: object, key: str) -> str:
     if value is None:
         return ""
     if not isinstance(value, str) or len(value) > MAX_NAME:
@@ -118,13 +119,15 @@ def _read_form(body: bytes, boundary: bytes) -> BodyFacts:
     model = find_field(body, boundary, b"model")
     stream = find_field(body, boundary, b"stream")
     return BodyFacts(
-        model=_name(body[model].decode("utf-8", "replace"), "model") if model else "",
+        model=read_name(body[model].decode("utf-8", "replace"), "model") if model else "",
         stream=stream is not None and body[stream].lower() in (b"true", b"1"),
         prompt=Prompt(size=MEDIA_SIZE),
     )
 
 
 def _load_object(body: bytes) -> dict[str, Any]:
+    if not json.detect_encoding(body).startswith("utf-8"):
+        raise Refused(400, "invalid_json", "The request body must be JSON in UTF-8, not in UTF-16 or UTF-32.")
     if has_too_many_values(body):
         raise Refused(413, "body_too_large", f"The request's body has more than {MAX_VALUES} JSON values.")
     try:
@@ -139,7 +142,7 @@ def _load_object(body: bytes) -> dict[str, Any]:
 
 
 def _load_leniently(body: bytes) -> object:
-    """vLLM reads with Python's `json`, which also takes NaN, lone surrogates, a BOM and UTF-16."""
+    """vLLM reads with Python's `json`, which also takes NaN, lone surrogates and a byte order mark."""
     try:
         return json.loads(body)
     except RecursionError:

@@ -3,7 +3,6 @@
 A parsed value takes 50 to 80 bytes, though it may be written in two.
 """
 
-import json
 from collections.abc import Iterator
 
 MAX_VALUES = 4_000_000
@@ -16,8 +15,6 @@ _NOT_COUNTED = bytes(byte for byte in range(256) if byte not in b"{[,:")
 def has_too_many_values(text: bytes) -> bool:
     if len(text) * CONTAINER_VALUES <= MAX_VALUES or _count_values(text) <= MAX_VALUES:
         return False
-    if not json.detect_encoding(text).startswith("utf-8"):
-        return True  # In UTF-16 and UTF-32, a byte that looks like a quote may be part of a letter.
     values = 0
     for structure in _outside_strings(text):
         values += _count_values(structure)

@@ -1,18 +1,17 @@
 """Changes members of a request's body, and leaves every other byte as it was."""
 
-import codecs
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from llmproxy.protocol.errors import Refused
-from llmproxy.protocol.multipart import boundary_of, find_field
+from llmproxy.protocol.multipart import find_field
 
-_MODEL_KEY = rb'"(?:m|\\u006[dD])(?:o|\\u006[fF])(?:d|\\u0064)(?:e|\\u0065)(?:l|\\u006[cC])"'
-_MODEL_MEMBER = re.compile(_MODEL_KEY + rb'\s*:\s*("(?:[^"\\]++|\\.)*+")')
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+_EMPTY_OBJECT = re.compile(rb"[^{]*+\{\s*+\}")
 _PUNCTUATION = re.compile(r"[ \t\r\n:,]*")
-_UTF_8 = ("utf-8", "utf-8-sig")
 
 
 class _Member(NamedTuple):
@@ -22,41 +21,72 @@ class _Member(NamedTuple):
     end: int
 
 
-def rewrite_model(body: bytes, content_type: str, model: str) -> bytes:
-    """`body` is one in which `read_body` found a model."""
-    if boundary := boundary_of(content_type):
-        place = find_field(body, boundary, b"model")
-        assert place is not None
-        return _replace(body, place, model.encode())
-    if json.detect_encoding(body) in _UTF_8:
-        matches = _MODEL_MEMBER.finditer(body)
-        first = next(matches, None)
-        # The top-level member exists, so a lone match is it, and the body need not be parsed again.
-        if first and not next(matches, None):
-            return _replace(body, slice(*first.span(1)), json.dumps(model).encode())
-    return edit_members(body, {"model": model})
+def set_form_model(body: bytes, boundary: bytes, model: str) -> bytes:
+    """`body` is a form in which `read_body` found a model."""
+    place = find_field(body, boundary, b"model")
+    assert place is not None
+    return _replace(body, [(place, model.encode())])
 
 
-def edit_members(body: bytes, changes: Mapping[str, object]) -> bytes:
-    """Sets or adds top-level members of a JSON object that `read_body` took. None removes a member."""
-    encoding = json.detect_encoding(body)
-    if encoding in _UTF_8:
-        # With one character for each byte, the text can be cut anywhere and turned back unharmed.
-        codec = "latin-1"
-    elif encoding in ("utf-16", "utf-32"):
-        # Unless it is named, Python would write the machine's byte order.
-        codec = encoding + ("-le" if body.startswith(codecs.BOM_LE) else "-be")
-    else:
-        codec = encoding
+def add_members(body: bytes, members: Mapping[str, object]) -> bytes:
+    """Adds members at the end of a JSON object, without parsing it."""
+    return _replace(body, [_addition(body, members)])
+
+
+def edit_members(
+    body: bytes, changes: Mapping[str, object], present: Collection[str] = (), absent: Collection[str] = ()
+) -> bytes:
+    """Sets or adds top-level members of a JSON object that `read_body` took. None removes a member.
+
+    The body is not parsed if each change sets a member that is known to be `absent`, or a string that is
+    known to be `present`.
+    """
+    added = {name: value for name, value in changes.items() if name in absent and value is not None}
+    edits = [_addition(body, added)] if added else []
+    for name, value in changes.items():
+        if name in absent:
+            continue
+        if value is None or name not in present or not (place := _lone_string(body, name)):
+            return _parse_and_edit(body, changes)
+        edits.append((place, _dump(value).encode()))
+    return _replace(body, sorted(edits, key=lambda edit: edit[0].start))
+
+
+def _addition(body: bytes, members: Mapping[str, object]) -> tuple[slice, bytes]:
+    end = body.rindex(b"}")
+    separator = "" if _EMPTY_OBJECT.match(body) else ","
+    return slice(end, end), (separator + _dump(members)[1:-1]).encode()
+
+
+def _lone_string(body: bytes, name: str) -> slice | None:
+    """Finds the string of a top-level member that exists. If its name occurs only once, that is it."""
+    matches = _spellings_of(name).finditer(body)
+    first = next(matches, None)
+    string = _STRING.match(body, first.end()) if first and not next(matches, None) else None
+    return slice(*string.span()) if string else None
+
+
+@lru_cache(16)
+def _spellings_of(name: str) -> re.Pattern[bytes]:
+    """JSON may write any letter of a name as an escape."""
+    letters = "".join(rf"(?:{letter}|\\u(?i:{ord(letter):04x}))" for letter in name)
+    return re.compile(rf'"{letters}"\s*+:\s*+'.encode())
+
+
+def _replace(body: bytes, edits: list[tuple[slice, bytes]]) -> bytes:
+    view, position, pieces = memoryview(body), 0, list[bytes | memoryview]()
+    for place, value in edits:
+        pieces += view[position : place.start], value
+        position = place.stop
+    return b"".join((*pieces, view[position:]))
+
+
+def _parse_and_edit(body: bytes, changes: Mapping[str, object]) -> bytes:
     try:
-        return _edit(body.decode(codec, "surrogatepass"), changes).encode(codec, "surrogatepass")
+        # With one character for each byte, the text can be cut anywhere and turned back unharmed.
+        return _edit(body.decode("latin-1"), changes).encode("latin-1")
     except RecursionError:
         raise Refused(400, "invalid_json", "The request body is nested too deeply.") from None
-
-
-def _replace(body: bytes, place: slice, value: bytes) -> bytes:
-    view = memoryview(body)
-    return b"".join((view[: place.start], value, view[place.stop :]))
 
 
 def _edit(text: str, changes: Mapping[str, object]) -> str:

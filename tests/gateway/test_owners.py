@@ -1,5 +1,6 @@
 """A stored response stays with the key that made it, whatever id another key asks for."""
 
+import asyncio
 import json
 from itertools import count
 
@@ -8,7 +9,7 @@ import pytest
 KEYS = {"keys": [{"name": name, "key": name} for name in ("owner", "other")]}
 
 
-def vllm_store():
+def vllm_store(overlap=None):
     stored, numbers = {}, count()
 
     async def script(received):
@@ -20,6 +21,8 @@ def vllm_store():
         response["instructions"] = body["instructions"]
         if body.get("store", True):
             stored[response["id"]] = response
+        if overlap:
+            await overlap.wait()
         if body.get("stream"):
             done = {"type": "response.completed", "response": response}
             return await received.stream(b"data: %b\n\n" % json.dumps(done).encode())
@@ -50,8 +53,23 @@ async def test_another_key_cannot_choose_the_id_of_a_stored_response(backend, pr
     assert await retrieve(gateway, "other", made) == (404, None)
 
 
-async def test_a_key_may_choose_an_id_that_is_free_or_its_own(backend, proxy):
-    gateway = await proxy(await backend(script=vllm_store()), auth=KEYS)
+@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"background": True}])
+async def test_keys_that_choose_one_id_at_once_each_read_their_own(backend, proxy, fields):
+    server = await backend(script=vllm_store(asyncio.Barrier(2)))
+    gateways = {name: await proxy(server, auth=KEYS) for name in ("owner", "other")}  # They share no state.
+    made = await asyncio.gather(
+        *(
+            create(gateway, name, request_id="same", rid="same", **fields)
+            for name, gateway in gateways.items()
+        )
+    )
+    for (name, gateway), response_id in zip(gateways.items(), made, strict=True):
+        assert await retrieve(gateway, name, response_id) == (200, name)
+    assert not any("rid" in received.json for received in server.requests if received.body)
+
+
+async def test_the_only_key_may_choose_its_ids(backend, proxy):
+    gateway = await proxy(await backend(script=vllm_store()), auth={"keys": KEYS["keys"][:1]})
     assert [await create(gateway, "owner", request_id="mine") for _ in range(2)] == ["mine"] * 2
     assert await retrieve(gateway, "owner", "mine") == (200, "owner")
 

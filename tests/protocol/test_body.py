@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from llmproxy.protocol.body import MAX_SEQUENCES, read_body
 from llmproxy.protocol.errors import Refused, error_body
-from llmproxy.protocol.rewrite import edit_members, rewrite_model
+from llmproxy.protocol.rewrite import add_members, edit_members, set_form_model
 from llmproxy.protocol.routes import find_route
 
 JSON, FORM = "application/json", "multipart/form-data; boundary=b0undary"
@@ -127,7 +127,7 @@ def test_priority_is_read_in_every_spelling_that_vllm_takes(value, expected):
     assert read_body(json.dumps({"priority": value}).encode(), JSON, CHAT).priority == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_what_pythons_json_reads_is_read(encoding):
     assert read_body('{"model": "é", "a": NaN, "b": "\\ud800"}'.encode(encoding), JSON, CHAT).model == "é"
 
@@ -138,6 +138,7 @@ def test_what_pythons_json_reads_is_read(encoding):
         (b"", "not valid JSON"),
         (b'{"model": "m"', "not valid JSON"),
         (b'{"model": "\xff"}', "not valid JSON"),
+        *(('{"model": "m"}'.encode(each), "JSON in UTF-8") for each in ("utf-16", "utf-16-be", "utf-32")),
         (b"[]", "must be a JSON object"),
         (b'{"model": 5}', "must be a string"),
         pytest.param(b'{"model": "%b"}' % (b"m" * 2000), "at most 1024", id="long name"),
@@ -185,20 +186,19 @@ def test_reading_raises_nothing_but_a_refusal_that_can_be_sent(body, content_typ
     key=st.sampled_from(['"model"', '"\\u006Dode\\u006c"']),
     names=st.tuples(NAMES, NAMES),
     space=SPACE,
-    encoding=st.sampled_from(["utf-8", "utf-8", "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
     mark=st.sampled_from(["", "\ufeff"]),
 )
-def test_a_json_rewrite_changes_one_value_and_no_other_byte(before, after, key, names, space, encoding, mark):
+def test_a_json_rewrite_changes_one_value_and_no_other_byte(before, after, key, names, space, mark):
     def members(pairs):
         return [f"{json.dumps(name)}:{space}{json.dumps(value, ensure_ascii=False)}" for name, value in pairs]
 
     def body(model):
         inside = f"{space},".join([*members(before), f"{key}{space}:{space}{model}", *members(after)])
-        return f"{mark}{space}{{{inside}{space}}}{space}".encode(encoding, "surrogatepass")
+        return f"{mark}{space}{{{inside}{space}}}{space}".encode("utf-8", "surrogatepass")
 
     old, new = body(json.dumps(names[0], ensure_ascii=False)), body(json.dumps(names[1]))
     assert read_body(old, JSON, CHAT).model == names[0]
-    assert rewrite_model(old, JSON, names[1]) == new
+    assert edit_members(old, {"model": names[1]}, present=["model"]) == new
 
 
 UPLOADS = st.lists(
@@ -217,13 +217,13 @@ def test_a_form_rewrite_changes_one_value_and_no_other_byte(before, after, old, 
         return form(*before, part(b"model", model.encode()), *after)
 
     assert read_body(body(old), FORM, AUDIO).model == old
-    assert rewrite_model(body(old), FORM, new) == body(new)
+    assert set_form_model(body(old), b"b0undary", new) == body(new)
 
 
 def test_a_rewrite_of_a_deep_body_works_or_is_refused():
     body = b'{"a":%b{"model":"inner"}%b,"model":"old"}' % (b"[" * 1000, b"]" * 1000)
     with suppress(Refused):  # how deep Python's own parser goes depends on its version
-        assert rewrite_model(body, JSON, "new") == body.replace(b"old", b"new")
+        assert edit_members(body, {"model": "new"}, present=["model"]) == body.replace(b"old", b"new")
 
 
 @pytest.mark.parametrize(
@@ -234,8 +234,19 @@ def test_a_rewrite_of_a_deep_body_works_or_is_refused():
         (b'{"a":1,\n"b":2\n}', {"b": None, "c": "\xe9"}, b'{"a":1,"c":"\\u00e9"\n}'),
         (b'{"\\u0061":1}', {"a": None, "b": True}, b'{"b":true}'),
         (b"{ }", {"a": 1, "b": None}, b'{"a":1 }'),
-        ('{"a":"\xe9"}'.encode("utf-16"), {"b": 1}, '{"a":"\xe9","b":1}'.encode("utf-16")),
     ],
 )
 def test_editing_members_leaves_the_other_bytes(body, changes, expected):
     assert edit_members(body, changes) == expected
+
+
+@given(
+    st.dictionaries(WORDS.filter(lambda name: name != "cache_salt"), VALUES, max_size=3),
+    SPACE,
+    st.sampled_from(["", "\ufeff"]),
+)
+def test_a_member_is_added_to_any_object(members, space, mark):
+    body = f"{mark}{space}{json.dumps(members)[:-1]}{space}}}{space}".encode()
+    assert json.dumps(json.loads(add_members(body, {"cache_salt": "s"}))) == json.dumps(
+        members | {"cache_salt": "s"}
+    )

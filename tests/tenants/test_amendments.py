@@ -4,13 +4,14 @@ import json
 
 import pytest
 
+from llmproxy.protocol import rewrite
 from tests.gateway.wire import CHAT, replying
 from tests.support.backend import DONE, event
 from tests.support.proxy import chat_body, pool_of
 from tests.tenants.teams import TEAM, auth, key, metered, sent_by, usage_rows
 
 USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":11,"completion_tokens":5}}\n\n'
-SALTED = {"separate_caches": True, "keys": [key("a"), key("b")]}
+SALTED = {"keys": [key("a"), key("b")]}
 
 
 async def reporting_if_asked(received):
@@ -41,6 +42,39 @@ async def test_a_key_hits_its_own_cache_and_not_anothers(with_admin, sim):
         await gateway.chat("word" * 500, headers=sent_by(name))
     await metered(gateway, 3)
     assert [row["cached_tokens"] > 0 for row in await usage_rows(gateway)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("settings", "groups", "caches"),
+    [
+        ({}, {"a": None}, [None]),
+        ({"separate_caches": True}, {"a": None}, [0]),
+        ({}, {"a": None, "b": None}, [0, 1]),
+        ({"separate_caches": False}, {"a": None, "b": "g"}, [None, None]),
+        ({}, {"a": None, "b": "a", "c": "a", "d": "other"}, [0, 1, 1, 3]),
+    ],
+)
+async def test_which_keys_share_a_cache(proxy, backend, settings, groups, caches):
+    server = await backend()
+    keys = [key(name, cache_group=group) for name, group in groups.items()]
+    gateway = await proxy(server, auth={"keys": keys, **settings})
+    for name in groups:
+        await gateway.chat(headers=sent_by(name))
+    salts = [received.json.get("cache_salt") for received in server.requests]
+    assert [salt and salts.index(salt) for salt in salts] == caches
+
+
+@pytest.mark.parametrize("own_salt", ["", ', "cache_salt": "mine"'])
+async def test_a_salt_and_an_alias_take_no_second_parse(proxy, backend, monkeypatch, own_salt):
+    monkeypatch.delattr(rewrite, "_parse_and_edit")
+    server = await backend()
+    gateway = await proxy(server, auth=SALTED, models={"m": {"aliases": ["everyday"]}})
+    body = f'\ufeff{{"model": "everyday", "seed": NaN{own_salt} }}\n'.encode()
+    assert (await gateway.http.post(CHAT, data=body, headers=sent_by("a"))).status == 200
+    sent = server.requests[0]
+    assert sent.body.startswith('\ufeff{"model": "m", "seed": NaN'.encode())
+    assert sent.body.count(b"cache_salt") == 1
+    assert len(sent.json["cache_salt"]) == 64
 
 
 async def test_a_client_cannot_choose_another_keys_salt(proxy, backend):
