@@ -102,6 +102,8 @@ class Replica:
         with suppress(TimeoutError):
             async with asyncio.timeout(_FLUSH_TIMEOUT):
                 await asyncio.gather(*closing)
+        if self._archive:
+            self._archive.log_unsaved()
 
     def publish(self, entry: Entry) -> None:
         for link in self._links:

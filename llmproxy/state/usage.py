@@ -5,9 +5,11 @@ can be refilled.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Annotated
 
 import orjson
@@ -15,8 +17,11 @@ from pydantic import Field, TypeAdapter
 
 from llmproxy.state.store import Store, StoreDown
 from llmproxy.tenants.accounts import POST_INTERVAL
-from llmproxy.tenants.ledger import COLUMNS, Ledger, Period, Rows, add_row
+from llmproxy.tenants.ledger import COLUMNS, RESOLUTIONS, Ledger, Pair, Period, Rows, add_row
 
+log = logging.getLogger(__name__)
+
+_DAY = RESOLUTIONS[-1]
 _ROWS_PER_COMMAND = 256
 _PERIODS_PER_ROUND_TRIP = 8
 _FIELD = TypeAdapter(tuple[str, str, str])  # replica, key and model
@@ -31,6 +36,7 @@ class UsageArchive:
         self._store = store
         self._ledger = ledger
         self._unsaved = ledger.unsaved = {}
+        self._saved: dict[Period, dict[Pair, list[int]]] = {}  # The rows that the store has, of days only.
         store.on_data_loss.append(self._save_all_again)
 
     async def save_forever(self) -> None:
@@ -43,6 +49,21 @@ class UsageArchive:
         with suppress(StoreDown):
             for period in list(self._unsaved) if self._store.up else ():
                 await self._save_period(period)
+
+    def log_unsaved(self) -> None:
+        """Logs, for the operator's books, the usage that will end with this process."""
+        self._ledger.post(time.time())
+        for day in sorted(period for period in self._unsaved if period.resolution == _DAY):
+            for pair in sorted(self._unsaved[day]):
+                saved = self._saved.get(day, {}).get(pair, [0] * len(COLUMNS))
+                counts = zip(COLUMNS, self._ledger.periods[day][pair], saved, strict=True)
+                log.error(
+                    "The store did not confirm this usage, so reports and budgets may lack it: "
+                    "day=%s key=%s model=%s %s",
+                    datetime.fromtimestamp(day.start, UTC).date(),
+                    *(name or "-" for name in pair),
+                    " ".join(f"{column}={total - stored}" for column, total, stored in counts),
+                )
 
     async def add_others(self, periods: Sequence[Period], totals: Rows) -> bool:
         scans = [(self._name(period), 0) for period in periods]  # each with its cursor
@@ -75,15 +96,21 @@ class UsageArchive:
         try:
             for start in range(0, len(pairs), _ROWS_PER_COMMAND):
                 fields: list[bytes] = []
-                for pair in pairs[start : start + _ROWS_PER_COMMAND]:
-                    fields += (orjson.dumps((self._store.replica_id, *pair)), orjson.dumps(list(rows[pair])))
+                batch = {pair: list(rows[pair]) for pair in pairs[start : start + _ROWS_PER_COMMAND]}
+                for pair, counts in batch.items():
+                    fields += (orjson.dumps((self._store.replica_id, *pair)), orjson.dumps(counts))
                 await self._store.run(("HSET", name, *fields), ("EXPIRE", name, max(expires_in, 1)))
+                if period.resolution == _DAY:
+                    self._saved.setdefault(period, {}).update(batch)
         except (StoreDown, asyncio.CancelledError):
             if period in self._ledger.periods:
                 self._unsaved.setdefault(period, set()).update(pairs)
             raise
+        for day in self._saved.keys() - self._ledger.periods.keys():
+            del self._saved[day]
 
     def _save_all_again(self) -> None:
+        self._saved.clear()
         self._unsaved.update({period: set(rows) for period, rows in self._ledger.periods.items()})
 
     def _add_row(self, field: bytes, value: bytes, totals: Rows) -> None:
