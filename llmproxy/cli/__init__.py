@@ -1,6 +1,8 @@
 """The `llmproxy` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -26,6 +28,22 @@ _COMMANDS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Ends as quietly as other programs do when its reader, such as `head`, has had enough."""
+    try:
+        try:
+            return _run(argv)
+        finally:
+            if sys.stdout:  # It is None if the command was started without one.
+                sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes standard output and standard error again at exit, and would report that failure.
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        for descriptor in (1, 2):
+            os.dup2(nowhere, descriptor)
+        return 128 + signal.SIGPIPE
+
+
+def _run(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="llmproxy", description="A cache- and load-aware gateway for vLLM.")
     parser.add_argument("--version", action="version", version=f"llmproxy {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
