@@ -26,6 +26,13 @@ _LISTED_FAILURES = 100
 _FAILURES_ON_DASHBOARD = 20
 # Each holds a body of up to limits.max_body.
 _DRY_RUNS_AT_ONCE = 2
+_DRY_RUN = "/api/explain"
+
+
+def is_change(request: web.Request) -> bool:
+    """Every route counts as one unless it is known only to read, so that a new route is guarded too."""
+    has_route = request.match_info.http_exception is None
+    return has_route and request.method not in ("GET", "HEAD") and request.path != _DRY_RUN
 
 
 class Api:
@@ -45,7 +52,7 @@ class Api:
             web.post("/api/{action:drain|restore}", self._hold),
             web.get("/api/decisions", self._decisions),
             web.get("/api/decisions/{id:.*}", self._decision),
-            web.post("/api/explain", self._explain),
+            web.post(_DRY_RUN, self._explain),
             web.get("/api/usage", self._usage),
             web.get("/api/keys", self._keys),
             web.get("/dashboard/state", self._dashboard_state),

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from llmproxy.admin import guard
-from llmproxy.admin.api import Api
+from llmproxy.admin.api import Api, is_change
 from llmproxy.admin.operations import Operations
 from llmproxy.config.schema import Admin, Config
 from llmproxy.config.values import Address
@@ -45,6 +45,7 @@ class AdminServer:
         self._address = config.listen
         self._sock = sock
         self._key_digest = key_digest(config.key.get_secret_value()) if config.key else None
+        self._keyring = gateway.keyring
         self._api = Api(gateway, recorder, operations)
         self._files = _read_static_files()
         app = web.Application(middlewares=[self._guard])
@@ -111,6 +112,12 @@ class AdminServer:
         guard.check_site(request.headers)
         if not self._authorized(request):
             raise Refused(401, "invalid_admin_key", "Send the admin key as `Authorization: Bearer`.")
+        # An operator who asks clients for keys does not trust everyone who can reach loopback.
+        if self._key_digest is None and not self._keyring.is_open and is_change(request):
+            message = (
+                "This gateway has client keys, so a change needs an admin key. Set admin.key or --admin-key."
+            )
+            raise Refused(403, "admin_key_required", message)
 
     def _authorized(self, request: web.Request) -> bool:
         return self._key_digest is None or guard.has_key(request.headers, self._key_digest)
