@@ -17,6 +17,9 @@ x-llmproxy: &llmproxy
 x-proxy: &proxy
   <<: *llmproxy
   volumes: ["./config/compose:/etc/llmproxy:ro"]
+  environment:
+    # The default is only fit for ports that are published on loopback.
+    LLMPROXY_ADMIN_KEY: &admin-key ${LLMPROXY_ADMIN_KEY:-local-admin-key}
   # Longer than `timeouts.drain` (5m), so that open streams can finish.
   stop_grace_period: 330s
 
@@ -24,9 +27,6 @@ services:
   proxy:
     <<: *proxy
     command: [serve, --config, /etc/llmproxy/llmproxy.yaml, --admin, "0.0.0.0:8081"]
-    environment:
-      # The default is only fit for ports that are published on loopback.
-      LLMPROXY_ADMIN_KEY: ${LLMPROXY_ADMIN_KEY:-local-admin-key}
     ports: ["127.0.0.1:8080:8080", "127.0.0.1:8081:8081"]
     depends_on: [replica]
 
@@ -80,6 +80,7 @@ services:
     volumes:
       - ./config/prometheus/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ./config/prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro
+    configs: [{source: admin-key, target: /etc/prometheus/admin-key}]
     ports: ["127.0.0.1:9090:9090"]
 
   grafana:
@@ -93,6 +94,10 @@ services:
       - ./config/grafana/dashboards:/var/lib/grafana/dashboards:ro
     ports: ["127.0.0.1:3000:3000"]
     depends_on: [prometheus]
+
+configs:
+  admin-key:
+    content: *admin-key
 
 volumes:
   models:

@@ -39,7 +39,7 @@ restartOnConfigChange: true
 secrets:
   apiKey: {name: "", key: api-key}  # What clients must send. Separate several with commas.
   backendKey: {name: "", key: backend-key}  # What the servers of the pool `default` require.
-  adminKey: {name: "", key: admin-key}
+  adminKey: {name: "", key: admin-key}  # With client keys, drains and metrics by key need it.
   stateUrl: {name: "", key: state-url}  # The URL of a Valkey or Redis of yours.
   valkeyPassword: {name: "", key: password}  # For the chart's Valkey. Use only letters and digits.
 # More variables, which the config can use as ${NAME}. The chart also sets NODE_NAME.

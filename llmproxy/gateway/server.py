@@ -9,6 +9,7 @@ from aiohttp import web
 
 from llmproxy.clock import RunningClock
 from llmproxy.config.schema import Auth
+from llmproxy.gateway.auth import key_digest, presented_keys
 from llmproxy.gateway.call import Call
 from llmproxy.gateway.cors import cors_headers
 from llmproxy.gateway.downstream import AlreadySent, Downstream
@@ -178,12 +179,20 @@ class Gateway:
         if client.method not in ("GET", "HEAD") or (path == "/metrics" and hidden):
             return False
         if path == "/metrics":
-            client.send(200, metrics.CONTENT_TYPE, await self._recorder.render_metrics())
+            client.send(200, metrics.CONTENT_TYPE, await self._metrics(client))
         elif path == "/livez" or (self.ready.is_set() and not self.draining):
             client.send(200, _JSON, b'{"status":"ok"}')
         else:
             client.send(503, _JSON, orjson.dumps({"status": "draining" if self.draining else "starting"}))
         return True
+
+    async def _metrics(self, client: Downstream) -> bytes:
+        """The client keys' names and use are only for a caller who has the admin key."""
+        admin_key = self.resolver.routing.config.admin.key
+        presented = map(key_digest, presented_keys(client.headers))
+        if self.keyring.is_open or (admin_key and key_digest(admin_key.get_secret_value()) in presented):
+            return await self._recorder.render_metrics()
+        return await self._recorder.render_anonymous_metrics()
 
 
 def _base_url_hint(path: str) -> str:

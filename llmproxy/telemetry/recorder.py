@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from time import monotonic
 
+from llmproxy.telemetry.anonymous import AnonymousPage
 from llmproxy.telemetry.counts import Counts
 from llmproxy.telemetry.logs import Logs
 from llmproxy.telemetry.metrics import MetricsPage
@@ -32,6 +33,7 @@ class Recorder:
         self._rendering = asyncio.Lock()
         self._renders = 0  # How many have begun.
         self._latest_page = (0, b"")  # The last render that was completed, with its number.
+        self._anonymous_page = AnonymousPage()
 
     def ended(self, record: RequestRecord) -> None:
         record.duration = monotonic() - record.started
@@ -46,6 +48,9 @@ class Recorder:
                 self._renders += 1
                 self._latest_page = self._renders, await self.render()
             return self._latest_page[1]
+
+    async def render_anonymous_metrics(self) -> bytes:
+        return await self._anonymous_page.of(await self.render_metrics())
 
     def plugin_failed(self, name: str, error: Exception) -> None:
         """Counts every failure, but logs sparingly, because a broken plugin fails on each request."""

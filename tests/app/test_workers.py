@@ -36,10 +36,10 @@ def admin_url(gateway):
     return re.search(r"admin API at (\S+)", gateway.log)[1]
 
 
-async def ask_admin(gateway, path):
+async def ask_admin(gateway, path, headers=None):
     await eventually(lambda: "admin API at" in gateway.log)
     async with aiohttp.ClientSession() as http:
-        return await (await http.get(admin_url(gateway) + path)).json()
+        return await (await http.get(admin_url(gateway) + path, headers=headers)).json()
 
 
 async def test_sessions_responses_and_prefixes_hold_on_every_worker_and_on_replacements(backend, crew):
@@ -121,13 +121,15 @@ async def test_workers_share_max_in_flight_and_take_turns_at_it(backend, crew):
 
 async def test_counters_usage_and_budgets_are_sums_that_outlive_every_worker(backend, crew):
     auth = keys(tokens_per_day=5000, requests_per_minute=100)
-    running = await crew(await backend("a"), await backend("b"), auth=auth, admin={"listen": "127.0.0.1:0"})
+    admin, operator = {"listen": "127.0.0.1:0", "key": "root"}, {"Authorization": "Bearer root"}
+    running = await crew(await backend("a"), await backend("b"), auth=auth, admin=admin)
     for client in await running.client_of_each() * 3:
         await client.served_by(headers=TEAM)
 
     async def counted():
         client = await running.connect()
-        [usage] = (await ask_admin(running.gateway, "/api/usage"))["usage"]
+        client.http.headers.update(operator)
+        [usage] = (await ask_admin(running.gateway, "/api/usage", headers=operator))["usage"]
         names = ("requests_total", "request_duration_seconds_count", "ready_endpoints", "budget_limit")
         return [usage["requests"], *[await client.metric(f"llmproxy_{name}") for name in names]]
 
@@ -136,7 +138,8 @@ async def test_counters_usage_and_budgets_are_sums_that_outlive_every_worker(bac
         await running.replace(worker)
     assert await counted() == [6, 6, 6, 2, 5100]
     last = await running.connect()
-    assert await last.metric("llmproxy_budget_remaining", budget="tokens_per_day") < 5000
+    last.http.headers.update(operator)
+    assert 0 < await last.metric("llmproxy_budget_remaining", budget="tokens_per_day") < 5000
     assert await last.metric("llmproxy_worker_restarts_total") == 2
     await last.served_by(headers=TEAM)
     assert await counted() == [7, 7, 7, 2, 5100]

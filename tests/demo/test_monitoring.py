@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import shutil
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -39,7 +40,7 @@ async def troubled(proxy, backend, tmp_path):
     }
     models = {name: {"pool": name, "targets": [{"name": "m"}]} for name in pools}
     key = {"name": "team", "key": "k", "tokens_per_day": 1, "over_limit": "demote"}
-    running = await proxy(pools=pools, models=models, auth={"keys": [key]})
+    running = await proxy(pools=pools, models=models, auth={"keys": [key]}, admin={"key": "root"})
     listing.write_text("[{")
     for model in ("failing", "working", "lost"):
         await running.chat(model=model, headers={"Authorization": "Bearer k"})
@@ -52,7 +53,8 @@ async def prometheus(demo, troubled, tmp_path):
     config = yaml.safe_load((CONFIG / "prometheus/prometheus.yml").read_text())
     address = free_port()
     targets = [running.url.removeprefix("http://") for running in (demo, troubled)]
-    job = {"job_name": config["scrape_configs"][0]["job_name"], "static_configs": [{"targets": targets}]}
+    job = {**config["scrape_configs"][0], "dns_sd_configs": [], "static_configs": [{"targets": targets}]}
+    (tmp_path / "admin-key").write_text("root")
     config |= {"scrape_configs": [job], "rule_files": [str(ALERTS)]}
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     (tmp_path / "prometheus.yml").write_text(json.dumps(config))
@@ -113,8 +115,10 @@ async def test_every_query_is_valid_and_names_real_series_and_labels(prometheus)
     await eventually(only_the_lost_pool_alerts)
 
 
-def test_the_shipped_config_passes_promtool():
-    command = [require("promtool"), "check", "config", CONFIG / "prometheus/prometheus.yml"]
+def test_the_shipped_config_passes_promtool(tmp_path):
+    folder = shutil.copytree(CONFIG / "prometheus", tmp_path / "prometheus")
+    (folder / "admin-key").write_text("root")
+    command = [require("promtool"), "check", "config", folder / "prometheus.yml"]
     assert f"{len(RULES)} rules found" in subprocess.check_output(command, text=True)
 
 

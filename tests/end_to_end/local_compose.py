@@ -23,13 +23,17 @@ ROOT = Path(__file__).parents[2]
 
 
 def resolved_services(*profiles, **variables):
+    return resolved_stack(*profiles, **variables)["services"]
+
+
+def resolved_stack(*profiles, **variables):
     """As Compose itself reads them, without the variables and the .env file of whoever runs the tests."""
     flags = [f"--profile={profile}" for profile in profiles]
     command = [require("docker-compose"), "--env-file", os.devnull, *flags, "config", "--format", "json"]
     environ = {"PATH": os.environ["PATH"], **variables}
     done = subprocess.run(command, cwd=ROOT, env=environ, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)["services"]
+    return json.loads(done.stdout)
 
 
 @dataclass

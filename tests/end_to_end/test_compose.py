@@ -9,7 +9,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from tests.end_to_end.local_compose import LocalStack, resolved_services
+from tests.end_to_end.local_compose import LocalStack, resolved_services, resolved_stack
 from tests.support.dns import mock_dns
 from tests.support.programs import unavailable
 from tests.support.proxy import Client
@@ -35,6 +35,15 @@ def test_ports_are_published_on_loopback_only_and_never_by_a_scaled_service():
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
     assert len({port["published"] for port in ports}) == len(ports)
     assert not any("ports" in service for service in services if "deploy" in service)
+
+
+@pytest.mark.parametrize("variables", [{}, {"LLMPROXY_ADMIN_KEY": "chosen-key"}])
+def test_prometheus_is_given_the_admin_key_of_every_proxy(variables):
+    stack = resolved_stack("*", **variables)
+    [mounted] = stack["services"]["prometheus"]["configs"]
+    assert mounted["target"] == "/etc/prometheus/admin-key"
+    keys = {stack["services"][name]["environment"]["LLMPROXY_ADMIN_KEY"] for name in ("proxy", "ha-proxy")}
+    assert keys == {stack["configs"][mounted["source"]]["content"]}
 
 
 def test_every_mounted_path_exists():

@@ -205,6 +205,17 @@ def test_each_selector_picks_only_its_own(helm):
     assert picked(policy["ingress"][0]["from"][0]["podSelector"]["matchLabels"], "Deployment") == ["llmproxy"]
 
 
+def test_the_service_monitor_sends_the_admin_key_if_there_is_one(helm):
+    def authorization(secrets, **endpoint):
+        values = {"serviceMonitor": {"enabled": True, "endpoint": endpoint}, "secrets": secrets}
+        return helm.render(values)["ServiceMonitor", "llmproxy"]["spec"]["endpoints"][0].get("authorization")
+
+    with_key = {"adminKey": {"name": "keys"}}
+    assert authorization(with_key) == {"credentials": {"name": "keys", "key": "admin-key"}}
+    assert authorization({}) is None
+    assert authorization(with_key, basicAuth={"username": {"name": "own", "key": "user"}}) is None
+
+
 def test_a_keda_target_overrides_the_defaults_even_with_zero(helm):
     kind = {"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet", "name": "big"}
     targets = [{"pool": "a", "name": "small"}, {"pool": "b", **kind, "minReplicaCount": 0, "threshold": 8}]

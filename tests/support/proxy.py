@@ -52,8 +52,11 @@ class Client:
         assert reply.status == 200, await reply.text()
         return reply.headers["X-LLMProxy-Endpoint"]
 
+    async def metrics_page(self):
+        return await (await self.http.get("/metrics")).text()
+
     async def samples(self):
-        page = await (await self.http.get("/metrics")).text()
+        page = await self.metrics_page()
         return [sample for family in text_string_to_metric_families(page) for sample in family.samples]
 
     async def metric(self, name, **labels):
@@ -76,6 +79,12 @@ class InProcess(Client):
     @property
     def log(self):
         return self._log.getvalue()
+
+    async def metrics_page(self):
+        """With client keys it is the operator's page, since the public one has no series by key."""
+        if self.proxy.gateway.keyring.is_open:
+            return await super().metrics_page()
+        return (await self.proxy.recorder.render_metrics()).decode()
 
     def endpoint(self, name, pool="default"):
         return self.proxy.runners[pool].pool.by_name[name]

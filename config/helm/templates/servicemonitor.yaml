@@ -16,6 +16,11 @@ spec:
     {{- $drop := dict "action" "labeldrop" "regex" "endpoint" }}
     {{- $given := .Values.serviceMonitor.endpoint }}
     {{- $own := dict "port" "http" "path" "/metrics" "interval" .Values.serviceMonitor.interval }}
+    {{- /* Series by client key need the admin key. An endpoint can have only one way to authenticate. */}}
+    {{- $ownWay := pick $given "authorization" "basicAuth" "bearerTokenFile" "bearerTokenSecret" "oauth2" }}
+    {{- if and .Values.secrets.adminKey.name (not $ownWay) }}
+    {{- $_ := set $own "authorization" (dict "credentials" (pick .Values.secrets.adminKey "name" "key")) }}
+    {{- end }}
     {{- $relabelings := dict "relabelings" (prepend ($given.relabelings | default list) $drop) }}
     {{- list (merge $relabelings $given $own) | toYaml | nindent 4 }}
 {{- end }}

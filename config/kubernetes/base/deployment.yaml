@@ -9,6 +9,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: llmproxy}
+      # With client keys, series by key need a scrape job that sends the admin key: see docs/observability.md.
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8080"}
     spec:
       serviceAccountName: llmproxy
