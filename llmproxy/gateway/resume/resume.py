@@ -42,9 +42,8 @@ def as_cut(outcome: Outcome, reader: Reader, api: Api) -> Outcome | None:
         return None if reader.may_end_here else outcome
     if outcome.failure is Failure.CLIENT_LEFT or not reader.has_output:
         return None
-    # Messages has no word for an abort, so its own ending would look whole.
-    is_hidden = outcome.failure is Failure.ABORTED and api is Api.MESSAGES
-    return outcome._replace(is_whole=False) if is_hidden else outcome
+    # No SDK raises at an engine's own ending for an abort, so the client would take the reply for whole.
+    return outcome._replace(is_whole=False) if outcome.failure is Failure.ABORTED else outcome
 
 
 class _AttemptFailed(Exception):
