@@ -27,6 +27,7 @@ VARIABLES = {
     "LLMPROXY_BACKEND_KEY": "backend-secret",
     "LLMPROXY_CONFIG": "{folder}/named.yaml",
     "LLMPROXY_DNS": "vllm.test:8000,_http._tcp.vllm.test",
+    "LLMPROXY_HOLD": "false",
     "LLMPROXY_HOST": "::1",
     "LLMPROXY_LOG_FORMAT": "json",
     "LLMPROXY_LOG_LEVEL": "DEBUG",
@@ -34,13 +35,14 @@ VARIABLES = {
     "LLMPROXY_REUSE_PORT": "1",
     "LLMPROXY_SCHEDULER": "round-robin",
     "LLMPROXY_STATE": "redis://valkey",
+    "LLMPROXY_WORKERS": "2",
 }
 
 
 def survey(folder):
     return {
         "commands": commands(),
-        "variables": {name: effect_of(name, folder) for name in VARIABLES},
+        "variables": {name: effect_of(name, folder) for name in VARIABLES.keys() & variable_names()},
         "config_keys": dict(defaults_of(Config)),
         "presets": sorted(PRESETS),
         "plugin_types": plugin_types(),

@@ -1,12 +1,13 @@
-"""Records what release 0.1.0 offers and stores, into `fixtures/`. The tests here hold the product to it.
+"""Records what a release offers and stores, into `fixtures/COMMIT/`. The tests here hold the product to it.
 
-The fixtures are never edited by hand. To record more, add a sample or a probe, and run this from the
-project's root, with the development tools installed and valkey-server on PATH:
+The fixtures are never edited by hand. To record a release, or more of one after adding a sample or a probe,
+run this from the project's root, with the development tools installed and valkey-server on PATH:
 
-    git worktree add ../llmproxy-0.1.0 6c1d576
-    python -m tests.released.generate ../llmproxy-0.1.0
+    git worktree add ../llmproxy-704c500 704c500
+    python -m tests.released.generate ../llmproxy-704c500 704c500
 
-Each run changes the timestamps, random ids and chosen endpoints in `state.json`, and nothing else.
+Each run changes the timestamps, random ids and chosen endpoints in `state.json` and `operations.json`, and
+nothing else.
 """
 
 import asyncio
@@ -27,21 +28,24 @@ def documented_members(checkout):
     return {name: re.findall(r"`(\w+)", members) for name, members in rows}
 
 
-def save(name, content):
-    (FIXTURES / f"{name}.json").write_text(json.dumps(content, indent=1, sort_keys=True) + "\n")
-
-
-async def record(checkout, scratch):
+async def record(checkout, scratch, folder):
     # These imports must wait until the checkout is first on the path.
     import llmproxy
-    from tests.released import declarations, formats, state, traffic
+    from tests.released import declarations, formats, operations, state, traffic
+
+    def save(name, content):
+        (folder / f"{name}.json").write_text(json.dumps(content, indent=1, sort_keys=True) + "\n")
 
     assert Path(llmproxy.__file__).is_relative_to(checkout), f"imported {llmproxy.__file__}"
-    assert set(declarations.VARIABLES) == declarations.variable_names()
-    save("declarations", {**declarations.survey(scratch), "plugin_members": documented_members(checkout)})
+    assert declarations.variable_names() <= set(declarations.VARIABLES)
+    folder.mkdir(exist_ok=True)
+    declared = declarations.survey(scratch)
+    save("declarations", {**declared, "plugin_members": documented_members(checkout)})
     save("formats", formats.survey(scratch))
     save("traffic", await traffic.survey(scratch))
     save("state", await state.record(scratch))
+    if "llmproxy usage" in declared["commands"]:  # The first release stored none of this.
+        save("operations", await operations.record(scratch))
 
 
 def main():
@@ -49,7 +53,7 @@ def main():
     sys.path.insert(0, str(checkout))
     os.chdir(checkout)  # `python -m llmproxy` runs the package in the working directory.
     with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(record(checkout, Path(scratch)))
+        asyncio.run(record(checkout, Path(scratch), FIXTURES / sys.argv[2]))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,10 @@ FIXTURES = Path(__file__).resolve().parent / "fixtures"
 
 
 def recorded(name):
-    return json.loads((FIXTURES / f"{name}.json").read_text())
+    """Gives each release's recording of this name, by the release's commit."""
+    return {
+        path.parent.name: json.loads(path.read_text()) for path in sorted(FIXTURES.glob(f"*/{name}.json"))
+    }
 
 
 def broken_promises(released, today, path=()):

@@ -1,4 +1,4 @@
-"""Files and URLs that the release accepted. `fixtures/formats.json` holds what it read each as.
+"""Files and URLs that the releases accepted. A release's `formats.json` holds what it read each as.
 
 Samples may be added, and none may be changed or removed.
 """

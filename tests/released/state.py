@@ -56,13 +56,19 @@ async def record(folder):
         waiting = asyncio.create_task(gateway.post(CHAT, chat_body(model="sleepy")))
         await eventually(lambda: hook.requests)
         await asyncio.sleep(2)  # A replica reports its load and its notice at least once a second.
-        found["keys"] = {name: await _dump(store.client, name) for name in await store.names()}
-        found["time"] = await _microseconds(store.client)
+        found |= await dump(store.client, await store.names())
         waiting.cancel()
         return found
 
 
-async def _dump(client, name):
+async def dump(client, names):
+    return {
+        "keys": {name: await _dump_key(client, name) for name in names},
+        "time": await _microseconds(client),
+    }
+
+
+async def _dump_key(client, name):
     kind = (await client.type(name)).decode()
     match kind:
         case "string":

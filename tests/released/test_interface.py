@@ -1,4 +1,4 @@
-"""Today's interface holds all of the release's. It may hold more."""
+"""Today's interface holds all of every release's. It may hold more."""
 
 import asyncio
 import sys
@@ -22,23 +22,29 @@ def declared_today(tmp_path_factory):
     return declarations.survey(tmp_path_factory.mktemp("declarations"))
 
 
-@pytest.mark.parametrize("part", sorted(DECLARED.keys() - {"plugin_members"}))
-def test_what_was_declared_still_is(part, declared_today):
-    assert broken_promises(DECLARED[part], declared_today[part]) == []
+@pytest.mark.parametrize(
+    ("release", "part"),
+    [(release, part) for release in DECLARED for part in DECLARED[release] if part != "plugin_members"],
+)
+def test_what_was_declared_still_is(release, part, declared_today):
+    assert broken_promises(DECLARED[release][part], declared_today[part]) == []
 
 
 async def test_every_route_still_answers(tmp_path):
     async with Rig(tmp_path) as rig:
-        assert broken_promises(TRAFFIC["routes"], await traffic.routes(rig)) == []
+        today = await traffic.routes(rig)
+    released = {release: recording["routes"] for release, recording in TRAFFIC.items()}
+    assert broken_promises(released, dict.fromkeys(released, today)) == []
 
 
 async def test_replies_the_admin_api_and_metrics_keep_their_shape(tmp_path):
     async with Rig(tmp_path) as rig:
         today = await traffic.shapes(rig)
-    released = {part: TRAFFIC[part] for part in today}
+    released = {release: {part: recording[part] for part in today} for release, recording in TRAFFIC.items()}
     if sys.platform != "linux":
-        released["metrics"] = {k: v for k, v in released["metrics"].items() if "_process_" not in k}
-    assert broken_promises(released, today) == []
+        for shapes in released.values():
+            shapes["metrics"] = {k: v for k, v in shapes["metrics"].items() if "_process_" not in k}
+    assert broken_promises(released, dict.fromkeys(released, today)) == []
 
 
 async def test_the_admin_commands_still_read_their_variables(tmp_path, monkeypatch):
@@ -109,9 +115,10 @@ async def test_a_plugin_is_called_as_documented_and_finds_every_documented_membe
         assert isinstance(sample, getattr(plugins, name))
     samples["Refused"] = refusal = plugins.Refused(429, "code", "message", 3)
     assert (refusal.status, refusal.code, refusal.message, refusal.retry_after) == (429, "code", "message", 3)
-    for name, members in DECLARED["plugin_members"].items():
-        sample = samples.get(name, getattr(plugins, name))
-        assert [member for member in members if not hasattr(sample, member)] == [], name
+    for declared in DECLARED.values():
+        for name, members in declared["plugin_members"].items():
+            sample = samples.get(name, getattr(plugins, name))
+            assert [member for member in members if not hasattr(sample, member)] == [], name
 
 
 def test_the_comparison_allows_additions_and_nothing_else():
