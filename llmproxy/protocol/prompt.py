@@ -23,11 +23,11 @@ from llmproxy.protocol.prompt_content import (
     Conversation,
     MessagesConversation,
     ResponsesConversation,
-    encode_json,
     encode_text,
     encode_tool,
 )
 from llmproxy.protocol.prompt_options import read_options
+from llmproxy.protocol.prompt_shapes import OddShape, a_list, a_text, encode_json
 from llmproxy.protocol.routes import Api
 
 __all__ = ["BLOCK_END", "MEDIA_SIZE", "Prompt", "blocks_for_model", "hash_blocks", "read_prompt"]
@@ -57,13 +57,13 @@ class Prompt:
 
 
 def read_prompt(body: dict[str, Any], api: Api, body_size: int) -> Prompt:
-    """Never raises: a shape that we cannot read has no blocks, and so is routed by load."""
+    """A shape that we cannot read has no blocks, and so is routed by load. The engine judges it."""
     try:
         if api in _CONVERSATIONS:
             return _read_conversation(body, api)
         if api is Api.COMPLETIONS:
             return _read_completion(body, api)
-    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError):
+    except (OddShape, RecursionError):
         pass
     return Prompt(size=MEDIA_SIZE if api is Api.AUDIO else min(body_size, _UNREAD_SIZE_LIMIT))
 
@@ -75,21 +75,21 @@ def blocks_for_model(prompt: Prompt, model: str) -> list[int]:
 
 
 def _read_conversation(body: dict[str, Any], api: Api) -> Prompt:
-    salt = _hash_text(name) if (name := body.get("cache_salt")) else 0
+    salt = _hash_text(a_text(name)) if (name := body.get("cache_salt")) else 0
     options = read_options(body, api)
     # Media options change how an image is encoded, but not the text before it.
     media_seed = _with_options(0, options.pop("media")) if "media" in options else 0
     conversation = _CONVERSATIONS[api](body, media_seed)
-    content = conversation.messages
+    content = conversation.content()
     if conversation.tool_changes:
         options["tool_changes"] = conversation.tool_changes
     seed = _with_options(salt, options) if options else salt
-    tools = body.get("tools")
-    documents = options.get("documents")
+    tools = a_list(body.get("tools") or [])
+    documents = a_list(options.get("documents") or [])
     if tools or documents:
         # Some templates put the system prompt before these, so they match only under the same one.
         seed = _chain(seed, takewhile(lambda message: message.startswith(SYSTEM_STARTS), content))
-        content = [*map(encode_tool, tools or ()), *map(encode_json, documents or ()), *content]
+        content = [*map(encode_tool, tools), *map(encode_json, documents), *content]
     # Most templates ignore documents, so the engine's count of tokens may not cover them.
     plain = conversation.plain and not documents and "truncation" not in options
     identity = 0 if conversation.has_history else _hash_opening(conversation.messages, salt)
@@ -110,12 +110,12 @@ def _hash_opening(messages: Sequence[bytes], link: int) -> int:
 
 
 def _read_completion(body: dict[str, Any], api: Api) -> Prompt:
-    salt = _hash_text(name) if (name := body.get("cache_salt")) else 0
+    salt = _hash_text(a_text(name)) if (name := body.get("cache_salt")) else 0
     options = read_options(body, api)
-    prompt = body["prompt"]
+    prompt = body.get("prompt")
     content = _encode_prompts(prompt)
     if "suffix" in options:
-        content.append(encode_text(body["suffix"]))
+        content.append(encode_text(a_text(body["suffix"])))
     seed = _with_options(salt, options) if options else salt
     plain = isinstance(prompt, str) and "truncation" not in options and not body.get("prompt_embeds")
     identity = xxh3_64_intdigest(content[0][:_COMPLETION_OPENING], salt)
@@ -131,9 +131,14 @@ def _encode_prompts(prompt: Any) -> list[bytes]:
     """Takes a text, a list of token ids, or a list of either."""
     if isinstance(prompt, str):
         return [encode_text(prompt)]
-    if isinstance(prompt[0], int):
+    if not a_list(prompt):
+        raise OddShape
+    if not isinstance(prompt[0], int):
+        return [encoded for one in prompt for encoded in _encode_prompts(one)]
+    try:
         return [array(_TOKEN_ID, prompt).tobytes()]
-    return [encoded for one in prompt for encoded in _encode_prompts(one)]
+    except (OverflowError, TypeError):  # An item is not a token's id.
+        raise OddShape from None
 
 
 def _with_options(seed: int, options: object) -> int:

@@ -1,15 +1,15 @@
 """Reduces a conversation to the bytes that stand for it in the engine's prompt, one string a message.
 
 What vLLM drops before it renders the chat template is dropped here too. A shape that no API allows
-raises one of the errors that `read_prompt` catches.
+raises `OddShape`.
 """
 
 from typing import Any
 
-import orjson
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 from llmproxy.protocol.prompt_blocks import MAX_BLOCKS, MAX_HASHED_BYTES
+from llmproxy.protocol.prompt_shapes import OddShape, a_list, a_text, an_object, encode_json
 
 # An image or a clip costs the engine about a thousand tokens, whatever the length of its base64.
 MEDIA_SIZE = 4096
@@ -19,6 +19,7 @@ _MAX_MEDIA = MAX_HASHED_BYTES // MEDIA_SIZE
 # A message's bytes begin with its role between two zero bytes.
 USER_START = b"\0user\0"
 SYSTEM_STARTS = (b"\0system\0", b"\0developer\0")
+_SYSTEM_ROLES = ("system", "developer")
 # Claude Code opens its system prompt with this header, whose value changes with each request.
 _BILLING_HEADER = "x-anthropic-billing-header"
 _DROPPED = object()  # Stands for the content of a message that the engine leaves out.
@@ -41,12 +42,9 @@ def encode_text(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
-def encode_json(value: object) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
-
-
-def encode_tool(tool: dict[str, Any]) -> bytes:
-    return encode_json(_without_bookkeeping(tool))
+def encode_tool(tool: object) -> bytes:
+    """Templates write a tool's schema with its keys in the client's order."""
+    return encode_json(_without_bookkeeping(an_object(tool)), sort_keys=False)
 
 
 class Conversation:
@@ -55,27 +53,49 @@ class Conversation:
     plain = True  # Whether the messages are all of the conversation, and all text.
     has_history = False  # Whether earlier turns come from elsewhere than the request's messages.
     _media_count = 0
+    # A template may refuse a system message within a conversation, and then vLLM moves it to the front. It
+    # does so on Messages, and on the other APIs if there is a developer message.
+    _may_be_reordered = False
 
     def __init__(self, body: dict[str, Any], media_seed: int) -> None:
         self.messages: list[bytes] = []
-        # These blocks of the Messages API edit the list of tools, wherever in the conversation they stand.
+        # These blocks and items edit the list of tools, wherever in the conversation they stand.
         self.tool_changes: list[dict[str, Any]] = []
+        self._system_places: list[int] = []
         self._media_seed = media_seed
         self._read(body)
 
-    def _read(self, body: dict[str, Any]) -> None:
-        self._add_messages(body["messages"])
+    def content(self) -> list[bytes]:
+        """Gives the messages, with a digest of those that may be moved in the place that they would take."""
+        messages = self.messages
+        if not self._may_be_reordered:
+            return messages
+        moved = [messages[place] for count, place in enumerate(self._system_places) if place != count]
+        if not moved:
+            return messages
+        front = len(self._system_places) - len(moved)
+        digest = SYSTEM_STARTS[0] + xxh3_64_digest(b"".join(moved))
+        return [*messages[:front], digest, *messages[front:]]
 
-    def _add_messages(self, messages: list[dict[str, Any]]) -> None:
+    def _read(self, body: dict[str, Any]) -> None:
+        self._add_messages(a_list(body.get("messages")))
+
+    def _add_messages(self, messages: list[Any]) -> None:
         if len(messages) > MAX_BLOCKS:
             messages = messages[:MAX_BLOCKS]
             self.plain = False
         encoded = self.messages
         for message in messages:
+            if type(message) is not dict:
+                raise OddShape
             role = message.get("role")
             content = message.get("content")
-            if role == "system" and (content := self._system_content(content)) is _DROPPED:
-                continue
+            if role in _SYSTEM_ROLES:
+                if role == "developer":
+                    self._may_be_reordered = True
+                elif (content := self._system_content(content)) is _DROPPED:
+                    continue
+                self._system_places.append(len(encoded))
             if type(content) is not str:
                 content = self._text_of(content) + _fields_of(message)
             elif len(message) != 2:
@@ -96,17 +116,17 @@ class Conversation:
         if isinstance(content, str):
             return content
         pieces = []
-        for part in [content] if isinstance(content, dict) else content or ():
+        for part in [content] if isinstance(content, dict) else a_list(content or []):
             if isinstance(part, str):
                 pieces.append(part)
-            elif (kind := part.get("type")) in _TEXT_PARTS:
-                pieces.append(part["text"])
+            elif (kind := a_text(an_object(part).get("type", ""))) in _TEXT_PARTS:
+                pieces.append(a_text(part.get("text")))
             elif kind == "tool_result":
                 pieces.append(self._text_of(part.get("content")))
             elif kind in _STRUCTURED_PARTS:
                 pieces.append(_json_text(_without_bookkeeping(part)))
             elif kind in _TOOL_CHANGES:
-                self.tool_changes.append({kind: part["tool"]})
+                self.tool_changes.append({kind: an_object(part.get("tool"))})
                 pieces.append(_json_text(part["tool"]))
             elif kind != "redacted_thinking":
                 pieces.append(self._placeholder_for(part))
@@ -124,11 +144,13 @@ class Conversation:
 
 
 class MessagesConversation(Conversation):
+    _may_be_reordered = True
+
     def _read(self, body: dict[str, Any]) -> None:
         if system := body.get("system"):
             # vLLM treats a top-level string as Chat Completions does, and so keeps its other lines.
             self._add_messages([{"role": "system", "content": _without_billing_line(system)}])
-        self._add_messages(body["messages"])
+        self._add_messages(a_list(body.get("messages")))
 
     def _system_content(self, content: Any) -> Any:
         """A text that starts with the billing header is dropped whole, and so is a message left empty."""
@@ -146,9 +168,9 @@ class ResponsesConversation(Conversation):
             self.messages.append(encode_json(history))
             self.has_history = True
             self.plain = False
-        items = body["input"]
-        if isinstance(items, str):
-            items = [{"role": "user", "content": items}]
+        given = body.get("input")
+        items = [{"role": "user", "content": given}] if isinstance(given, str) else a_list(given)
+        self.tool_changes += [item for item in items if an_object(item).get("type") == "additional_tools"]
         # A tool's output can hold images, so it is read as content.
         self._add_messages([{"content": item["output"]} if "output" in item else item for item in items])
 

@@ -6,6 +6,7 @@ Each API's spelling is reduced to one, and a default gives the same result as an
 
 from typing import Any
 
+from llmproxy.protocol.prompt_shapes import an_object
 from llmproxy.protocol.routes import Api
 
 # Every member that this module reads. Most requests have none, and one test of the set tells.
@@ -15,11 +16,14 @@ _MEMBERS = frozenset(
         "chat_template",
         "chat_template_kwargs",
         "documents",
+        "kv_transfer_params",
         "media_io_kwargs",
         "mm_processor_kwargs",
         "output_config",
+        "parallel_tool_calls",
         "reasoning",
         "reasoning_effort",
+        "response_format",
         "suffix",
         "thinking",
         "tool_choice",
@@ -47,16 +51,38 @@ def read_options(body: dict[str, Any], api: Api) -> dict[str, Any]:
         options |= _tokenizer_options(body, adds_special_tokens=False)
     if api is not Api.MESSAGES and (media := _present(body, "media_io_kwargs", "mm_processor_kwargs")):
         options["media"] = media
-    if body.get("tools") and _forbids_tools(body.get("tool_choice")):
-        # A server run with --exclude-tools-when-tool-choice-none leaves the tools out.
-        options["tool_choice"] = "none"
+    if body.get("tools"):
+        options |= _tool_options(body)
+    if reply_format := _reply_format(body, api):
+        options["response_format"] = reply_format
+    if ids := _member(body.get("kv_transfer_params"), "prompt_token_ids"):
+        options["prompt_token_ids"] = ids  # A server that takes them ignores the messages.
     return options
+
+
+def _tool_options(body: dict[str, Any]) -> dict[str, Any]:
+    """Some renderers write these into the prompt, or leave out the tools that may not be called."""
+    options: dict[str, Any] = {}
+    choice = body.get("tool_choice")
+    if (kind := _member(choice, "type") or choice) not in _UNSET:
+        options["tool_choice"] = "none" if kind == "none" else choice
+    if body.get("parallel_tool_calls") is False or _member(choice, "disable_parallel_tool_use"):
+        options["parallel_tool_calls"] = False
+    return options
+
+
+def _reply_format(body: dict[str, Any], api: Api) -> object:
+    """Some renderers write it into the prompt. On Responses none is given it."""
+    if api is Api.MESSAGES:
+        return _member(body.get("output_config"), "format")
+    given = body.get("response_format")
+    return given if api is Api.CHAT and _member(given, "type") != "text" else None
 
 
 def _template_arguments(body: dict[str, Any], api: Api) -> dict[str, Any]:
     arguments = {
         name: value
-        for name, value in (body.get("chat_template_kwargs") or {}).items()
+        for name, value in an_object(body.get("chat_template_kwargs") or {}).items()
         if value not in _UNSET and name not in _ENDING_ARGUMENTS
     }
     if effort := _reasoning_effort(body, api):
@@ -73,7 +99,7 @@ def _reasoning_effort(body: dict[str, Any], api: Api) -> object:
     if api is Api.RESPONSES:
         return _member(body.get("reasoning"), "effort")
     # A thinking budget only limits sampling, so no other type of `thinking` reaches the template.
-    if _member(body.get("thinking"), "type") == "disabled":
+    if _member(body.get("thinking"), "type") in ("disabled", "between_tools"):
         return "none"
     return _member(body.get("output_config"), "effort")
 
@@ -86,10 +112,6 @@ def _tokenizer_options(body: dict[str, Any], adds_special_tokens: bool) -> dict[
     if (limit := body.get("truncate_prompt_tokens")) not in (None, -1):
         options["truncation"] = (limit, body.get("truncation_side"))
     return options
-
-
-def _forbids_tools(choice: object) -> bool:
-    return choice == "none" or _member(choice, "type") == "none"
 
 
 def _present(body: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -109,10 +110,25 @@ def test_tools_and_the_system_prompt_match_only_together(path, body):
     assert shared(one, prompt(path, **body(TEXT, "a"))) == 0
 
 
-def test_a_later_system_message_leaves_the_earlier_turns_shared():
-    first = prompt(MESSAGES, system=TEXT, tools=[TOOL], messages=[user("a")])
-    later = prompt(MESSAGES, system=TEXT, tools=[TOOL], messages=[user("a"), system(OTHER)])
+def test_a_later_system_message_leaves_the_earlier_turns_of_a_chat_shared():
+    first = prompt(tools=[TOOL], messages=[system(TEXT), user("a")])
+    later = prompt(tools=[TOOL], messages=[system(TEXT), user("a"), system(OTHER)])
     assert shared(first, later) == first.size
+
+
+@pytest.mark.parametrize(
+    ("path", "role"), [(MESSAGES, "system"), (CHAT, "developer"), (RESPONSES, "developer")]
+)
+def test_a_message_that_vllm_may_move_to_the_front_counts_there(path, role):
+    def conversation(*turns, **members):
+        return prompt(path, messages=[system(TEXT), *turns], input=[system(TEXT), *turns], **members)
+
+    turns = [user(OTHER), {"role": role, "content": "Be brief."}]
+    first, reminded = conversation(turns[0]), conversation(*turns)
+    assert shared(first, reminded) == conversation().size
+    assert shared(conversation(turns[0], tools=[TOOL]), conversation(*turns, tools=[TOOL])) == 0
+    assert shared(reminded, conversation(*turns, user("a"))) == reminded.size
+    assert first.conversation == reminded.conversation
 
 
 @pytest.mark.parametrize(
@@ -153,6 +169,14 @@ def with_options(path, options):
         (CHAT, {"chat_template": "{{ messages }}"}),
         (CHAT, {"documents": [{"text": OTHER}]}),
         (CHAT, {"tool_choice": "none"}),
+        (CHAT, {"tool_choice": "required"}),
+        (CHAT, {"parallel_tool_calls": False}),
+        (CHAT, {"response_format": {"type": "json_object"}}),
+        (CHAT, {"kv_transfer_params": {"prompt_token_ids": [1]}}),
+        (MESSAGES, {"thinking": {"type": "between_tools"}}),
+        (MESSAGES, {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}}),
+        (MESSAGES, {"output_config": {"format": {"type": "json_schema", "schema": {"type": "object"}}}}),
+        (RESPONSES, {"input": [user(TEXT), {"type": "additional_tools", "tools": [{"name": "more"}]}]}),
         (CHAT, {"add_special_tokens": True}),
         (CHAT, {"truncate_prompt_tokens": 100}),
         *(
@@ -178,9 +202,11 @@ def test_an_option_that_changes_the_prompt_keeps_requests_apart_but_not_conversa
 @pytest.mark.parametrize(
     ("path", "options"),
     [
+        (CHAT, {"parallel_tool_calls": True, "response_format": {"type": "text"}}),
+        (MESSAGES, {"tool_choice": {"type": "auto"}}),
         (CHAT, {"reasoning_effort": None, "chat_template_kwargs": {}, "documents": []}),
         (CHAT, {"chat_template_kwargs": {"a": None, "b": "auto", "add_generation_prompt": False}}),
-        (CHAT, {"tool_choice": "required", "add_special_tokens": False, "truncate_prompt_tokens": -1}),
+        (CHAT, {"tool_choice": "auto", "add_special_tokens": False, "truncate_prompt_tokens": -1}),
         (CHAT, {"system": OTHER, "thinking": {"type": "disabled"}, "mm_processor_kwargs": {"fps": 1}}),
         (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 2000}, "reasoning_effort": "low"}),
         (RESPONSES, {"reasoning": {"summary": "auto"}, "documents": [{"text": OTHER}]}),
@@ -279,7 +305,7 @@ def test_the_role_is_content():
     "spelling", [{"indent": "\t"}, {"ensure_ascii": False}, {"sort_keys": True}, {"separators": (",", ":")}]
 )
 def test_json_spelling_does_not_matter(spelling):
-    body = {"tools": [TOOL], "messages": [user([{"type": "text", "text": TEXT}, image("AAAA")])]}
+    body = {"tools": [{"name": "é"}], "messages": [user([{"type": "text", "text": TEXT}, image("AAAA")])]}
     assert prompt(spelling=spelling, **body) == prompt(**body)
 
 
@@ -333,3 +359,51 @@ def test_only_text_that_we_saw_whole_teaches_the_token_length():
 def test_a_shape_that_cannot_be_read_has_a_size_but_no_blocks(path, body):
     found = prompt(path, **body)
     assert found.size and not found.blocks and not found.plain
+
+
+ODD_VALUES = (None, True, 7, 2**70, 1.5, "", "a", "\ud800", [], [None], [7], [[]], [{}], {}, {"type": []})
+PARTS = [
+    *parts(BILLING),
+    image("AAAA") | {"uuid": "u"},
+    {"type": "tool_result", "content": parts("a")},
+    {"type": "tool_use", "input": {"a": 1}},
+    {"type": "tool_addition", "tool": {"name": "look"}},
+]
+TURNS = [system(PARTS), user(PARTS), {"role": "developer", "content": "a", "reasoning_content": "b"}]
+FULL_BODY = {
+    "messages": TURNS,
+    "input": [*TURNS, {"output": PARTS}, {"type": "additional_tools", "tools": [TOOL]}],
+    "prompt": [[1, 2], "a"],
+    "system": PARTS,
+    "tools": [TOOL],
+    "tool_choice": {"type": "any"},
+    "thinking": {"type": "enabled"},
+    "reasoning": {"effort": "low"},
+    "output_config": {"effort": "low", "format": {}},
+    "chat_template_kwargs": {"media": 1, "documents": [{}]},
+    "kv_transfer_params": {"prompt_token_ids": [1]},
+    **dict.fromkeys(("instructions", "cache_salt", "suffix", "chat_template", "truncation_side"), "a"),
+    **{name: {"a": 1} for name in ("mm_processor_kwargs", "response_format", "previous_input_messages")},
+    "documents": [{"text": "a"}],
+    "truncate_prompt_tokens": 5,
+    "add_special_tokens": True,
+}
+
+
+def spoiled(value):
+    """Gives the value with each of its parts in turn left out, or replaced by each odd value."""
+    keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    for key in keys:
+        for replacement in (*ODD_VALUES, *spoiled(value[key])):
+            changed = copy.copy(value)
+            changed[key] = replacement
+            yield changed
+        changed = copy.copy(value)
+        del changed[key]
+        yield changed
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, MESSAGES])
+def test_no_shape_of_any_member_raises(path):
+    assert prompt(path, **FULL_BODY).blocks
+    assert {bool(prompt(path, **body).blocks) for body in spoiled(FULL_BODY)} == {False, True}

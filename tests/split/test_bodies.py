@@ -119,7 +119,7 @@ async def test_a_clients_own_parameters_never_reach_an_engine(pair):
     ]
     for members in smuggled:
         for path in ("/v1/completions", "/inference/v1/generate", "/v1/completions/render"):
-            for text, encoding in (("Hi", "utf-8"), (cold(), "utf-8"), ("Hi", "utf-16")):
+            for text, encoding in (("Hi", "utf-8"), (cold(), "utf-8"), ("Hi", "utf-8-sig")):
                 body = f'{{"model": "m", {members}, "prompt": "{text}"}}'.encode(encoding)
                 assert (await running.http.post(path, data=body)).status == 200
     assert p.requests
