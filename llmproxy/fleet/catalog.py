@@ -44,6 +44,20 @@ class Catalog:
             for name, model in models.items()
             for alias in (name, *model.aliases)
         }
+        self._model_of_alias = {alias: name for name, model in models.items() for alias in model.aliases}
+
+    def allows(self, name: str, allowed: Collection[str] | None) -> bool:
+        """Whether a key with the `allowed` models may ask for this name.
+
+        A model brings its aliases. An alias brings only itself, since it may later lead to another model.
+        """
+        return allowed is None or name in allowed or self._model_of_alias.get(name, name) in allowed
+
+    def check_allowed(self, name: str, allowed: Collection[str] | None) -> None:
+        if not self.allows(name, allowed):
+            names = ", ".join(sorted(allowed or ())) or "none"
+            message = f"This key may not use {quoted(name)}. It may use: {names}."
+            raise Refused(403, "model_not_allowed", message)
 
     def is_weighted(self, name: str) -> bool:
         return name in self._configured and len(self._configured[name].targets) > 1
@@ -62,12 +76,18 @@ class Catalog:
             if target.weight and other != chosen and can_serve(other):
                 found.append(Fallback(other, None, is_target=True))
         for fallback in model.fallbacks:
-            if allowed is None or fallback.name in allowed:
+            if allowed is None or self._may_fall_back_to(fallback.name, fallback.pool, allowed):
                 pool, name = self._place_of(model, fallback.name, fallback.pool)
                 found.append(
                     Fallback(chosen._replace(pool=pool, target=name), fallback.after, is_target=False)
                 )
         return found
+
+    def _may_fall_back_to(self, name: str, pool_name: str | None, allowed: Collection[str]) -> bool:
+        """With a pool, the name is the endpoints' own, and not the alias that may be spelt the same."""
+        if pool_name is None and (model := self._configured.get(name)):
+            return any(each in allowed for each in (self._model_of_alias.get(name, name), *model.aliases))
+        return name in allowed
 
     def _place_of(self, model: ModelConfig, name: str, pool_name: str | None) -> tuple[Pool, str]:
         """A fallback with no pool goes where a client's request for it would, or to its model's pool."""
@@ -147,7 +167,7 @@ class Catalog:
         for pool in self._exposed:
             for name in pool.model_names():
                 merged.setdefault(name, pool.models[name].entry)
-        return {name: entry for name, entry in merged.items() if allowed is None or name in allowed}
+        return {name: entry for name, entry in merged.items() if self.allows(name, allowed)}
 
     def not_found(self, name: str, allowed: Collection[str] | None) -> Refused:
         known = _listing(list(self.entries(allowed)))

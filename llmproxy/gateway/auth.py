@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from hashlib import sha256
 
 from llmproxy.config.schema import Auth, ClientKey, Criticality
-from llmproxy.protocol.errors import Refused, quoted
+from llmproxy.protocol.errors import Refused
 from llmproxy.tenants.reservation import too_many_at_once
 
 _RANK = tuple(Criticality)
@@ -73,14 +73,6 @@ class Keyring:
 
     def leave(self, key: ClientKey) -> None:
         self._running[key.name] -= 1
-
-
-def check_model(key: ClientKey, model: str) -> None:
-    if key.models is not None and model not in key.models:
-        allowed = ", ".join(sorted(key.models)) or "none"
-        raise Refused(
-            403, "model_not_allowed", f"This key may not use {quoted(model)}. It may use: {allowed}."
-        )
 
 
 def capped(criticality: Criticality, key: ClientKey) -> Criticality:

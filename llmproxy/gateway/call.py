@@ -21,10 +21,9 @@ from llmproxy.gateway.ids import new_id, session_id
 from llmproxy.gateway.intake import Body
 from llmproxy.gateway.judge import Judge, explain, private_failure
 from llmproxy.gateway.meter import Meter
-from llmproxy.gateway.owners import NOT_STORED
 from llmproxy.gateway.query import implied_model, model_in
 from llmproxy.gateway.reply import ClientReply
-from llmproxy.gateway.resolve import Resolver
+from llmproxy.gateway.resolve import NOT_STORED, Resolver
 from llmproxy.gateway.resume.resume import Resume, as_cut
 from llmproxy.gateway.resume.spare import Kept
 from llmproxy.gateway.retries import Retries
@@ -276,7 +275,7 @@ class Call:
             return False
         if self._legs:
             await self._legs.bodies.leave_pool()
-        self._ticket = self._resolver.redirect(self._ticket, fallback, self._facts)
+        self._ticket = self._resolver.redirect(self._ticket, fallback, self._facts, self._key)
         self._meter.follow(self._ticket.request)
         await self._edit({"model": self._ticket.request.model})
         await self._enter_pool()

@@ -8,10 +8,9 @@ from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import ClientKey, Criticality
 from llmproxy.fleet.catalog import UNLISTED, Resolution
 from llmproxy.fleet.topology import parse_place
-from llmproxy.gateway.auth import capped, check_model
+from llmproxy.gateway.auth import capped
 from llmproxy.gateway.fallbacks import Fallbacks
 from llmproxy.gateway.headers import RANK
-from llmproxy.gateway.owners import NOT_STORED, Owners
 from llmproxy.gateway.routing import Routing
 from llmproxy.protocol.body import BodyFacts
 from llmproxy.protocol.errors import Refused, quoted
@@ -20,7 +19,10 @@ from llmproxy.protocol.routes import Route
 from llmproxy.scheduling.request import Request
 from llmproxy.state.sessions import Binding, Sessions, state_key
 from llmproxy.telemetry.records import RequestRecord
+from llmproxy.tenants.separation import cache_of
 
+# This stands for the endpoint of a response that none has stored.
+NOT_STORED = ""
 _MAX_TOPOLOGY_KEY = 1024
 _RANK_NUMBER = re.compile(r"\s*\+?[0-9]{1,8}\s*")
 
@@ -28,7 +30,6 @@ _RANK_NUMBER = re.compile(r"\s*\+?[0-9]{1,8}\s*")
 class Resolver:
     def __init__(self, routing: Routing, sessions: Sessions) -> None:
         self.routing = routing
-        self.owners = Owners(routing.config.auth, sessions)
         self._catalog = routing.catalog
         self._sessions = sessions
 
@@ -71,7 +72,7 @@ class Resolver:
             max_tokens=facts.max_tokens,
             key_name=record.key_name,
             label=label,
-            blocks=self._blocks(facts, target, record.key_name),
+            blocks=self._blocks(facts, target, key),
             place=(place and parse_place(place[:_MAX_TOPOLOGY_KEY])) or self.routing.place,
             computes=route.computes,
             sequences=facts.sequences,
@@ -91,21 +92,21 @@ class Resolver:
         first = Resolution(request.pool, request.model, request.criticality, request.label)
         return Fallbacks(first, self._catalog.fallbacks(first, key.models if key else None))
 
-    def redirect(self, ticket: Ticket, to: Resolution, facts: BodyFacts) -> Ticket:
+    def redirect(self, ticket: Ticket, to: Resolution, facts: BodyFacts, key: ClientKey | None) -> Ticket:
         """Gives the ticket of the same request for a fallback."""
         record = ticket.record
         record.pool, record.target = to.pool.name, to.target
         record.fallbacks += (to.target,)
         record.endpoint = record.rank = None
-        blocks = self._blocks(facts, to.target, record.key_name)
+        blocks = self._blocks(facts, to.target, key)
         request = replace(ticket.request, pool=to.pool, model=to.target, blocks=blocks, trail=[])
         request.is_underway = request.is_parked = request.was_held = request.has_queued = False
         return Ticket(request, record, ticket.session_key, ticket.minted)
 
-    def _blocks(self, facts: BodyFacts, model: str, key_name: str) -> Sequence[int]:
-        """A key with a salt of its own shares no cached block with another."""
-        is_salted = self.routing.config.auth.separate_caches
-        return blocks_for_model(facts.prompt, f"{model}\0{key_name}" if is_salted else model)
+    def _blocks(self, facts: BodyFacts, model: str, key: ClientKey | None) -> Sequence[int]:
+        """Keys with different salts share no cached block."""
+        cache = cache_of(self.routing.config.auth, key)
+        return blocks_for_model(facts.prompt, f"{model}\0{cache}" if cache else model)
 
     def _owner(self, response: str, record: RequestRecord, key: ClientKey | None) -> Binding | None:
         """Without client keys an unknown id is sent on, for the back end to judge."""
@@ -135,7 +136,7 @@ class Resolver:
                 self.routing.destinations[owner.pool].gate.pool, "", Criticality.STANDARD, owner.model
             )
         if key:
-            check_model(key, name)
+            self._catalog.check_allowed(name, key.models)
         if owner or self._catalog.is_weighted(name):
             bindings = [owner] if owner else self._sessions.bindings(session_key, record.started)
             drawn = next((f"{b.pool}/{b.target}" for b in bindings if b.model == name), "")
