@@ -1,7 +1,8 @@
 """Whether a request is split, and which prefill server its decode server is paired with.
 
 This is a second pass of filter, score and pick. It never waits: the request already has its place on the
-decode server, which computes the prompt itself when no prefill server can.
+decode server, which computes the prompt itself when no prefill server can. SGLang's cannot, so there every
+request is split or refused.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -19,6 +20,7 @@ from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.roles import prefills
 from llmproxy.fleet.topology import LEVELS, Place
 from llmproxy.protocol.errors import Refused
+from llmproxy.protocol.split.terms import OF_EVERY_CONNECTOR
 from llmproxy.scheduling.contracts import Filter
 from llmproxy.scheduling.filters.nearest import Nearest
 from llmproxy.scheduling.request import Request
@@ -27,7 +29,7 @@ from llmproxy.telemetry.records import Attempt, SplitRecord, SplitResult
 
 
 class NotSplit(Exception):
-    """The decode server is to compute the prompt itself."""
+    """No prefill server will compute the prompt."""
 
     def __init__(self, result: SplitResult, reason: str) -> None:
         super().__init__(reason)
@@ -45,6 +47,7 @@ class Pairing:
         on_plugin_error: Callable[[object, Exception], None],
     ) -> None:
         self.config = config
+        self.must_split = config.connector == "sglang"
         self.links = Links()
         self._nearest = Nearest()
         self._scheduler = Scheduler([self._nearest, *filters], scorers, on_plugin_error)
@@ -59,9 +62,9 @@ class Pairing:
         self._check(obstacle, uncached)
 
     def _check(self, obstacle: str, uncached: int) -> None:
-        if obstacle:
+        if obstacle and (not self.must_split or obstacle in OF_EVERY_CONNECTOR):
             raise NotSplit(SplitResult.UNSUPPORTED, obstacle)
-        if uncached < self.config.min_uncached:
+        if uncached < self.config.min_uncached and not self.must_split:
             reason = (
                 f"The decode server lacks only about {uncached:,} tokens of the prompt, "
                 f"and split.min_uncached is {self.config.min_uncached:,}."
@@ -95,6 +98,9 @@ class Pairing:
     def _pick(
         self, prefill: Request, decode: Endpoint, avoid: Collection[Endpoint], record: SplitRecord
     ) -> Endpoint:
+        if decode.server.state is not State.READY and not self.must_split:
+            reason = "The decode server is not ready, so no prefill is spent on it."
+            raise NotSplit(SplitResult.NO_ENDPOINT, reason)
         candidates = _candidates(prefill, decode.server, avoid, self.links)
         if prefill.pool.returning:
             candidates = self._with_slow_start(prefill, candidates)
@@ -134,10 +140,6 @@ def _candidates(
     prefill: Request, decode: Endpoint, avoid: Collection[Endpoint], links: Links
 ) -> Sequence[Endpoint]:
     """An ejected server is no last resort here, because the decode server is."""
-    if decode.state is not State.READY:
-        raise NotSplit(
-            SplitResult.NO_ENDPOINT, "The decode server is not ready, so no prefill is spent on it."
-        )
     model = prefill.model
     ready = [
         server

@@ -8,6 +8,14 @@ from llmproxy.protocol.engine_series import START_TIME, Series, line_pattern
 
 # In each group the first name present counts, since some versions export an old and a new name at once.
 _WAITING = (b"num_requests_waiting", b"num_queue_reqs", b"requests_deferred")
+# SGLang's `num_queue_reqs` leaves these out. Its `num_decode_host_receive_queue_reqs` is a part of the last.
+_ALSO_WAITING = (
+    b"num_grammar_queue_reqs",
+    b"num_prefill_bootstrap_queue_reqs",
+    b"num_decode_prealloc_queue_reqs",
+    b"num_decode_transfer_queue_reqs",
+)
+_SENDING = b"num_prefill_inflight_queue_reqs"  # SGLang has computed these prompts, and is handing them over.
 _RUNNING = (b"num_requests_running", b"num_running_reqs", b"requests_processing")
 _KV_USE = (b"kv_cache_usage_perc", b"gpu_cache_usage_perc", b"token_usage", b"kv_cache_usage_ratio")
 _WORK = (b"prompt_tokens_total", b"generation_tokens_total", b"tokens_predicted_total", b"n_decode_total")
@@ -15,9 +23,8 @@ _CACHE_HITS = (b"prefix_cache_hits_total", b"gpu_prefix_cache_hits_total")
 _CACHE_QUERIES = (b"prefix_cache_queries_total", b"gpu_prefix_cache_queries_total")
 _OFFLOAD_HITS = b"external_prefix_cache_hits_total"
 _OTHER = (b"cache_config_info", b"max_total_num_tokens", b"lora_requests_info", b"engine_sleep_state")
-_LINE = line_pattern(
-    (*_WAITING, *_RUNNING, *_KV_USE, *_WORK, *_CACHE_HITS, *_CACHE_QUERIES, _OFFLOAD_HITS, *_OTHER)
-)
+_REQUESTS = (*_WAITING, *_ALSO_WAITING, *_RUNNING, _SENDING)
+_LINE = line_pattern((*_REQUESTS, *_KV_USE, *_WORK, *_CACHE_HITS, *_CACHE_QUERIES, _OFFLOAD_HITS, *_OTHER))
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +81,8 @@ def _read(series: Series, engines: int, ranks: Mapping[int, EngineMetrics]) -> E
     work = [sample.value for name in _WORK for sample in series.samples(name)]
     return EngineMetrics(
         engine=series.engine,
-        waiting=round(series.gauge(*_WAITING) or 0),
-        running=round(series.gauge(*_RUNNING) or 0),
+        waiting=round(sum(series.parts(*_WAITING)) + sum(sum(series.parts(name)) for name in _ALSO_WAITING)),
+        running=round(sum(series.parts(*_RUNNING)) + sum(series.parts(_SENDING))),
         kv_use=min(math.fsum(kv_use) / len(kv_use), 1.0) if kv_use else None,
         kv_tokens=int(series.gauge(b"max_total_num_tokens") or _total_cache_tokens(caches, engines)) or None,
         max_adapters=_number(adapters, "max_lora"),

@@ -1,4 +1,4 @@
-"""The metrics page, under vLLM's names."""
+"""The metrics page, under vLLM's names or, with its connector, under SGLang's."""
 
 import time
 from collections import defaultdict
@@ -8,9 +8,11 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from llmproxy.sim.engine import Engine
 from llmproxy.sim.model import Model
 from llmproxy.sim.rank import Rank
 from llmproxy.sim.sequence import Sequence
+from llmproxy.sim.settings import SimSettings
 
 _SLEEP_STATES = ("awake", "weights_offloaded", "discard_all")
 # This is a name, the labels beside those of the engine and the model, and a value.
@@ -25,10 +27,23 @@ class MetricsPage(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
+        yield _metric("process_start_time_seconds", ({}, self._model.started))
+        yield from self._of_sglang() if self._model.settings.kv_connector == "sglang" else self._of_vllm()
+
+    def _of_sglang(self) -> Iterator[Metric]:
+        settings = self._model.settings
+        of_ranks = [_sglang_values(rank.engine, settings) for rank in self._model.ranks]
+        for name in of_ranks[0]:
+            samples = [
+                ({"model_name": settings.model, "dp_rank": str(index)}, values[name])
+                for index, values in enumerate(of_ranks)
+            ]
+            yield _metric(f"sglang:{name}", *samples)
+
+    def _of_vllm(self) -> Iterator[Metric]:
         settings = self._model.settings
         ranks = self._model.ranks
         groups = [ranks] if settings.hide_ranks else [[rank] for rank in ranks]
-        yield _metric("process_start_time_seconds", ({}, self._model.started))
         series: dict[str, list[tuple[dict[str, str], float]]] = defaultdict(list)
         for index, group in enumerate(groups):
             engine = {"engine": str(index), "model_name": settings.model}
@@ -101,6 +116,23 @@ class MetricsPage(Collector):
             "running_lora_adapters": _adapters([each for engine in engines for each in engine.running]),
             "waiting_lora_adapters": _adapters([each for engine in engines for each in engine.queued]),
         }
+
+
+def _sglang_values(engine: Engine, settings: SimSettings) -> dict[str, float]:
+    """A request is in SGLang's ordinary queue only once it no longer waits for the other server."""
+    unasked = sum(each.blocked for each in engine.waiting)
+    unallocated = len(engine.waiting) if settings.kv_role == "consumer" else 0
+    return {
+        "num_running_reqs": len(engine.running),
+        "num_queue_reqs": len(engine.queued) - unasked - unallocated - len(engine.receiving),
+        "num_prefill_bootstrap_queue_reqs": unasked,
+        "num_decode_prealloc_queue_reqs": unallocated,
+        "num_decode_transfer_queue_reqs": len(engine.receiving),
+        "token_usage": engine.cache.usage,
+        "max_total_num_tokens": settings.kv_blocks * settings.block_size,
+        "prompt_tokens_total": engine.totals.prompt_tokens,
+        "generation_tokens_total": engine.totals.generation_tokens,
+    }
 
 
 def _adapters(sequences: list[Sequence]) -> str:

@@ -40,7 +40,7 @@ class Sim:
         families = text_string_to_metric_families(await (await self.http.get("/metrics")).text())
         samples = [sample for family in families for sample in family.samples]
         (value,) = [
-            s.value for s in samples if s.name == f"vllm:{name}" and labels.items() <= s.labels.items()
+            s.value for s in samples if s.name.endswith(f":{name}") and labels.items() <= s.labels.items()
         ]
         return value
 

@@ -233,7 +233,7 @@ async def test_concurrent_legs_meet_in_either_order(start_pair, sim, connector, 
         prefilling = asyncio.create_task(on_rank_one(prefill, for_prefill))
     assert await decoding == await text(sim)
     assert (await prefilling)["usage"]["completion_tokens"] == 1
-    assert await decode.metric("prompt_tokens_by_source_total", source="external_kv_transfer") == 100
+    assert decode.server.model.engine.totals.external_tokens == 100
     assert usage(prefill) == usage(decode) == 0
 
 
@@ -248,7 +248,6 @@ async def test_a_concurrent_decode_leg_waits_out_its_limit_alone(start_pair, con
 async def test_sglang_refuses_plain_requests_and_prefills_only_for_a_reader(start_pair):
     prefill, decode = await start_pair("sglang", kv_lease_seconds=0.1)
     assert (await decode.post(PATH, **BODY))["error"]["code"] == 400
-    assert await text(decode, disagg_local_prefill=True)
     for_prefill, _ = await concurrent_legs("sglang", prefill)
     assert (await prefill.post(PATH, **BODY, **for_prefill))["error"]["code"] == 500
     assert await prefill.metric("prompt_tokens_total") == 0

@@ -217,12 +217,11 @@ def test_check_warns_of_labels_that_cannot_be_used(tmp_path):
     assert "'http' is not a port" in text
 
 
-@pytest.mark.parametrize(
-    ("split", "words"), [(None, "its pool has no `split`"), ({"connector": "sglang"}, "min_uncached: 0")]
-)
-def test_check_warns_of_a_pool_that_would_send_whole_requests_to_the_wrong_servers(tmp_path, split, words):
-    pool = split_pool({"url": "http://gpu-1:8000", "labels": {"llm-d.ai/role": "prefill"}}) | {"split": split}
-    assert words in summarize(ConfigSource(write_config(tmp_path / "c.yaml", pools={"default": pool})))
+def test_check_warns_of_a_pool_that_would_send_whole_requests_to_the_wrong_servers(tmp_path):
+    pool = split_pool({"url": "http://gpu-1:8000", "labels": {"llm-d.ai/role": "prefill"}}) | {"split": None}
+    assert "its pool has no `split`" in summarize(
+        ConfigSource(write_config(tmp_path / "c.yaml", pools={"default": pool}))
+    )
 
 
 @pytest.mark.parametrize(
@@ -230,7 +229,6 @@ def test_check_warns_of_a_pool_that_would_send_whole_requests_to_the_wrong_serve
     [
         ({"connector": "nixel"}, "split.connector"),
         ({"scheduler": {"scorers": ["nope"]}}, "split.scheduler.scorers"),
-        ({"local_prefill": True}, "for the connector sglang"),
         ({"pool": {"external": True}}, "cannot be split"),
     ],
 )

@@ -10,12 +10,12 @@ from tests.gateway.wire import IN_ORDER
 from tests.split.rig import PREFILL_HEADER, body_for, cold, member, prefill, results, split_pool, until_idle
 from tests.support.backend import answer, event
 from tests.support.overload import FILLERS
-from tests.support.proxy import pool_of
 from tests.support.recordings import PATHS
 from tests.support.waiting import eventually
 
 CONNECTORS = ("nixl", "mooncake", "sglang")
 CONCURRENT = CONNECTORS[1:]
+OF_VLLM = CONNECTORS[:2]
 DIRECTORY = {"0": {"engine_id": "engine-0", "worker_addr": {}}}
 
 
@@ -30,7 +30,6 @@ async def fleet(sim, proxy):
             for number in range(decodes)
         ]
         members = member(p, "prefill", port=p.transfer_port), *(member(d, "decode") for d in ds)
-        split.setdefault("local_prefill", connector == "sglang")
         default = split_pool(*members, pool=pool, connector=connector, **split)
         return await proxy(pools={"default": default}), p, *ds
 
@@ -76,11 +75,12 @@ async def test_a_split_reply_equals_a_whole_one_and_its_prompt_is_transferred(fl
             assert await generate(running, api, text, stream=stream) == (expected, "p")
     totals = d.model.engine.totals
     assert totals.external_tokens > 0.95 * totals.prompt_tokens
-    assert await generate(running, Api.CHAT, "Hi") == await generate(plain, Api.CHAT, "Hi")
+    short, _ = await generate(plain, Api.CHAT, "Hi")
+    assert await generate(running, Api.CHAT, "Hi") == (short, None if connector in OF_VLLM else "p")
     await until_idle(running)
 
 
-@pytest.mark.parametrize("connector", CONNECTORS)
+@pytest.mark.parametrize("connector", OF_VLLM)
 async def test_the_prefill_runs_on_the_rank_that_was_picked(fleet, connector):
     running, p, _ = await fleet(connector, prefill_ranks=3)
     await eventually(lambda: running.endpoint("p").ranks)
@@ -118,7 +118,7 @@ async def test_mooncake_serves_a_response_whole_when_its_rank_cannot_be_pinned(f
     assert await results(running) == {"unsupported": 1}
 
 
-@pytest.mark.parametrize("connector", CONNECTORS)
+@pytest.mark.parametrize("connector", OF_VLLM)
 async def test_a_cut_stream_is_resumed_on_another_decode_server(fleet, sim, proxy, connector):
     running, p, first, _ = await fleet(connector, decodes=2, speed=2, pool={"scheduler": IN_ORDER})
     text = cold()
@@ -172,14 +172,15 @@ async def waits_for_blocks(received):
     await received.hang()
 
 
-@pytest.mark.parametrize("connector", CONCURRENT)
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_prefill_that_fails_takes_its_decode_leg_with_it(concurrent, connector, stream):
+async def test_a_prefill_that_fails_takes_its_decode_leg_with_it(concurrent, stream):
     async def fail(received):
         await eventually(lambda: d.requests)
         received.reset()
 
-    running, _, d, _ = await concurrent(connector, fail, waits_for_blocks, pool={"ejection": {"failures": 1}})
+    running, _, d, _ = await concurrent(
+        "mooncake", fail, waits_for_blocks, pool={"ejection": {"failures": 1}}
+    )
     assert "Hello" in await (await running.chat(cold(), stream=stream)).text()
     await d.requests[0].closed.wait()
     assert [is_split(received) for received in d.requests] == [True, False]
@@ -215,13 +216,12 @@ async def test_a_client_that_leaves_ends_both_legs(concurrent, connector, has_to
     await until_idle(running)
 
 
-@pytest.mark.parametrize("connector", CONCURRENT)
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_hung_prefill_is_not_held_against_the_decode_server(concurrent, connector, stream):
+async def test_a_hung_prefill_is_not_held_against_the_decode_server(concurrent, stream):
     # Without a stream the decode leg's limit is `reply`, so there it is sure to run out first.
     config = {"timeouts": {"first_token": "0.6s", "reply": "0.3s"}, "pool": {"ejection": {"failures": 1}}}
     running, _, _, _ = await concurrent(
-        connector, lambda received: received.hang(), waits_for_blocks, **config
+        "mooncake", lambda received: received.hang(), waits_for_blocks, **config
     )
     assert "Hello" in await (await running.chat(cold(), stream=stream)).text()
     assert (running.endpoint("p").ejections, running.endpoint("d").ejections) == (1, 0)
@@ -238,7 +238,7 @@ async def test_a_hung_decode_server_is_not_held_against_sglangs_prefill_server(c
     assert (running.endpoint("p").ejections, running.endpoint("d").ejections) == (0, 1)
 
 
-@pytest.mark.parametrize("connector", ["nixl", "mooncake"])
+@pytest.mark.parametrize("connector", OF_VLLM)
 async def test_clients_that_give_up_on_a_hung_prefill_eject_its_server(concurrent, connector):
     pool = {"ejection": {"failures": 1, "stall": "0.5s"}}
     running, p, _, _ = await concurrent(
@@ -290,16 +290,3 @@ async def test_mooncake_does_not_wait_for_blocks_that_a_finished_prefill_has_dro
     running, _, _, _ = await concurrent("mooncake", answer, waits_for_blocks)
     assert (await running.chat(cold())).status == 200
     assert await results(running) == {"unsupported": 1}
-
-
-async def test_sglangs_mark_of_a_whole_request_does_not_follow_it_to_a_fallback(backend, proxy):
-    d = await backend("d", script=lambda received: received.reply(status=503))
-    spare = await backend("spare", models=["small"])
-    pools = {
-        "default": split_pool(member(d), connector="sglang", local_prefill=True),
-        "spare": pool_of(spare),
-    }
-    running = await proxy(pools=pools, models={"m": {"pool": "default", "fallbacks": [{"name": "small"}]}})
-    assert await running.served_by() == "spare"
-    assert d.requests[0].json["disagg_local_prefill"] is True
-    assert "disagg_local_prefill" not in spare.requests[0].json

@@ -18,6 +18,7 @@ from llmproxy.gateway.sending import Sender
 from llmproxy.gateway.split.bodies import Bodies
 from llmproxy.gateway.split.orders import DecodeSide, order_for
 from llmproxy.gateway.split.prefill import Ending, Prefill, PrefillFailed
+from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.routes import Api
 from llmproxy.telemetry.records import SplitRecord, SplitResult
@@ -53,6 +54,7 @@ class Legs:
         self._current: Prefill | None = None  # Its blocks are the ones for the decode server to read.
 
     async def attempt(self, decode: DecodeSide) -> Outcome:
+        """Raises `Refused` if the pool must split the request and cannot."""
         request = self._ticket.request
         if not request.computes:
             return await decode.send(None, decode.sink)
@@ -65,6 +67,8 @@ class Legs:
         except NotSplit as whole:
             record.result = whole.result
             record.reason = whole.reason
+            if self._pairing.must_split:
+                return self._give_up(decode, whole)
             outcome = await self._whole(decode)
         if outcome.is_success:
             self.request_was_served()
@@ -83,6 +87,15 @@ class Legs:
         self._meter.take_prefill(None)
         decode.begin("")
         return await decode.send(None, decode.sink)
+
+    def _give_up(self, decode: DecodeSide, cause: NotSplit) -> Outcome:
+        last = self._failed[-1] if self._failed else None
+        decode.begin("")
+        if last and last.outcome and last.ending is Ending.SILENT:
+            return last.outcome  # No prefill came with this decode server, so another may do better.
+        decode.lease.turned_down()
+        decode.lease.release()
+        raise _refusal(cause, last)
 
     async def _split(self, decode: DecodeSide, record: SplitRecord) -> Outcome:
         """Tries one prefill server after another, until a decode leg has an outcome. Or raises `NotSplit`."""
@@ -105,9 +118,10 @@ class Legs:
             except BaseException:
                 self._abandon(prefill, decode, record)
                 raise
+            can_serve_whole = decode.reply.can_start_over and not self._pairing.must_split
             if outcome.failure is Failure.CLIENT_LEFT:
                 self._abandon(prefill, decode, record)
-            elif _may_be_failed_transfer(outcome, self.bodies.api) and decode.reply.can_start_over:
+            elif can_serve_whole and _may_be_failed_transfer(outcome, self.bodies.api):
                 prefill.end(Ending.UNREAD, f"{decode.lease.endpoint.name} could not read its blocks")
                 raise NotSplit(SplitResult.TRANSFER_FAILED, prefill.failure_in_words)
             return outcome
@@ -140,6 +154,18 @@ class Legs:
             decode.lease.turned_down()
             if prefill.outcome:
                 self._meter.add(prefill.lease, Reader(), prefill.outcome)
+
+
+def _refusal(cause: NotSplit, last: Prefill | None) -> Refused:
+    """Reasons that name a server are for the operator, and stay in the request's record."""
+    if cause.result is SplitResult.UNSUPPORTED:
+        message = f"This model's servers need each request split in two, and this one cannot be. {cause}"
+        return Refused(400, "cannot_split", message)
+    if last and last.outcome and last.ending is Ending.REFUSED:
+        error = last.outcome.error
+        message = error.message if error else "The prefill server refused the request."
+        return Refused(last.outcome.reported_status, "prefill_refused", message)
+    return Refused(503, "no_prefill", "No prefill server can take the request now.", retry_after=2)
 
 
 def _note_cancelled(record: SplitRecord, reason: str) -> None:

@@ -156,7 +156,7 @@ class AtOnce:
         server = prefill.lease.endpoint
         host = f"[{server.spec.host}]" if ":" in server.spec.host else server.spec.host
         port = bootstrap_port(server.spec, self._config)
-        peer = Peer(host, port, prefill.lease.engine.rank, len(server.ranks) or 1)
+        peer = Peer(host, port, prefill.lease.engine.rank)
         try:
             path = self._connector.directory
             directory = await _read_directory(EndpointSpec(server.spec.host, port, ""), path) if path else {}

@@ -99,7 +99,7 @@ class Prefill:
         if outcome.failure is Failure.TIMEOUT and self.waits_for_decode:
             return self.end(Ending.SILENT, outcome.detail)
         self._judge.judge(self.lease, outcome)
-        is_refused = outcome.status in _BAD_REQUEST
+        is_refused = outcome.reported_status in _BAD_REQUEST
         return self.end(Ending.REFUSED if is_refused else Ending.FAILED, _in_words(outcome))
 
     def end(self, ending: Ending, problem: str) -> PrefillFailed:

@@ -10,7 +10,7 @@ from llmproxy.protocol.split.terms import Terms
 
 Members = dict[str, object]
 
-# Rooms stay below this, so that they fit SGLang's 64-bit integers whatever the number of ranks.
+# Rooms stay below this, so that they fit SGLang's 64-bit integers when it counts on from one for a batch.
 _ROOMS = 2**62
 
 
@@ -28,7 +28,6 @@ class Peer(NamedTuple):
     host: str  # An IPv6 address is in brackets.
     bootstrap_port: int
     rank: int | None  # None unless it is known to have several.
-    ranks: int
 
 
 class Pair(NamedTuple):
@@ -106,14 +105,13 @@ class Sglang:
     prefill_waits = True
 
     def pair(self, api: Api, terms: Terms, peer: Peer, directory: Json) -> Pair:
-        # The room modulo the number of ranks picks the prefill server's rank.
-        room = secrets.randbelow(_ROOMS // peer.ranks) * peer.ranks + (peer.rank or 0)
+        """The room also picks the rank of a prefill server that has several."""
         members: Members = {
             "bootstrap_host": peer.host,
             "bootstrap_port": peer.bootstrap_port,
-            "bootstrap_room": room,
+            "bootstrap_room": secrets.randbelow(_ROOMS),
         }
-        return Pair(members, members, peer.rank)
+        return Pair(members, members, None)
 
     def check_reply(self, reply: Json) -> None:
         """It answers only once it has sent its blocks."""

@@ -14,7 +14,6 @@ _SGLANG = (
     "bootstrap_port",
     "bootstrap_room",
     "bootstrap_pair_key",
-    "disagg_local_prefill",
     "disagg_prefill_dp_rank",
 )
 _TOP_LEVEL = _VLLM.union(_SGLANG)

@@ -93,17 +93,14 @@ class Mooncake(Connector):
 
 
 class Sglang(Connector):
-    """Both legs have one body, so the server's role says which it is.
-
-    A plain request is refused, unless it asks the decode server for a local prefill.
-    """
+    """Both legs have one body, so the server's role says which it is. A plain request is refused."""
 
     default_lease_seconds = 300
 
     def leg(self, body: Body) -> Leg | None:
         room = optional(body, "bootstrap_room", int)
-        if room is None and self._role == "consumer" and body.get("disagg_local_prefill"):
-            return None
+        if (optional(body, "n", int) or 1) > 1:
+            raise ApiError(400, "Parallel sampling (n > 1) is not supported under PD disaggregation.")
         if room is None:
             raise ApiError(400, "Invalid request: Disaggregated request received without bootstrap room id.")
         if self._role == "producer":
