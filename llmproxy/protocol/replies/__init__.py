@@ -8,6 +8,7 @@ from types import MappingProxyType
 
 from llmproxy.protocol.replies.completions import ChatReader, CompletionsReader
 from llmproxy.protocol.replies.messages import MessagesReader
+from llmproxy.protocol.replies.other import OtherReader
 from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.replies.responses import ResponsesReader
 from llmproxy.protocol.routes import Api
@@ -23,4 +24,4 @@ _READERS = MappingProxyType(
 
 
 def reader_for(api: Api) -> Reader:
-    return _READERS.get(api, Reader)()
+    return _READERS.get(api, OtherReader)()

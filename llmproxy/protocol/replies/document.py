@@ -17,8 +17,8 @@ _MAX_STRING = 2048
 _LONG_STRING = b"(long text)"
 # The objects and arrays under these keys stay in an outline. All others become null.
 _KEPT = frozenset(
-    b"choices content_block delta error input_tokens_details message prompt_tokens_details response "
-    b"usage".split()
+    b"billed_units choices content_block delta error input_tokens_details message meta "
+    b"prompt_tokens_details response usage".split()
 )
 _STRING_BODY = rb'(?:[^"\\]++|\\.)*+'
 _IN_STRING = re.compile(_STRING_BODY, re.DOTALL)
@@ -107,12 +107,19 @@ class _Outline:
         mark = data[end : end + 1]
         if mark == b'"':
             self._string = bytearray()
-        elif mark and self.text.endswith(b":") and self._last_string not in _KEPT:
+        elif mark and self._is_left_out():
             self.text += b"null"
             self._skipped_depth = 1
         else:
             self.text += mark
         return end + 1
+
+    def _is_left_out(self) -> bool:
+        """Says so of the container that opens here."""
+        if self.text.endswith(b":"):
+            return self._last_string not in _KEPT
+        # Hundreds of choices would fill the outline before the usage that follows them.
+        return len(self.text) > _MAX_OUTLINE // 2
 
 
 def _end_of(pattern: re.Pattern[bytes], data: bytes, start: int) -> int:

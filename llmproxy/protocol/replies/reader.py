@@ -1,5 +1,6 @@
 """The contract of a reply reader, and what all APIs have in common."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 from llmproxy.protocol.replies.facts import (
@@ -19,7 +20,7 @@ from llmproxy.protocol.replies.transcript import Transcript
 class Reader:
     """Collects the facts of one reply from its parsed body or events.
 
-    This class itself reads the routes that generate no text, where only usage and errors are known.
+    This class itself knows only errors, and usage in OpenAI's shapes.
     """
 
     # The member whose string is a text event's text. See `EventPattern`.
@@ -36,7 +37,8 @@ class Reader:
         # `read_event` never sees the `text_events` of this.
         self.transcript = Transcript()
         self.choices_at_limit = 0  # How many of the reply's choices ended for lack of room.
-        self.runs_in_background = False  # The engine goes on after this reply, so its usage is never seen.
+        self.runs_in_background = False  # The engine goes on after this reply, which has no usage yet.
+        self.audio_seconds = 0  # A transcription reports this in place of its prompt's tokens.
         self._parsed_output = ParsedOutput()
         self._body_output: OutputTally | None = None  # A body is measured only if it has no usage.
 
@@ -57,6 +59,9 @@ class Reader:
         text = self.transcript
         return OutputTally(events + text.text_events, size + text.text_size, words + text.text_words)
 
+    def read_head(self, fields: Mapping[bytes, bytes]) -> None:
+        """Takes the reply's headers, by their names in lower case."""
+
     def read_body(self, body: Json) -> None:
         """Takes a reply that is not streamed."""
         if body.get("error"):
@@ -72,18 +77,18 @@ class Reader:
             kind = Kind.CONTENT
         else:
             kind = self._read_event(data)
-        return Kind.FAILURE if self.failed else kind
+        return Kind.FAILURE if self.aborted or self.error else kind
 
     def read_done(self) -> Kind:
         """Takes OpenAI's `[DONE]`."""
         self.ended = True
         self.read_end()
-        return Kind.FAILURE if self.failed else Kind.CONTENT
+        return Kind.FAILURE if self.aborted or self.error else Kind.CONTENT
 
     def read_unknown(self) -> Kind:
         """Takes data that is no JSON object. It may well be output, so it is never withheld."""
         self.has_output = True
-        return Kind.FAILURE if self.failed else Kind.CONTENT
+        return Kind.FAILURE if self.aborted or self.error else Kind.CONTENT
 
     def read_end(self) -> None:
         """Takes the end of a stream. vLLM aborts a queued request by ending it with nothing in it."""

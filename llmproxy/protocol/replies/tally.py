@@ -26,6 +26,7 @@ class ParsedOutput:
         self._events = 0
         self._samples: list[object] = []
         self._spacing = 1
+        self._tokens = 0
 
     def add(self, output: object) -> None:
         """Takes an event's text, or its delta in the shape of any API."""
@@ -36,10 +37,15 @@ class ParsedOutput:
             self._samples.append(output)
         self._events += 1
 
+    def add_tokens(self, count: int) -> None:
+        """Takes output that comes as token ids, each of which stands for an event."""
+        self._tokens += count
+
     def tally(self) -> OutputTally:
         _, size, words = tally_of(self._samples)
         samples = len(self._samples) or 1
-        return OutputTally(self._events, size * self._events // samples, words * self._events // samples)
+        events = self._events + self._tokens
+        return OutputTally(events, size * self._events // samples, words * self._events // samples)
 
 
 def tally_of(output: object, events: int = 0) -> OutputTally:
