@@ -3,6 +3,7 @@
 from llmproxy.config.schema import ClientKey
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.attempt import Outcome
+from llmproxy.gateway.background import Background
 from llmproxy.gateway.calibration import Calibration, PromptCount
 from llmproxy.gateway.downstream import Downstream
 from llmproxy.gateway.sending import Sender
@@ -15,6 +16,7 @@ from llmproxy.scheduling.request import USUAL_OUTPUT, Request
 from llmproxy.telemetry.records import RequestRecord
 from llmproxy.tenants.accounts import Accounts
 from llmproxy.tenants.reservation import Reservation
+from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.failure import Failure
 
 _NO_TOKENS = Usage(0, 0, None)
@@ -70,7 +72,7 @@ class Meter:
         """A prefill leg is not charged for. It tells the prompt's size, and how much of it was cached."""
         self._prefill = usage
 
-    def add(self, lease: Lease, reader: Reader, outcome: Outcome) -> None:
+    def add(self, lease: Lease, reader: Reader, outcome: Outcome, is_prefill: bool = False) -> None:
         """Takes an attempt at the whole reply, however it ended. It replaces those before it."""
         failure, usage, error = outcome.failure, outcome.usage, outcome.error
         has_left = failure is Failure.CLIENT_LEFT
@@ -107,7 +109,7 @@ class Meter:
         """A resumed stream that lacked only its last events ends well, though its last attempt failed."""
         self._has_failed = outcome.failure not in (None, Failure.CLIENT_LEFT)
 
-    def settle(self) -> None:
+    def settle(self, background: Background | None = None, connector: Connector | None = None) -> None:
         usage, request = self._usage, self._request
         if self._reservation or request.has_queued:
             self._charge(usage)

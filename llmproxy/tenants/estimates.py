@@ -39,6 +39,8 @@ _MAX_KEYS = 256  # Further keys of a model are estimated by what all keys have t
 _MERGED_EVENT_SIZE = 12
 _SHORTEST_OUTPUT_SAMPLE = 32
 _SMOOTHING = 0.1
+# Until a reply has been timed, a model is taken to be as slow as a large one on a busy server.
+_ASSUMED_PACE = 20.0
 
 
 class PromptTokens:
@@ -117,6 +119,8 @@ class ModelEstimates:
         self.output = OutputTokens()
         self.reports_cached = False  # Its engines have reported a cache hit.
         self.usual_output = 0.0  # Of the requests that set no limit on it.
+        # The output tokens of one sequence for each second of its request, with its wait and its prefill.
+        self.pace = 0.0
         self.next_count_at = 0.0  # Before then, its engines are not asked to count a prompt.
         self._reports = 0
         self._prompts = PromptTokens()
@@ -148,6 +152,14 @@ class ModelEstimates:
         if own := self._prompts_by_key.get(key):
             own.observe(prompt, tokens)
         self._prompts.observe(prompt, tokens)
+
+    def observe_pace(self, tokens: float, seconds: float) -> None:
+        if tokens >= _SHORTEST_OUTPUT_SAMPLE and seconds > 0:
+            self.pace += (tokens / seconds - self.pace) * (_SMOOTHING if self.pace else 1)
+
+    def output_after(self, seconds: float) -> float:
+        """Gives the tokens of one sequence, for an engine whose counters do not show its pace."""
+        return seconds * self.pace if self.pace else max(seconds - 1, 0) * _ASSUMED_PACE
 
     def observe_unlimited_output(self, tokens: float) -> None:
         self.usual_output += (tokens - self.usual_output) * _SMOOTHING

@@ -53,6 +53,12 @@ class Reservation:
         await self.take_place()
         self.is_demoted = True
 
+    def leave_place(self) -> None:
+        """Keeps the budgets reserved, but no longer counts towards `max_concurrent`."""
+        if self._held.running:
+            self._limits.settle(self._tenant, _PLACE_ONLY, NOTHING)
+            self._held = self._held.minus(_PLACE_ONLY)
+
     def settle(self, requests: int, tokens: int) -> None:
         if self._held != NOTHING:
             self._limits.settle(self._tenant, self._held, Amount(0, requests, tokens))
