@@ -1,18 +1,17 @@
 """Parses large bodies in other processes. A thread would not do: JSON parsers hold the GIL."""
 
 import asyncio
-import multiprocessing
-import os
+import logging
 import random
-import signal
-import threading
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from functools import partial
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
+from llmproxy.gateway.parser import Parser
 from llmproxy.gateway.turns import Turns, run_to_end
 from llmproxy.protocol.errors import Refused
+
+log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,25 +37,15 @@ def is_costly(body: bytes) -> bool:
     return values * _SAMPLE_STEP > _MOST_INLINE_VALUES
 
 
-def _end_with_parent() -> None:
-    def wait() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(0)
-
-    # A signal to the whole process group starts the proxy's drain, during which we are still needed.
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=wait, daemon=True).start()
-
-
 class Workers:
-    """They start with the first large body, so a proxy that never sees one has none."""
+    """The parser processes. They start with the first large body, so a proxy that never sees one has none."""
 
     def __init__(self) -> None:
-        self._executor: ProcessPoolExecutor | None = None
-        # Bodies wait here and not in the executor, which would keep them after their clients had left.
+        self._parsers: set[Parser] = set()
+        self._idle: list[Parser] = []
         self._turns = Turns(_WORKERS)
+        self._cannot_start = False
+        self._is_closed = False
 
     async def run(
         self,
@@ -69,24 +58,60 @@ class Workers:
         if not is_costly(body):
             return work(body, *args, **kw)
         async with self._turns.take(key_name):
-            return await self._run_in_worker(partial(work, body, *args, **kw))
+            return await run_to_end(
+                asyncio.create_task(self._run_in_parser(partial(work, body, *args, **kw)))
+            )
 
-    async def _run_in_worker(self, job: Callable[[], T]) -> T:
-        for _ in range(2):  # The first try may only find that a worker has died since the last body.
+    async def _run_in_parser(self, job: Callable[[], T]) -> T:
+        # An idle parser may have died since its last body, so only the death of a new one is final.
+        while not self._is_closed:
+            is_new = not self._idle
+            parser = await self._start_parser() if is_new else self._idle.pop()
+            if parser is None:
+                return job()  # Holding up the other streams for a moment is better than refusing.
             try:
-                if self._executor is None:
-                    spawn = multiprocessing.get_context("spawn")
-                    self._executor = ProcessPoolExecutor(_WORKERS, spawn, _end_with_parent)
-                executor = self._executor
-                return await run_to_end(asyncio.wrap_future(executor.submit(job)))
-            except BrokenExecutor:
-                if self._executor is executor:
-                    self.close()
+                result, error = await parser.run(job)
             except OSError:
-                break
+                self._discard(parser)
+                if is_new:
+                    log.error("A parser process died while it had a body; it may be short of memory")
+                    break
+                continue
+            except BaseException:
+                self._discard(parser)
+                raise
+            self._idle.append(parser)
+            if error is None:
+                return cast(T, result)
+            try:
+                raise error
+            finally:
+                del error  # It refers to this frame, and the cycle would keep the body in memory.
         raise Refused(503, "parser_failed", "The proxy could not parse so large a body now.", retry_after=1)
 
+    async def _start_parser(self) -> Parser | None:
+        parser = None
+        try:
+            parser = Parser()
+            self._parsers.add(parser)
+            await parser.until_ready()
+        except OSError as error:
+            if parser:
+                self._discard(parser)
+            if not (self._cannot_start or self._is_closed):
+                log.warning("No parser process can start, so large bodies hold up other requests: %r", error)
+            self._cannot_start = True
+            return None
+        self._cannot_start = False
+        return parser
+
+    def _discard(self, parser: Parser) -> None:
+        self._parsers.discard(parser)
+        parser.close()
+
     def close(self) -> None:
-        if self._executor:
-            self._executor.shutdown(wait=False, cancel_futures=True)
-            self._executor = None
+        self._is_closed = True
+        while self._idle:
+            self._discard(self._idle.pop())
+        for parser in self._parsers:
+            parser.kill()
