@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable, Coroutine
+from time import monotonic
 from typing import Any
 
 log = logging.getLogger(__name__)
 
 _RESTART_DELAY = 1.0
+_LOG_INTERVAL = 60.0
 
 
 class Tasks:
@@ -41,9 +44,13 @@ class Tasks:
 
 
 async def _restart_on_error(work: Callable[[], Awaitable[None]]) -> None:
+    """A fault that lasts is logged once a minute, and not at each restart."""
+    logged_at: dict[type[Exception], float] = {}
     while True:
         try:
             return await work()
-        except Exception:
-            log.exception("A background task failed and will be restarted")
+        except Exception as error:
+            if monotonic() - logged_at.get(type(error), -math.inf) >= _LOG_INTERVAL:
+                logged_at[type(error)] = monotonic()
+                log.exception("A background task failed and will be restarted")
             await asyncio.sleep(_RESTART_DELAY)

@@ -25,4 +25,5 @@ async def listener_for(app: web.Application) -> Listener:
 
     listener = Listener(handle)
     listener.request_factory = server.request_factory
+    listener.may_use_reserve = True  # The operator must get in when clients have taken all that they may.
     return listener

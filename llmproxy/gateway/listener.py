@@ -11,6 +11,7 @@ from aiohttp.http_exceptions import LineTooLong
 from llmproxy.gateway.framing import MAX_HEAD, Framing
 from llmproxy.gateway.stalls import Stalls
 from llmproxy.protocol.errors import Refused, error_body
+from llmproxy.upstream import descriptors
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +82,9 @@ class ClientConnection(web.RequestHandler):
             self.client_address = peer[0]
         super().connection_made(transport)
         self._abort_after(self._listener.request_timeout)
+        if not (self._listener.may_use_reserve or _leaves_the_reserve(transport)):
+            descriptors.report_shortage("some new connections of clients are closed")
+            self._socket.abort()
 
     def data_received(self, data: bytes) -> None:
         framing = self._framing
@@ -229,6 +233,11 @@ class ClientConnection(web.RequestHandler):
         return response
 
 
+def _leaves_the_reserve(transport: asyncio.BaseTransport) -> bool:
+    raw = transport.get_extra_info("socket")  # It is None if the client has left already.
+    return raw is None or descriptors.allows(descriptors.Use.REQUEST, raw.fileno())
+
+
 class Listener(web.Server):
     """The protocol factory of a listening socket. Its handler calls `begin_request` and `end_request`."""
 
@@ -236,6 +245,7 @@ class Listener(web.Server):
         super().__init__(handler, handler_cancellation=True)
         self.request_timeout = float(KEEP_ALIVE)
         self.accepting = True
+        self.may_use_reserve = False  # Its connections may take the last descriptors.
         self.loop = asyncio.get_running_loop()
         self.unfinished_heads = Stalls(MAX_UNFINISHED_HEADS)
         self.unread_pages = Stalls(MAX_UNREAD_PAGES)

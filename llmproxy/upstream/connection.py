@@ -12,20 +12,23 @@ _KEEPALIVE = (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
 
 
 class Connection(asyncio.Protocol):
-    __slots__ = ("closed", "idle_since", "loop", "on_close", "on_data", "transport")
+    __slots__ = ("closed", "descriptor", "idle_since", "loop", "may_idle", "on_close", "on_data", "transport")
 
     transport: asyncio.Transport
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()  # It is kept, since asking for it makes a system call.
         self.closed = False
+        self.descriptor = -1
         self.idle_since = 0.0  # It is 0 until the connection has carried an exchange.
+        self.may_idle = True  # It is False if descriptors were short when it was opened.
         self.on_data: Callable[[bytes], None] | None = None
         self.on_close: Callable[[BaseException | None], None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         raw = transport.get_extra_info("socket")
+        self.descriptor = raw.fileno()
         raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEPALIVE:
             if hasattr(socket, name):

@@ -1,33 +1,25 @@
-"""Opens and keeps the connections to one pool's endpoints. Their number has no cap."""
+"""Opens and keeps the connections to one pool's endpoints. Only descriptors limit their number."""
 
 import asyncio
-import errno
-import socket
 import ssl
 from collections import deque
 from time import monotonic
 
 from llmproxy.config.tls import client_context
 from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.upstream import descriptors
 from llmproxy.upstream.connection import Connection
+from llmproxy.upstream.descriptors import Use
 from llmproxy.upstream.failure import ConnectError, Failure
 
 # vLLM and llama.cpp close an idle connection after 5 s. Using one near that moment is a race.
 MAX_IDLE = 4.0
-_OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-
-
-def _out_of_descriptors() -> bool:
-    """A name's look-up, or a try of several addresses, fails without saying that this was why."""
-    try:
-        socket.socket().close()
-    except OSError as error:
-        return error.errno in _OUR_LIMITS
-    return False
 
 
 class Connector:
-    def __init__(self) -> None:
+    def __init__(self, *, for_polls: bool = False) -> None:
+        self._use = Use.POLL if for_polls else Use.REQUEST
+        self._idle_use = Use.IDLE_POLL if for_polls else Use.OPTIONAL
         self.connect_timeout = 3.0
         self.authorization = ""  # the header line with the pool's key, if it has one
         self._tls: ssl.SSLContext | None = None
@@ -54,6 +46,8 @@ class Connector:
         return None
 
     async def open(self, spec: EndpointSpec) -> Connection:
+        if not descriptors.has_room(self._use):
+            raise _exhausted()
         try:
             if spec.tls and self._tls is None:
                 self._tls = await asyncio.to_thread(client_context)  # reads the CA store
@@ -67,12 +61,18 @@ class Connector:
         except ConnectionRefusedError:
             raise ConnectError(Failure.REFUSED, "connection refused") from None
         except OSError as error:
-            ours = error.errno in _OUR_LIMITS or _out_of_descriptors()
-            failure = Failure.EXHAUSTED if ours else Failure.UNREACHABLE
-            raise ConnectError(failure, error.strerror or str(error) or type(error).__name__) from None
+            # A name's look-up, or a try of several addresses, fails without saying that this was why.
+            if error.errno in descriptors.OUR_LIMITS or not descriptors.has_room(self._use):
+                raise _exhausted() from None
+            detail = error.strerror or str(error) or type(error).__name__
+            raise ConnectError(Failure.UNREACHABLE, detail) from None
+        connection.may_idle = descriptors.allows(self._idle_use, connection.descriptor)
         return connection
 
     def keep(self, url: str, connection: Connection) -> None:
+        if not connection.may_idle:
+            connection.close()
+            return
         connection.idle_since = monotonic()
         if (idle := self._idle.get(url)) is None:
             idle = self._idle[url] = deque()
@@ -96,3 +96,8 @@ class Connector:
             if not idle:
                 del self._idle[url]
         self._reaper = asyncio.get_running_loop().call_later(1, self._reap) if self._idle else None
+
+
+def _exhausted() -> ConnectError:
+    descriptors.report_shortage("some connections to endpoints cannot be opened")
+    return ConnectError(Failure.EXHAUSTED, "too many open files")
