@@ -13,6 +13,7 @@ from llmproxy.gateway.headers import DIGESTS, accepts_encoding, date_line, end_t
 from llmproxy.gateway.sink import Feed, Head
 from llmproxy.gateway.watchdog import TICK, Watchdog
 from llmproxy.protocol.errors import Refused, error_event
+from llmproxy.protocol.heartbeats import KEEPALIVE, heartbeat_for
 from llmproxy.protocol.replies.document import parse_object
 from llmproxy.protocol.replies.facts import Event, Kind, read_error
 from llmproxy.protocol.replies.stream import MAX_EVENT
@@ -20,7 +21,6 @@ from llmproxy.protocol.routes import Route
 
 # A body of JSON is of no use until it is whole, so it is held up to this size.
 MAX_HELD_BODY = 2**20
-HEARTBEAT = b": keep-alive\n\n"
 
 _STREAM_HEADERS = ((b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache"))
 _OWN_HEAD = Head(200, _STREAM_HEADERS, None, True, False, False, False)
@@ -28,7 +28,7 @@ _OWN_HEAD = Head(200, _STREAM_HEADERS, None, True, False, False, False)
 
 class Phase(Enum):
     HELD = auto()  # The client has nothing yet.
-    KEPT_ALIVE = auto()  # It has a stream's head and comments, which any attempt's events can follow.
+    KEPT_ALIVE = auto()  # It has a stream's head and heartbeats, which any attempt's events can follow.
     DELIVERING = auto()  # It has content, so the request cannot start over.
     ENDED = auto()
 
@@ -60,7 +60,7 @@ class ClientReply:
         return self.phase is Phase.HELD or self.phase is Phase.KEPT_ALIVE
 
     def start_heartbeats(self) -> None:
-        """From now on a silent stream gets comments, so that load balancers keep its connection."""
+        """From now on a silent stream gets heartbeats, so that its client and load balancers keep waiting."""
         if not self._wrote_at:
             self._wrote_at = monotonic()
             self.check_at = self._wrote_at + self.heartbeat_interval - TICK
@@ -122,7 +122,7 @@ class ClientReply:
             self._held += piece[: MAX_HELD_BODY - len(self._held)]
             return
         self._held += piece
-        may_be_retried = head.is_json or head.status >= 500
+        may_be_retried = head.is_json or head.status >= 300
         if not (may_be_retried and self.can_start_over and len(self._held) <= MAX_HELD_BODY):
             self._deliver()
             self._takes_events = False
@@ -153,11 +153,13 @@ class ClientReply:
             self._wrote_at = max(self._wrote_at, self._feed.heard_at)
         interval = self.heartbeat_interval - TICK
         if self._takes_events or (self.phase is Phase.HELD and self._will_be_events()):
+            heartbeat = heartbeat_for(self._route.api, self._client.headers)
             if self._held and self._holds_only_keep_alives and self._head and self._head.is_event_stream:
-                self._keep_alive(bytes(self._held), now)
+                # The endpoint's own may be comments, which Codex does not count.
+                self._keep_alive(bytes(self._held) + (heartbeat if heartbeat is KEEPALIVE else b""), now)
                 self._held.clear()
             elif now >= self._wrote_at + interval:
-                self._keep_alive(HEARTBEAT, now)
+                self._keep_alive(heartbeat, now)
         self.check_at = self._wrote_at + interval
 
     def postpone(self, seconds: float, now: float) -> None:
@@ -168,13 +170,13 @@ class ClientReply:
         head = self._head
         return head.is_event_stream and not head.is_opaque if head else self._route.generates
 
-    def _keep_alive(self, comment: bytes, now: float) -> None:
+    def _keep_alive(self, heartbeat: bytes, now: float) -> None:
         self._wrote_at = now
         if self.phase is Phase.HELD:
             self.phase = Phase.KEPT_ALIVE
-            self._begin(self._head or _OWN_HEAD, comment)
+            self._begin(self._head or _OWN_HEAD, heartbeat)
         elif self._client.connection.writable.is_set():
-            self._client.send_piece(comment)
+            self._client.send_piece(heartbeat)
 
     def _deliver(self, size: int | None = None) -> None:
         data = bytes(self._held[:size])

@@ -10,7 +10,7 @@ import pytest
 from llmproxy.config.schema import Timeouts
 from llmproxy.fleet.health import Health
 from llmproxy.gateway.deadlines import Deadlines
-from llmproxy.gateway.reply import HEARTBEAT
+from llmproxy.protocol.heartbeats import HEARTBEAT
 from tests.gateway.wire import IN_ORDER, NO_POLLS, ROLE, Held, hanging, hanging_after_an_event, replying
 from tests.support.backend import DONE, event, vllm_metrics
 from tests.support.fleet import make_pool
