@@ -79,7 +79,8 @@ class Attempt(Exchange):
         if reader.ended and not reader.failed:
             # The last event makes a stream whole. SDKs hang up at it, without waiting for HTTP's own ending.
             failure = None
-        is_whole = failure is None
+        # No SDK raises at an abort's own ending, so that is never passed on.
+        is_whole = failure is None and not reader.aborted
         if lacks_rank:
             # A rank that the client named is the client's mistake, so that error is passed on.
             if is_whole and self._lease.pinned_rank is not None:
@@ -109,7 +110,8 @@ class Attempt(Exchange):
         fields = dict(self.headers)
         media_type = fields.get(b"content-type", b"").partition(b";")[0].strip().lower()
         coding = fields.get(b"content-encoding", b"identity").decode("latin-1").lower()
-        if coding in CODINGS and not self._sink.accepts_encoding(coding):
+        # An error must be read to be judged.
+        if coding in CODINGS and (self.status >= 400 or not self._sink.accepts_encoding(coding)):
             self._decoder = Decoder()
         is_opaque = coding != "identity" and not self._decoder
         is_event_stream = media_type == b"text/event-stream" and self.status < 300
@@ -194,7 +196,7 @@ class Attempt(Exchange):
             self._on_first_token(self.heard_at)
             self._on_first_token = None
             self._pacer.add(self)
-        if self._reader.failed:
+        if self._reader.failed or self._reader.error:
             self._expect_end()
         if events:
             self._sink.write_events(events)

@@ -14,6 +14,7 @@ from llmproxy.gateway.attempt import Outcome
 from llmproxy.gateway.attribution import say_who_answers
 from llmproxy.gateway.downstream import Downstream
 from llmproxy.gateway.editor import BodyEditor
+from llmproxy.gateway.endings import Endings
 from llmproxy.gateway.fallbacks import Fallbacks, is_unavailable
 from llmproxy.gateway.forwarding import Forwarded
 from llmproxy.gateway.headers import OF_OUR_ACCOUNT
@@ -164,6 +165,8 @@ class Call:
             ticket.on_hold = self._reply.start_heartbeats
         must_be_read = stream or self._route.creates_response
         forwarded = Forwarded(self._client, self._record.id, self._key, must_be_read, destination.is_external)
+        terms = self._facts.ending_terms
+        has_ending = (terms or self._route.stored_response) and not destination.is_external
         self._sender = Sender(
             destination,
             forwarded,
@@ -171,6 +174,7 @@ class Call:
             self._shared.pacer,
             self._has_somewhere_to_go,
             self._first_token,
+            Endings(terms, self._shared.token_texts) if has_ending else None,
         )
         self._legs = self._new_legs(destination.pairing) if destination.pairing else None
         if self._legs:
@@ -386,6 +390,8 @@ class Call:
         elif self._reply.can_start_over:
             raise explain(outcome)
         else:
+            if outcome.failure is Failure.ABORTED:
+                self._record_owner(NOT_STORED)  # Its server would give it out as completed.
             self._reply.fail(explain(outcome))
         self._record.message = self._reply.error_message or (outcome.error.message if outcome.error else "")
 

@@ -11,6 +11,7 @@ from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.json_size import MAX_VALUES, has_too_many_values
 from llmproxy.protocol.multipart import boundary_of, find_field
 from llmproxy.protocol.prompt import MEDIA_SIZE, Prompt, read_prompt
+from llmproxy.protocol.replies.last_token import EndingTerms, read_ending_terms
 from llmproxy.protocol.routes import Api, Route
 from llmproxy.protocol.split.foreign import has_foreign_parameters
 from llmproxy.protocol.split.terms import OTHER_ROUTE, Terms, read_terms
@@ -43,6 +44,7 @@ class BodyFacts:
     # These belong to the Responses API.
     previous_response: str = ""
     stores: bool = True
+    ending_terms: EndingTerms | None = None
 
 
 def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
@@ -70,6 +72,7 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
         facts.previous_response = read_name(fields.get("previous_response_id"), "previous_response_id")
         facts.stores = fields.get("store") is None or is_true(fields["store"])
         facts.stores |= is_true(fields.get("background"))
+        facts.ending_terms = read_ending_terms(fields) if route.creates_response else None
     return facts
 
 

@@ -138,11 +138,13 @@ async def test_stale_connections_cost_no_budget_and_eject_nobody(backend, proxy)
     assert await gateway.metric("llmproxy_ejections_total") == 0
 
 
-async def test_a_late_abort_that_cannot_be_resumed_passes_as_it_is_and_counts_as_a_failure(backend, proxy):
+async def test_a_late_abort_that_cannot_be_resumed_is_an_error_and_counts_as_a_failure(backend, proxy):
     recorded = (RECORDINGS / "vllm/sigterm_mid_stream.http").read_bytes()
     a, b = await backend("a", script=lambda received: received.write(recorded)), await backend("b")
     gateway = await proxy(a, b, pool={**A_FIRST, "ejection": {"failures": 1}})
-    assert await (await gateway.open_chat(stream=True)).read() == (await parse_reply(recorded)).body
+    with pytest.raises(openai.APIError, match="aborted"):
+        await sdk_events(gateway, "chat", seen := [])
+    assert seen and not any(chunk.choices[0].finish_reason for chunk in seen)
     await gateway.until_metric("llmproxy_errors_total", 1, code="aborted")
     assert await gateway.metric("llmproxy_ejections_total") == 1
     assert await gateway.metric("llmproxy_resumes_total", result="unsupported") == 1

@@ -88,7 +88,7 @@ async def test_unknown_fields_order_and_numbers_survive(backend, proxy, model):
 async def test_recorded_replies_pass_byte_for_byte(backend, proxy, engine):
     a = await backend()
     gateway = await proxy(a)
-    paths = sorted((RECORDINGS / engine).glob("*.http"))
+    paths = [path for path in sorted((RECORDINGS / engine).glob("*.http")) if "sigterm" not in path.name]
     assert len(paths) > 20
     for path in paths:
         recorded = path.read_bytes()
@@ -255,6 +255,7 @@ async def test_a_client_gets_only_an_encoding_it_accepts(backend, proxy, status,
         ("gzip;q=0, *", False),
     ]:
         reply = await exchange(gateway, request(None, *[f"Accept-Encoding: {accepted}"] * bool(accepted)))
+        zipped &= status == 200  # An error is decoded, because it must be read.
         assert (reply.status, "Content-Encoding" in reply.headers) == (status, zipped), accepted
         assert (gzip.decompress(reply.body) if zipped else reply.body) == body
 

@@ -42,10 +42,10 @@ class CompletionsReader(Reader):
 
     def _read_finish(self, choice: Json) -> None:
         reason = choice.get("finish_reason")
-        if reason == "abort":
+        if reason in ("abort", "error"):
             self.aborted = True
-        elif reason == "error":
-            self.error = read_error("The engine ended the request with an error.")
+            if reason == "error":
+                self.error = read_error("The engine ended the request with an error.")
         elif reason:
             self.finished = True
             self.choices_at_limit += reason == "length"
