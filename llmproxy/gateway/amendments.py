@@ -52,7 +52,8 @@ def amendments_for(
     config: Config, route: Route, facts: BodyFacts, key: ClientKey | None
 ) -> Amendments | None:
     members: dict[str, object] = {}
-    if config.metering.exact and lacks_usage(route, facts):
+    is_exact = key is not None if config.metering.exact is None else config.metering.exact
+    if is_exact and lacks_usage(route, facts):
         options = {**(facts.stream_options or {}), "include_usage": True}
         options.pop("continuous_usage_stats", None)  # It would now put usage into every event.
         members["stream_options"] = options

@@ -122,6 +122,7 @@ class Attempt(Exchange):
                 self.connection.on_data = self._read_chunks
         elif not is_opaque and not media_type.startswith(b"audio/"):
             self._document = Document()
+        self._reader.read_head(fields)
         self._deadlines.streams |= is_event_stream
         if self.status >= 500:
             self._expect_end()

@@ -396,7 +396,7 @@ class Call:
         self._record.message = self._reply.error_message or (outcome.error.message if outcome.error else "")
 
     def _settle(self) -> None:
-        self._meter.settle()
+        self._meter.settle(self._shared.background, self._destination.connector)
         if self._ticket.lease:
             self._ticket.lease.release()
         del self._sender  # It refers back to the call, and a cycle would wait for the collector.

@@ -19,6 +19,9 @@ from llmproxy.gateway.listener import ClientConnection
 from llmproxy.protocol.errors import Refused, error_body
 
 _STATUS_LINES = MappingProxyType({int(s): f"HTTP/1.1 {int(s)} {s.phrase}\r\n".encode() for s in HTTPStatus})
+# Anthropic's SDK sleeps for any `Retry-After`, even for hours. OpenAI's ignores a longer one than this, and
+# retries in vain.
+_LONGEST_RETRY = 60
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -127,6 +130,8 @@ class Downstream:
     def refuse(self, error: Refused, header_lines: bytes = b"") -> None:
         if error.retry_after is not None:
             header_lines += b"Retry-After: %d\r\n" % error.retry_after
+            if error.retry_after > _LONGEST_RETRY:
+                header_lines += b"x-should-retry: false\r\n"
         if error.status == HTTPStatus.UNAUTHORIZED:
             header_lines += b"WWW-Authenticate: Bearer\r\n"
         self.send(error.status, "application/json", error_body(error, self.speaks_anthropic), header_lines)

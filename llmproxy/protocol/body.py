@@ -11,6 +11,7 @@ from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.json_size import MAX_VALUES, has_too_many_values
 from llmproxy.protocol.multipart import boundary_of, find_field
 from llmproxy.protocol.prompt import MEDIA_SIZE, Prompt, read_prompt
+from llmproxy.protocol.replies.facts import as_object
 from llmproxy.protocol.replies.last_token import EndingTerms, read_ending_terms
 from llmproxy.protocol.routes import Api, Route
 from llmproxy.protocol.split.foreign import has_foreign_parameters
@@ -24,6 +25,7 @@ _MAX_OUTPUT_TOKENS = 2**31
 _MAX_STREAM_OPTIONS = 16
 _OFTEN_EDITED = frozenset({"cache_salt", "request_id", "rid", "stream_options"})
 _BATCH_PATH = "/v1/chat/completions/batch"
+_GENERATE_PATH = "/inference/v1/generate"
 _APIS_WITH_CHOICES = (Api.CHAT, Api.COMPLETIONS)
 
 
@@ -58,7 +60,7 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
         model=read_name(fields.get("model"), "model"),
         stream=bool(fields.get("stream")),
         prompt=read_prompt(fields, route.api, len(body)) if route.computes else Prompt(),
-        max_tokens=_output_limit(fields, route.api),
+        max_tokens=_output_limit(fields, route),
         sequences=sequences,
         priority=as_integer(fields.get("priority")),
         is_json=True,
@@ -76,10 +78,12 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
     return facts
 
 
-def _output_limit(fields: dict[str, Any], api: Api) -> int:
+def _output_limit(fields: dict[str, Any], route: Route) -> int:
     """An engine ignores another API's name for the limit, so a budget that trusted it could be escaped."""
-    limit = fields.get("max_output_tokens" if api is Api.RESPONSES else "max_tokens")
-    if api is Api.CHAT:
+    if route.path == _GENERATE_PATH:
+        fields = as_object(fields.get("sampling_params"))
+    limit = fields.get("max_output_tokens" if route.api is Api.RESPONSES else "max_tokens")
+    if route.api is Api.CHAT or route.path == _BATCH_PATH:
         limit = fields.get("max_completion_tokens") or limit
     if type(limit) is not int:
         limit = as_integer(limit) or 0
@@ -96,6 +100,8 @@ def _switches(options: object) -> dict[str, Any] | None:
 def _count_sequences(fields: dict[str, Any], route: Route) -> int:
     if route.path == _BATCH_PATH:
         prompts = fields.get("messages")
+    elif route.path == _GENERATE_PATH:
+        fields, prompts = as_object(fields.get("sampling_params")), None
     elif route.api in _APIS_WITH_CHOICES:
         prompts = fields.get("prompt") if route.api is Api.COMPLETIONS else None
     else:

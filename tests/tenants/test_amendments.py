@@ -19,9 +19,9 @@ async def reporting_if_asked(received):
     await received.stream(event('"prompt_tokens"'), event("!", "stop"), *[USAGE] * bool(is_asked), DONE)
 
 
-async def test_by_default_a_metered_body_is_untouched(proxy, backend):
+async def test_without_exact_metering_a_keys_body_is_untouched(proxy, backend):
     server = await backend()
-    gateway = await proxy(server, auth=auth(tokens_per_minute=10_000))
+    gateway = await proxy(server, auth=auth(tokens_per_minute=10_000), metering={"exact": False})
     body = json.dumps(chat_body(stream=True), indent=1).encode()
     await gateway.http.post(CHAT, data=body, headers=TEAM)
     assert server.requests[0].body == body
