@@ -92,7 +92,13 @@ class Call:
                     await self._meter.reserve(self._key, self._client)
                 while True:
                     lease = await self._admit()  # This also filters, scores and picks.
-                    outcome = await self._attempt(lease)
+                    try:
+                        outcome = await self._attempt(lease)
+                    except Refused as refusal:  # A pool that must split has no prefill server.
+                        fallbacks = self._fallbacks if is_unavailable(refusal) else None
+                        if fallbacks and await self._fall_back(fallbacks.take(is_down=True)):
+                            continue
+                        raise
                     if not await self._may_start_over(lease, outcome):
                         break
                 if self._can_be_cut and not self._reply.can_start_over:
@@ -277,8 +283,6 @@ class Call:
     async def _fall_back(self, fallback: Resolution | None) -> bool:
         if fallback is None:
             return False
-        if self._legs:
-            await self._legs.bodies.leave_pool()
         self._ticket = self._resolver.redirect(self._ticket, fallback, self._facts, self._key)
         self._meter.follow(self._ticket.request)
         await self._edit({"model": self._ticket.request.model})
@@ -292,7 +296,7 @@ class Call:
         )
 
     def _new_legs(self, pairing: Pairing) -> Legs:
-        bodies = Bodies(pairing.config, self._route.api, self._facts, self._editor)
+        bodies = Bodies(self._route.api, self._facts, self._editor)
         attempts = self._routing.config.retries.attempts
         sender = self._sender.for_prefills()
         return Legs(pairing, attempts, self._ticket, bodies, self._meter, sender, self._shared.clock)

@@ -10,6 +10,7 @@ from llmproxy.sim.sequence import Ending
 from tests.gateway.wire import IN_ORDER
 from tests.split.rig import PREFILL_HEADER, body_for, member, results, split_pool, until_idle
 from tests.support.backend import answer
+from tests.support.proxy import pool_of
 from tests.support.recordings import PATHS
 from tests.support.waiting import eventually
 
@@ -152,3 +153,12 @@ async def test_requests_that_wait_for_each_other_show_on_both_servers(sim, proxy
     await eventually(lambda: all(each.metrics and each.metrics.waiting == 3 for each in endpoints))
     d.model.wake()
     assert {reply.status for reply in await replies} == {200}
+
+
+async def test_a_pool_with_no_prefill_server_falls_back(backend, proxy):
+    d = await backend("d")
+    spare = await backend("spare", models=["small"])
+    pools = {"default": split_pool(member(d), **SGLANG), "spare": pool_of(spare)}
+    running = await proxy(pools=pools, models={"m": {"pool": "default", "fallbacks": [{"name": "small"}]}})
+    assert await running.served_by() == "spare"
+    assert (rooms(d), rooms(spare)) == ([], [None])
