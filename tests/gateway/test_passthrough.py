@@ -247,7 +247,7 @@ async def test_an_error_for_a_stream_passes_unchanged_and_is_not_retried(backend
 async def test_a_client_gets_only_an_encoding_it_accepts(backend, proxy, status, kind, body):
     script = replying(status, gzip.compress(body), {"content-encoding": "gzip", "content-type": kind})
     gateway = await proxy(await backend(script=script))
-    for accepted, zipped in [
+    for accepted, takes_gzip in [
         ("gzip, br", True),
         ("*", True),
         ("", False),
@@ -255,7 +255,7 @@ async def test_a_client_gets_only_an_encoding_it_accepts(backend, proxy, status,
         ("gzip;q=0, *", False),
     ]:
         reply = await exchange(gateway, request(None, *[f"Accept-Encoding: {accepted}"] * bool(accepted)))
-        zipped &= status == 200  # An error is decoded, because it must be read.
+        zipped = takes_gzip and status == 200  # An error is decoded, because it must be read.
         assert (reply.status, "Content-Encoding" in reply.headers) == (status, zipped), accepted
         assert (gzip.decompress(reply.body) if zipped else reply.body) == body
 
