@@ -43,7 +43,7 @@ class Gateway:
     def __init__(
         self, sessions: Sessions, accounts: Accounts, recorder: Recorder, clock: RunningClock
     ) -> None:
-        self._shared = Shared(sessions, accounts, clock)
+        self._shared = Shared(sessions, accounts, clock, recorder.counts.add_tokens)
         self._recorder = recorder
         self.keyring = self._shared.keyring
         self.accounts = accounts
@@ -87,6 +87,7 @@ class Gateway:
         await self.server.shutdown(timeout=0.1)
         await self._tasks.close()
         await self._shared.calibration.close()
+        await self._shared.background.close()
         self._shared.workers.close()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:

@@ -86,16 +86,21 @@ class Counts:
         counts.duration.observe(record.duration or 0)
         if record.first_token is not None:
             counts.first_token.observe(record.first_token)
-        if metered := record.metered:
-            counts.prompt_tokens[record.key_name] += metered.prompt
-            counts.output_tokens[record.key_name] += metered.output
-            counts.cached_tokens[record.key_name] += metered.cached or 0
-            counts.estimated_requests[record.key_name] += record.is_estimated
+        self.add_tokens(record)
         if record.usage and record.usage.cached is not None:
             # A split reply reports the hit of its prefill server.
             prefill = split.prefill if results and (split := record.split) else None
             counts.predicted_cached += (prefill.cached or 0) if prefill else record.predicted_cached
             counts.reported_cached += record.usage.cached
+
+    def add_tokens(self, record: RequestRecord) -> None:
+        """A background response is metered long after its request has ended."""
+        if metered := record.metered:
+            counts = self._for_model(record.pool, record.model)
+            counts.prompt_tokens[record.key_name] += metered.prompt
+            counts.output_tokens[record.key_name] += metered.output
+            counts.cached_tokens[record.key_name] += metered.cached or 0
+            counts.estimated_requests[record.key_name] += record.is_estimated
 
     def _for_model(self, pool: str, model: str) -> ModelCounts:
         has_own_label = (pool, model) in self.models or len(self.models) < _MAX_MODELS
