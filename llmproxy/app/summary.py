@@ -66,11 +66,11 @@ def _describe_pool(plan: PoolPlan, config: Config) -> Iterator[str]:
     yield f"scheduler: {preset if isinstance(preset, str) else 'custom'}"
     yield from _describe_stages(plan.scheduler.value)
     if split := plan.config.split:
-        yield f"split: {split.connector}, from {split.min_uncached} uncached tokens"
+        which = (
+            "every request" if split.connector == "sglang" else f"from {split.min_uncached} uncached tokens"
+        )
+        yield f"split: {split.connector}, {which}"
         yield from _describe_stages(plan.prefill_scheduler.value)
-        if split.connector == "sglang" and split.min_uncached and not split.local_prefill:
-            cure = "Set `min_uncached: 0`, or `local_prefill: true` if they were started for that."
-            yield f"  warning: SGLang's decode servers refuse a request that is not split. {cure}"
     yield "timeouts: " + ", ".join(f"{key} {seconds:g}s" for key, seconds in config.timeouts_of(plan.config))
 
 
