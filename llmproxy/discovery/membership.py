@@ -99,7 +99,7 @@ class Membership:
                 if name in names:
                     name = f"{name}@{authority(spec.host, spec.port)}{spec.path}"
                 names.add(name)
-                by_url[spec.url] = replace(spec, name=name)
+                by_url[spec.url] = spec if name == spec.name else replace(spec, name=name)
         self._on_change(list(by_url.values()))
 
     async def close(self) -> None:
