@@ -1,4 +1,6 @@
 listen: 0.0.0.0:8080
+# A proxy that drains then stops listening, so that nginx gives new requests to the other.
+reuse_port: true
 pools:
   default:
     discovery:

@@ -147,3 +147,23 @@ async def test_sessions_keep_their_replica_through_either_proxy_behind_one_port(
     await until(stack, both_proxies_used, "requests through both proxies")
     # On a loaded machine a proxy may route without waiting for Valkey. Chance alone never agrees 16 times.
     assert await all_agree(1) or await all_agree(2) or await all_agree(3)
+
+
+async def test_a_proxy_that_drains_costs_the_balancers_clients_nothing(stack, connect):
+    stack.up("balancer")
+    front, proxies = connect(*stack.addresses("balancer")), list(map(connect, stack.addresses("ha-proxy")))
+    for proxy in proxies:
+        await until_ready(stack, proxy, 3)
+    leaving = stack.containers["ha-proxy"][0]
+    stream = await proxies[0].open_chat(model="demo", stream=True, min_tokens=4000, max_tokens=4000)
+    leaving.process.terminate()
+
+    async def is_past_its_grace():
+        try:
+            return (await proxies[0].chat(model="demo", max_tokens=1)).status == 503
+        except aiohttp.ClientConnectionError:
+            return True
+
+    await eventually(is_past_its_grace)
+    assert {(await front.chat(model="demo", max_tokens=1)).status for _ in range(6)} == {200}
+    assert (stream.status, leaving.process.poll()) == (200, None)
