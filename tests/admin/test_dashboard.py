@@ -196,6 +196,16 @@ async def test_a_list_that_holds_still_says_so(with_admin, backend, page):
     hanging.cancel()
 
 
+async def test_a_drain_that_needs_an_admin_key_says_so(with_admin, backend, page):
+    running = await with_admin(
+        await backend("a"), await backend("b"), auth={"keys": [{"name": "t", "key": "k"}]}
+    )
+    await page.goto(running.admin_url)
+    await page.get_by_label("drain a").click()
+    await expect(page.locator("#notice")).to_contain_text("Set admin.key")
+    assert running.endpoint("a").state == "ready"
+
+
 async def test_a_phone_finds_a_request_and_drains_a_server(with_admin, backend, page):
     name = "vllm-llama-70b-instruct-7d9f8c6b5-x2x9q.inference.svc.cluster.local"
     running = await with_admin(await backend(name), await backend("b"))
