@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from llmproxy.admission.ranks import engines_for
 from llmproxy.admission.ticket import Ticket
+from llmproxy.fleet.adapters import version_in
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Serving
@@ -30,6 +31,8 @@ def candidates_for(ticket: Ticket, now: float) -> Sequence[Endpoint]:
         raise _no_endpoint(ticket.request)
     if ticket.avoid:
         found = [endpoint for endpoint in found if endpoint not in ticket.avoid] or found
+    if version := ticket.request.version:
+        found = [each for each in found if version_in(each.models, ticket.request.model) == version] or found
     # This comes before room is looked at, since waiting for a sound endpoint beats being turned away.
     if pool.returning or pool.busy_until > now:
         found = accepting_new_work(found, now)

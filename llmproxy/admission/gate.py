@@ -6,6 +6,7 @@ from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
+from llmproxy.admission import aftermath
 from llmproxy.admission.candidates import candidates_for, usable, with_room, with_slow_start
 from llmproxy.admission.contracts import PreSchedule, Ready
 from llmproxy.admission.hold.policy import HoldPolicy, Reason, Verdict
@@ -13,6 +14,7 @@ from llmproxy.admission.line import Waiter
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.admission.ranks import engines_for
 from llmproxy.admission.ticket import Ticket
+from llmproxy.admission.versions import session_version, with_version
 from llmproxy.config.schema import Criticality
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
@@ -25,6 +27,7 @@ from llmproxy.scheduling.request import Request
 from llmproxy.scheduling.scheduler import Decision, Scheduler
 from llmproxy.state.sessions import Binding, Sessions
 from llmproxy.telemetry.records import Attempt
+from llmproxy.upstream.failure import Failure
 
 _RECHECK = 0.1
 
@@ -75,9 +78,19 @@ class Gate:
 
     async def enter(self, ticket: Ticket) -> Lease:
         """Only a request's first attempt in the pool is pre-scheduled."""
+        last, ticket.lease = ticket.lease, None
+        if last or ticket.broken:
+            await aftermath.review(ticket, last)
         if not ticket.request.is_underway:
             await self.pre_schedule(ticket)
-        return await self.admit(ticket)
+        lease = await self.admit(ticket)
+        while ticket.broken and not await aftermath.is_fit(ticket, lease):
+            ticket.avoid += (lease.endpoint,)
+            ticket.record.attempts[-1].failure = Failure.UNREACHABLE
+            lease.turned_down()
+            lease.release()
+            lease = await self.admit(ticket)
+        return lease
 
     async def pre_schedule(self, ticket: Ticket) -> None:
         request, plugin = ticket.request, self.plugin
@@ -115,7 +128,14 @@ class Gate:
         return [endpoint for endpoint in usable(ticket) if endpoint not in ticket.avoid]
 
     def has_ready(self, ticket: Ticket) -> bool:
-        return any(endpoint.state is State.READY for endpoint in usable(ticket))
+        """Whether the request could move.
+
+        One that has left a hung engine stays where it is. The next may only be slow, as the first may be.
+        """
+        if any(lease.endpoint.health.is_hung for lease in ticket.broken):
+            return False
+        current = ticket.lease and ticket.lease.endpoint
+        return any(each.state is State.READY and each is not current for each in usable(ticket))
 
     def dry_run(self, ticket: Ticket) -> None:
         """Records the decision that `admit` would make now, and sends and counts nothing."""
@@ -285,8 +305,9 @@ class Gate:
         # Binding at the pick keeps a new session's concurrent requests together. A retry binds anew.
         if request.computes:
             binding = Binding(request.label, self.pool.name, record.target, endpoint.engine_name)
+            earlier = with_version(ticket.bindings, request.model, endpoint)
             self._sessions.bind(
-                ticket.session_key, binding, ticket.bindings, ticket.minted, request.now, request.key_name
+                ticket.session_key, binding, earlier, ticket.minted, request.now, request.key_name
             )
         for hook in self.on_pick:
             hook(request, endpoint)
@@ -297,6 +318,7 @@ class Gate:
         if not ticket.minted:
             ticket.bindings = self._sessions.bindings(ticket.session_key, now)
             _set_home(ticket.request, _home(ticket.bindings, ticket.request))
+            ticket.request.version = session_version(ticket.bindings, ticket.request)
             if not ticket.record.attempts:
                 ticket.record.session_endpoint = ticket.request.session_endpoint
 
@@ -315,7 +337,7 @@ def _waits_for(ticket: Ticket) -> Hashable:
     # Only a rank that exists changes the candidates, which bounds the number of lines.
     named = request.named_rank if request.named_rank in range(MAX_RANKS) else None
     ranks = (request.can_pin_rank, named) if request.pool.has_ranks else None
-    return line_name, request.pinned, offered, ticket.avoid, ranks
+    return line_name, request.version, request.pinned, offered, ticket.avoid, ranks
 
 
 def _held_for(ticket: Ticket, verdict: Verdict) -> _HeldFor:

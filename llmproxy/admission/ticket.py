@@ -20,8 +20,14 @@ class Ticket:
         self.avoid: tuple[Endpoint, ...] = ()  # Where an attempt has failed.
         # The lease is put here as it is taken, so its owner can release it even if cancelled while queued.
         self.lease: Lease | None = None
+        self.broken: tuple[Lease, ...] = ()  # Its attempts that ended as if their engines had died.
         self.on_hold: Callable[[], None] | None = None
         self.hold_reason = ""  # Empty unless it is held now.
         self.held_since = 0.0
         self.held_for: dict[str, float] = {}  # Seconds by reason, over all its attempts.
         self.has_arrived = False  # The hold policy has counted it.
+
+    def note_attempt(self, lease: Lease | None) -> None:
+        """Takes an attempt that has been judged. Output shows that the earlier crashes were not its doing."""
+        if lease and lease.broke:
+            self.broken = (lease,) if lease.had_output else (*self.broken, lease)

@@ -116,6 +116,17 @@ class Catalog:
         unlisted = self._pool_for_unlisted(name)
         return Resolution(unlisted, name, Criticality.STANDARD, UNLISTED) if unlisted else None
 
+    def may_have_loaded(self, name: str) -> Sequence[Pool]:
+        """The pools whose lists must be read anew before a request for this name is refused."""
+        found = self.resolve(name)
+        if found is None:
+            return self._exposed if name else ()
+        pool = found.pool
+        # A request that can wait for its pool to wake, or can fall back, is not about to be refused.
+        if pool.serving(found.target) or pool.phase not in ("", "awake") or self.has_fallbacks(name):
+            return ()
+        return [each for each in self._pools.values() if each.serving("")]
+
     def _pool_for_unlisted(self, name: str) -> Pool | None:
         if not name:
             return self._exposed[0] if self._exposed and len(self._pools) == 1 else None

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from llmproxy.config.schema import PoolConfig
+from llmproxy.fleet.adapters import LostAdapters
 from llmproxy.fleet.capacity import CacheCapacity
 from llmproxy.fleet.health import Health, State
 from llmproxy.fleet.prefill import Pace, PrefillQueue
@@ -52,6 +53,7 @@ class Endpoint:
         # None when the list cannot be read. The endpoint is then taken to serve any model.
         self.models: Mapping[str, ListedModel] | None = {}
         self.pool_models: Mapping[str, ListedModel] = {}  # What the whole pool lists.
+        self.lost_adapters = LostAdapters()
         self.in_flight = 0
         self.worker_in_flight = 0  # The other workers' requests, which count towards `max_in_flight`.
 
@@ -146,6 +148,14 @@ class Endpoint:
         # An adapter that another endpoint has loaded on first use can be loaded here too.
         listed = self.pool_models.get(model)
         return listed is None or listed.parent in models
+
+    def context_length(self, model: str) -> int | None:
+        listed = self.models.get(model) if self.models else None
+        return listed.max_tokens if listed else None
+
+    def has_adapter(self, name: str) -> bool:
+        listed = self.models.get(name) if self.models else None
+        return listed is not None and listed.parent is not None
 
     def set_peer_load(self, requests: int, prefill_tokens: int) -> None:
         self.peer_in_flight = requests

@@ -15,6 +15,8 @@ from llmproxy.fleet.access import Access
 _FAILED_PROBES = 2
 _FIRST_SHARE = 0.1
 _LAST_WORDS = 10.0
+# An engine that is pausing may still be finishing its requests, which takes a scrape or two to show.
+_PAUSE_SHOWS = 2.0
 
 
 class State(StrEnum):
@@ -23,6 +25,14 @@ class State(StrEnum):
     EJECTED = "ejected"
     DRAINING = "draining"
     ASLEEP = "asleep"
+
+
+class Halt(StrEnum):
+    """Why an engine cannot generate, though its server passes probes."""
+
+    PAUSED = "its engine is paused"
+    STOPPING = "its engine is shutting down"
+    HUNG = "its engine does not answer"
 
 
 class Health:
@@ -34,6 +44,8 @@ class Health:
         self.reason = "not probed yet"  # why it is not ready
         self.access = Access()
         self.problems: dict[str, str] = {}  # By topic. Only `fleet.problems` reads and writes them.
+        self.halt: Halt | None = None  # While this is set, it gets no trial.
+        self.is_doubted = False  # A request gave reason to think it dead, so one failed probe proves it.
         self.on_trial = False
         self.returning = False  # on trial, or not yet back at its full share
         self.progress_at = float("-inf")  # when the engine was last seen to compute, for anyone
@@ -46,15 +58,27 @@ class Health:
         self.rejections = 0  # replies in a row that say it does not know our key or the model
         self._failures = self._failed_probes = self._abandoned = 0
         self._silent_since = 0.0
+        self._stalled_at = -math.inf  # When it was last found to have stalled.
         self._backoff = 0.0
         self._retry_at = self._returned_at = self._failed_at = 0.0
 
+    @property
+    def is_hung(self) -> bool:
+        has_stalled = self._stalled_at > max(self.progress_at, self.tried_since)
+        return self.halt is Halt.HUNG or has_stalled
+
+    @property
+    def is_down(self) -> bool:
+        """Whether it failed its last probe, or hangs."""
+        return self._failed_probes > 0 or self.is_hung
+
     def probe_passed(self, now: float) -> None:
         self._failed_probes = 0
+        self.is_doubted = False
         self._failing_since = math.inf
         if self.state is State.STARTING:
             self.state, self.reason = State.READY, ""
-        elif self.state is State.EJECTED and now >= self._retry_at:
+        elif self.state is State.EJECTED and now >= self._retry_at and not self.halt:
             self._begin_trial(now)
 
     def probe_failed(self, reason: str, now: float) -> None:
@@ -62,7 +86,7 @@ class Health:
         self._failing_since = min(self._failing_since, now)
         if self.state is State.STARTING:
             self.reason = reason
-        elif self._failed_probes >= _FAILED_PROBES:
+        elif self._failed_probes >= _FAILED_PROBES or self.is_doubted:
             self.eject(reason, now)
 
     def note_listener(self, listens: bool, now: float) -> None:
@@ -79,6 +103,22 @@ class Health:
         """A process that is paused, or a host that has vanished, keeps its connections open."""
         return now - max(self._failing_since, self.progress_at, heard_at) > min(self.rules.stall, _LAST_WORDS)
 
+    def is_stuck(self, now: float, heard_at: float, has_output: bool) -> bool:
+        """Whether a request waits for an engine that has halted or stalled.
+
+        A stream that has begun waits out a short pause, since it may not be possible to resume it.
+        """
+        active_at = max(self.progress_at, heard_at)
+        if self.halt is None:
+            return active_at < self._stalled_at
+        patience = _PAUSE_SHOWS if self.halt is Halt.PAUSED and not has_output else _LAST_WORDS
+        return now - active_at > min(self.rules.stall, patience)
+
+    def stalled(self, now: float) -> None:
+        if self.state is State.READY:
+            self._stalled_at = now
+        self.eject(f"no progress for {self.stalled_for:.0f} s", now)
+
     def progressed(self, now: float) -> None:
         self.progress_at, self.stalled_for = now, 0.0
         if self.on_trial:
@@ -86,7 +126,7 @@ class Health:
 
     def succeeded(self, now: float) -> None:
         recovered = self._backoff and not self._failed_probes and now >= self._retry_at
-        if recovered and self.state is State.EJECTED:
+        if recovered and self.state is State.EJECTED and not self.halt:
             self._begin_trial(now)
         self._failures = self.rejections = 0
         self.progressed(now)
@@ -122,6 +162,7 @@ class Health:
     def start_over(self, reason: str) -> None:
         """For an endpoint that was stopped on purpose: one passed probe makes it fully ready."""
         self.state, self.reason = State.STARTING, reason
+        self.halt = None
         self.on_trial = self.returning = False
         self._failures, self._backoff, self.stalled_for = 0, 0.0, 0.0
 

@@ -15,6 +15,8 @@ _BRIEF = 1.0
 class Work(Protocol):
     """What a lease must know of its request."""
 
+    model: str
+    is_fallback: bool
     path: str
     blocks: Sequence[int]
     named_rank: int | None
@@ -30,7 +32,14 @@ class Lease:
         self.endpoint = endpoint
         self.engine = engine  # One of the endpoint's ranks, or else the endpoint itself.
         self.pinned_rank = engine.rank if work.named_rank is None else None  # The rank that we ask for.
+        self.model = work.model
+        self.is_for_adapter = endpoint.has_adapter(work.model)
+        self.is_fallback = work.is_fallback
         self.path = work.path
+        # The judge sets these three when the attempt has failed.
+        self.broke = False  # It ended as it would if the engine had died.
+        self.had_output = False
+        self.lacked_adapter = False  # The endpoint no longer has the adapter that it listed.
         self.started_at = now
         self.prompt_tokens = work.prompt_tokens
         self.was_ready = endpoint.state is State.READY
@@ -83,6 +92,7 @@ class Lease:
         # Time spent behind another replica's prompts would make the endpoint look slow.
         self.engine.prefill.done(self._prefill, now, timed=not self._behind_peers)
         self.endpoint.health.progressed(now)
+        self.pool.rests.served(self.model, self.path)
 
     def renew(self, older_than: float, now: float) -> None:
         """Keeps a long request in its endpoint's working set."""

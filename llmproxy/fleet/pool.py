@@ -6,13 +6,16 @@ from typing import Protocol
 
 from llmproxy.config.schema import PoolConfig
 from llmproxy.fleet.access import Standing, without_set_aside
+from llmproxy.fleet.adapters import cache_name
 from llmproxy.fleet.cache_view import CacheView
+from llmproxy.fleet.checks import Checks
 from llmproxy.fleet.endpoint import Endpoint, RankLimit
 from llmproxy.fleet.estimates import TokenLength
 from llmproxy.fleet.health import State
 from llmproxy.fleet.merged_models import MergedModels
 from llmproxy.fleet.prefill import Pace
 from llmproxy.fleet.rank import Rank
+from llmproxy.fleet.rests import Rests
 from llmproxy.fleet.roles import decodes
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
@@ -43,6 +46,8 @@ class Pool:
         self.name = name
         self.config = config
         self.max_in_flight = config.max_in_flight
+        self.checks = Checks()  # The monitor replaces this while it polls the pool.
+        self.rests = Rests(config.ejection)
         self.token_length = TokenLength()
         self.pace = Pace()
         self.cache = CacheView(self.token_length)
@@ -68,6 +73,7 @@ class Pool:
         self.on_members: list[Callable[[], None]] = []  # Called when discovery has set the members.
         self._staging = False
         self._serving: dict[str, Serving] = {}
+        self._cache_names: dict[str, str] = {}  # By the name of a listed adapter.
 
     @property
     def endpoints(self) -> Sequence[Endpoint]:
@@ -99,6 +105,15 @@ class Pool:
                 self._serving.clear()
             found = self._serving[model] = Serving(self.usable(self.by_name.values(), model))
         return found
+
+    def cache_name(self, model: str) -> str:
+        """What the model's cached prompts are filed under."""
+        listed = self.models.get(model)
+        if not (listed and listed.version):
+            return model
+        if model not in self._cache_names:
+            self._cache_names[model] = cache_name(model, (each.models for each in self.by_name.values()))
+        return self._cache_names[model]
 
     def can_serve(self, model: str) -> bool:
         """A pool that scales from zero can also serve after a wait."""
@@ -157,6 +172,7 @@ class Pool:
     def configure(self, config: PoolConfig) -> None:
         self.config = config
         self.max_in_flight = config.max_in_flight
+        self.rests = Rests(config.ejection)  # A new key deserves a new try.
         self._staging = False
         for endpoint in self.endpoints:
             endpoint.config, endpoint.health.rules = config, config.ejection
@@ -244,6 +260,7 @@ class Pool:
         if self._merged.unlisted and self._may_forget_models():
             self._merged.forget_unlisted()
         self.shortest_context = self._merged.shortest_context
+        self._cache_names.clear()
         self.changed()
 
     def model_names(self) -> Sequence[str]:

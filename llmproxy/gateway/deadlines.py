@@ -58,6 +58,8 @@ class Deadlines:
             return Failure.RESET, "it has stopped listening and sends nothing"
         if self.streams and health.is_frozen(now, heard_at) and self._has_somewhere_to_go():
             return Failure.RESET, "it fails its probes and sends nothing"
+        if health.is_stuck(now, heard_at, self.has_output) and self._has_somewhere_to_go():
+            return Failure.RESET, health.halt or "its engine makes no progress"
         if self.streams and self._patience and not self.has_output and now >= self._patience.due_at:
             return Failure.OVERDUE, "no token came before the fallback's `after`"
         limit, since = self._limit(heard_at)

@@ -7,31 +7,38 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from time import monotonic
 
+from llmproxy.admission.aftermath import CRASHES_ENGINES, MODEL_NOT_FOUND, has_crashed
 from llmproxy.fleet.catalog import Fallback, Resolution, can_serve
+from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.attempt import Outcome
-from llmproxy.gateway.judge import refuses_our_key
+from llmproxy.gateway.faults import Cause, cause_of, is_targets_fault, turns_all_away
 from llmproxy.protocol.errors import Refused
+from llmproxy.scheduling.request import Request
 from llmproxy.upstream.failure import Failure
 
 # Admission refuses with these when a pool is down or full. Any other status is about the request itself.
 _UNAVAILABLE = (429, 503)
-# From a fallback these are about its own key or name, which the client did not choose.
-_MISCONFIGURED = (401, 403, 404)
-_TURNED_AWAY = (Failure.BUSY, Failure.REFUSED, Failure.UNREACHABLE, Failure.ABORTED)
+_TURNED_AWAY = (Failure.REFUSED, Failure.UNREACHABLE, Failure.ABORTED)
 _RECHECK = 0.1
 
 
 def is_unavailable(refusal: Refused) -> bool:
-    return refusal.status in _UNAVAILABLE
+    return refusal.status in _UNAVAILABLE or refusal.code in (CRASHES_ENGINES, MODEL_NOT_FOUND)
 
 
 class Fallbacks:
-    """One request's. It moves on only to a model that can serve, so that its own error is not lost."""
+    """The models that are left for one request.
 
-    def __init__(self, first: Resolution, others: Iterable[Fallback]) -> None:
-        self._first = self._current = first
+    It moves on only to a model that can serve, so that the current one's error is not lost.
+    """
+
+    def __init__(self, request: Request, others: Iterable[Fallback]) -> None:
+        self._current = Resolution(request.pool, request.model, request.criticality, request.label)
+        self._path = request.path
+        self._context_needed = request.context_needed
         self._others = deque(others)
         self._since = monotonic()
+        self._has_fallen_back = False
 
     @property
     def is_last(self) -> bool:
@@ -40,13 +47,17 @@ class Fallbacks:
     @property
     def due_at(self) -> float:
         """When the request will have waited long enough for the current model."""
-        afters = (each.after for each in self._others if not each.is_target and can_serve(each.resolution))
+        afters = (
+            each.after for each in self._others if not each.is_target and self._is_open(each.resolution)
+        )
         return self._since + (next(afters, None) or math.inf)
 
     @property
     def is_better_elsewhere(self) -> bool:
-        """An ejected endpoint is a last resort, and a fallback that can serve comes before it."""
-        return not can_serve(self._current) and any(can_serve(each.resolution) for each in self._others)
+        """An ejected endpoint or a resting model is a last resort, after any fallback that can serve."""
+        return not self._is_open(self._current) and any(
+            self._is_open(each.resolution) for each in self._others
+        )
 
     @asynccontextmanager
     async def until_due(self) -> AsyncIterator[None]:
@@ -68,22 +79,51 @@ class Fallbacks:
             finally:
                 timer.cancel()
 
-    def take_after(self, outcome: Outcome) -> Resolution | None:
+    async def after(self, lease: Lease, outcome: Outcome) -> Resolution | None:
         """Gives the model that follows the last attempt on the current one, if that has failed."""
-        is_refused = outcome.status in _MISCONFIGURED and self._current is not self._first
-        is_refused |= refuses_our_key(self._current.pool.config, outcome)
-        if outcome.failure in (None, Failure.CLIENT_LEFT) and outcome.status != 429 and not is_refused:
+        has_stand_in = any(each.is_target for each in self._others)
+        if lease.broke and has_stand_in and await has_crashed(lease):
+            return self.take(is_down=True)
+        return self.take_after(outcome)
+
+    def take_after(self, outcome: Outcome) -> Resolution | None:
+        pool, failure, error = self._current.pool, outcome.failure, outcome.error
+        cause = cause_of(outcome.reported_status, error, pool.config)
+        if failure is Failure.CLIENT_LEFT or not (failure or cause):
             return None
-        is_down = outcome.failure in _TURNED_AWAY or bool(outcome.error and outcome.error.engine_is_down)
-        return self.take(is_down)
+        if cause and turns_all_away(cause, pool.config):
+            pool.rests.refused(self._current.target, self._path, cause is Cause.BUSY, monotonic())
+            return self.take(is_down=True)
+        if cause and not failure and not is_targets_fault(cause, pool.config, self._has_fallen_back):
+            return self._take_longer(outcome) if cause is Cause.REQUEST else None
+        return self.take(failure in _TURNED_AWAY or bool(error and error.engine_is_down))
 
     def take(self, is_down: bool = False) -> Resolution | None:
         """Another weighted target stands in only for one that is down, so that a canary's errors show."""
-        is_down = is_down or not can_serve(self._current)
+        is_down = is_down or not self._is_open(self._current)
         while self._others:
             other = self._others.popleft()
-            if can_serve(other.resolution) and (is_down or not other.is_target):
+            if self._is_open(other.resolution) and (is_down or not other.is_target):
                 self._current = other.resolution
                 self._since = monotonic()
+                self._has_fallen_back |= not other.is_target
                 return self._current
         return None
+
+    def _take_longer(self, outcome: Outcome) -> Resolution | None:
+        """A request that is too long for its model goes on to those that list a longer context."""
+        length = _context_length(self._current)
+        is_too_long = self._context_needed > length or (outcome.error and outcome.error.mentions_length)
+        if not (length and is_too_long):
+            return None
+        self._others = deque(each for each in self._others if _context_length(each.resolution) > length)
+        return self.take(is_down=True)
+
+    def _is_open(self, model: Resolution) -> bool:
+        return can_serve(model) and not model.pool.rests.is_resting(model.target, self._path, monotonic())
+
+
+def _context_length(model: Resolution) -> int:
+    """It is 0 if no endpoint says."""
+    listed = model.pool.models.get(model.target)
+    return (listed and listed.max_tokens) or 0

@@ -1,7 +1,7 @@
 """What an attempt's outcome says of its endpoint. Requests affect health nowhere else.
 
 A 500 alone does not tell a sick server from a poisonous request. It is held against the endpoint only
-once another has served the same request, or when the server itself says that its engine is down.
+once another has served the same request, or when a probe or the server itself says that its engine is down.
 Likewise, a 401 or a 404 is the client's own until another endpoint has served the same request.
 """
 
@@ -13,6 +13,7 @@ from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.problems import REFUSALS, report, tracking_access
 from llmproxy.fleet.roles import decodes
 from llmproxy.gateway.attempt import Outcome
+from llmproxy.gateway.faults import Cause, cause_of, replacement
 from llmproxy.protocol.errors import Refused
 from llmproxy.upstream.failure import Failure
 
@@ -22,6 +23,10 @@ _LONG_SILENCE = 1.0
 _NOT_ITS_FAULT = (Failure.EXHAUSTED, Failure.STALE, Failure.OVERDUE, Failure.REJECTED)
 # From an endpoint with another key or model, these come so quickly that it would draw all the traffic.
 _REJECTIONS = (401, 403, 404)
+_AS_IF_DEAD = (Failure.SERVER_ERROR, Failure.RESET, Failure.BAD_GATEWAY)
+# An engine that is paused or shutting down turns requests away like this.
+_AS_IF_HALTED = (Failure.ABORTED, Failure.BUSY)
+_ACCOUNT = "account"
 _BASIC_ROUTES = ("/v1/chat/completions", "/v1/completions")
 
 
@@ -35,6 +40,11 @@ def refuses_our_key(config: PoolConfig, outcome: Outcome) -> bool:
     return outcome.status == 401 and config.api_key is not None and not config.external
 
 
+def lacks_adapter(lease: Lease, outcome: Outcome) -> bool:
+    """Whether the endpoint may have unloaded the request's adapter since it last listed its models."""
+    return outcome.reported_status == 404 and not outcome.has_output and lease.is_for_adapter
+
+
 def may_be_misconfigured(lease: Lease, outcome: Outcome) -> bool:
     """Whether a client error may instead come of the endpoint's key or path."""
     health = lease.endpoint.health
@@ -46,7 +56,7 @@ def may_be_misconfigured(lease: Lease, outcome: Outcome) -> bool:
 
 
 class Judge:
-    """One request's."""
+    """Judges the attempts of one request."""
 
     def __init__(self) -> None:
         self._suspect: tuple[Lease, str] | None = None
@@ -56,11 +66,15 @@ class Judge:
         now, health = monotonic(), lease.endpoint.health
         failure = outcome.failure
         status = outcome.reported_status
+        if not outcome.is_success:
+            _note_failure(lease, outcome)
         if failure is None and status < 400:
             health.succeeded(now)
             self._served_by(lease, now)
         elif failure is Failure.BUSY or status == 429:
             lease.pool.pass_over(lease.endpoint, now + _BUSY_FOR)
+        elif lease.lacked_adapter:
+            pass  # It listed the adapter, so its key and its path are right.
         elif failure is None:
             health.rejections = health.rejections + 1 if status in _REJECTIONS else 0
             if health.rejections >= health.rules.failures:
@@ -87,6 +101,9 @@ class Judge:
                 lease.pool.refresh(lease.endpoint)
 
     def _served_by(self, lease: Lease, now: float) -> None:
+        lease.pool.rests.served(lease.model, lease.path)
+        if lease.pool.config.external:
+            report(lease.pool, lease.endpoint, _ACCOUNT, None)
         access = lease.endpoint.health.access
         if not access.has_served:
             with tracking_access(lease.pool, lease.endpoint):
@@ -109,6 +126,21 @@ class Judge:
         may_be_bad_request = outcome.error is not None and outcome.error.may_be_bad_request
         if _is_alone(lease) and not may_be_bad_request and not lease.predates_trial:
             health.record_5xx(outcome.detail, now)  # No second opinion can ever be had.
+
+
+def _note_failure(lease: Lease, outcome: Outcome) -> None:
+    """Tells admission how the attempt failed, and the monitor and the operator what to look into."""
+    pool, status = lease.pool, outcome.reported_status
+    lease.broke = outcome.failure in _AS_IF_DEAD
+    lease.had_output = outcome.has_output
+    lease.lacked_adapter = lacks_adapter(lease, outcome)
+    if lease.broke or outcome.failure in _AS_IF_HALTED:
+        pool.checks.doubt(lease.endpoint)
+    if pool.config.external and (
+        status == 401 or cause_of(status, outcome.error, pool.config) is Cause.ACCOUNT
+    ):
+        sentence = f"It turns requests away with status {status}. Check the pool's api_key, and its account."
+        report(pool, lease.endpoint, _ACCOUNT, sentence)
 
 
 def _is_alone(lease: Lease) -> bool:
@@ -159,11 +191,9 @@ def _blame(lease: Lease, outcome: Outcome, now: float) -> None:
 
 def private_failure(lease: Lease, outcome: Outcome) -> Refused | None:
     """The error that replaces a reply whose words are for the operator alone."""
-    if lease.pool.config.external and outcome.status in (401, 403):
-        # The key that it refused is ours, and its words may quote a part of it.
-        message = f"The service behind the model refused the gateway's key, with status {outcome.status}."
-        return Refused(502, "upstream_unauthorized", message)
-    return None
+    status, config = outcome.reported_status, lease.pool.config
+    cause = cause_of(status, outcome.error, config)
+    return replacement(status, cause, config, lease.is_fallback) if cause else None
 
 
 def explain(outcome: Outcome) -> Refused:

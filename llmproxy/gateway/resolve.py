@@ -1,5 +1,6 @@
 """From what a client asked for to the request that a pool schedules."""
 
+import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -37,6 +38,8 @@ class Resolver:
         """Fetches what `resolve` needs and this process may not know yet."""
         if self._sessions.is_shared:
             await self._sessions.recall(key_name, session, route.stored_response or facts.previous_response)
+        if pools := self._catalog.may_have_loaded(facts.model):
+            await asyncio.gather(*(pool.checks.list_models() for pool in pools))
 
     def resolve(
         self,
@@ -72,7 +75,7 @@ class Resolver:
             max_tokens=facts.max_tokens,
             key_name=record.key_name,
             label=label,
-            blocks=self._blocks(facts, target, key),
+            blocks=self._blocks(facts, found, key),
             place=(place and parse_place(place[:_MAX_TOPOLOGY_KEY])) or self.routing.place,
             computes=route.computes,
             sequences=facts.sequences,
@@ -90,7 +93,7 @@ class Resolver:
         if not (request.computes and self._catalog.has_fallbacks(request.label)) or facts.previous_response:
             return None
         first = Resolution(request.pool, request.model, request.criticality, request.label)
-        return Fallbacks(first, self._catalog.fallbacks(first, key.models if key else None))
+        return Fallbacks(request, self._catalog.fallbacks(first, key.models if key else None))
 
     def redirect(self, ticket: Ticket, to: Resolution, facts: BodyFacts, key: ClientKey | None) -> Ticket:
         """Gives the ticket of the same request for a fallback."""
@@ -98,13 +101,18 @@ class Resolver:
         record.pool, record.target = to.pool.name, to.target
         record.fallbacks += (to.target,)
         record.endpoint = record.rank = None
-        blocks = self._blocks(facts, to.target, key)
+        blocks = self._blocks(facts, to, key)
         request = replace(ticket.request, pool=to.pool, model=to.target, blocks=blocks, trail=[])
         request.is_underway = request.is_parked = request.was_held = request.has_queued = False
-        return Ticket(request, record, ticket.session_key, ticket.minted)
+        request.is_fallback = True
+        redirected = Ticket(request, record, ticket.session_key, ticket.minted)
+        redirected.broken = ticket.broken
+        redirected.note_attempt(ticket.lease)
+        return redirected
 
-    def _blocks(self, facts: BodyFacts, model: str, key: ClientKey | None) -> Sequence[int]:
+    def _blocks(self, facts: BodyFacts, to: Resolution, key: ClientKey | None) -> Sequence[int]:
         """Keys with different salts share no cached block."""
+        model = to.pool.cache_name(to.target)
         cache = cache_of(self.routing.config.auth, key)
         return blocks_for_model(facts.prompt, f"{model}\0{cache}" if cache else model)
 

@@ -15,8 +15,9 @@ _MAX_TOKENS = 100.0
 _NEVER_SENT = (Failure.REFUSED, Failure.UNREACHABLE)
 _FINAL = (None, Failure.CLIENT_LEFT, Failure.EXHAUSTED, Failure.OVERDUE)
 _RECENT = 1.0
-# Such an attempt has a whole reply and no `Failure`, so its record needs a reason of its own.
+# Such attempts have a whole reply and no `Failure`, so their records need reasons of their own.
 _MISCONFIGURED = "misconfigured"
+_NO_SUCH_ADAPTER = "no_such_adapter"
 
 
 class RetryBudget:
@@ -40,7 +41,7 @@ class RetryBudget:
 
 
 class Retries:
-    """One request's, in one pool."""
+    """Grants the retries of one request in one pool."""
 
     def __init__(self, attempts: int, budget: RetryBudget, gate: Gate, ticket: Ticket) -> None:
         self._attempts_left = attempts
@@ -53,6 +54,10 @@ class Retries:
     def grant(self, lease: Lease, outcome: Outcome) -> bool:
         """The outcome has been judged, so the endpoint's state already reflects it."""
         ticket, endpoint, failure = self._ticket, lease.endpoint, outcome.failure
+        if lease.lacked_adapter:
+            return self._grant_for_adapter()
+        if outcome.reported_status == 429:
+            return self._grant_after_limit(lease)
         if may_be_misconfigured(lease, outcome):
             return self._grant_after_refusal(lease, outcome)
         if failure in _FINAL:
@@ -86,6 +91,29 @@ class Retries:
         if self._was_charged and last.failure is None:
             self._budget.deposit(1)
 
+    def _grant_for_adapter(self) -> bool:
+        """Admission reads the lists of models anew, so no endpoint need be known to have it yet."""
+        request = self._ticket.request
+        self._attempts_left -= 1
+        if request.pinned or self._attempts_left <= 0:
+            return False
+        self._ticket.record.attempts[-1].failure = _NO_SUCH_ADAPTER
+        request.is_underway = True
+        return True
+
+    def _grant_after_limit(self, lease: Lease) -> bool:
+        """A 429 moves only to an endpoint that has not just said the same, so this is free of budget."""
+        ticket, now = self._ticket, monotonic()
+        self._attempts_left -= 1
+        ticket.avoid += (lease.endpoint,)
+        if self._attempts_left <= 0 or all(
+            each.health.busy_until > now for each in self._gate.untried(ticket)
+        ):
+            return False
+        ticket.record.attempts[-1].failure = Failure.BUSY
+        ticket.request.is_underway = True
+        return True
+
     def _grant_after_refusal(self, lease: Lease, outcome: Outcome) -> bool:
         """No engine has worked on the request, so this is free of budget."""
         ticket = self._ticket
@@ -107,6 +135,7 @@ class Retries:
             return self._ticket.request.stream and has_others
         if needs_second_opinion(outcome):
             # A request that two endpoints fail on is taken to be poisonous, and goes no further.
+            # Admission probes the second beforehand, so that one was not dead already.
             is_first, self._had_second_opinion = not self._had_second_opinion, True
             return is_first and has_others
         return outcome.failure is not Failure.SERVER_ERROR or has_others

@@ -1,11 +1,9 @@
-"""Finds the endpoints that differ from the rest of their pool in model or in context length.
-
-Adapters are left out, because servers load and unload them all the time.
-"""
+"""Finds the endpoints that differ from the rest of their pool in models, weights or context length."""
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from time import monotonic
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
@@ -14,8 +12,12 @@ from llmproxy.protocol.errors import quoted
 from llmproxy.protocol.model_list import ListedModel
 
 _INTERVAL = 0.25
+# A lost adapter that no other server has may no longer be wanted, so it is named for only this long.
+_LOST_FOR = 600.0
+_NAMES_SHOWN = 3
+_LOAD_AGAIN = "Load what it should serve, or start it with --lora-modules."
 
-# For each base model's name, how each endpoint lists it.
+# For each model's name, how each endpoint lists it.
 _Listings = Mapping[str, Mapping[Endpoint, ListedModel]]
 
 
@@ -24,27 +26,62 @@ async def compare_forever(pool: Pool) -> None:
     compared = None
     while True:
         await asyncio.sleep(_INTERVAL)
+        for endpoint in pool.endpoints:
+            lost = endpoint.lost_adapters
+            if lost.names and monotonic() - lost.stopped_at > _LOST_FOR:
+                lost.forget([name for name in lost.names if name not in pool.models])
         # A list is replaced and never edited, so an unchanged one compares equal at once.
-        lists = [(endpoint, endpoint.models) for endpoint in pool.endpoints]
+        lists = [(endpoint, endpoint.models, endpoint.lost_adapters.names) for endpoint in pool.endpoints]
         if lists != compared:
-            compare(pool)
+            compare(pool, has_watched=True)
         compared = lists
 
 
-def compare(pool: Pool) -> None:
-    listings = defaultdict[str, dict[Endpoint, ListedModel]](dict)
+def compare(pool: Pool, *, has_watched: bool = False) -> None:
+    """Without `has_watched` nothing is known of restarts, so a lost adapter can only be guessed at."""
+    bases = defaultdict[str, dict[Endpoint, ListedModel]](dict)
+    adapters = defaultdict[str, dict[Endpoint, ListedModel]](dict)
     for endpoint in pool.endpoints:
         for name, model in (endpoint.models or {}).items():
-            if model.parent is None:
-                listings[name][endpoint] = model
+            (bases if model.parent is None else adapters)[name][endpoint] = model
     found = {
-        "other model": _other_models(listings),
-        "other weights": _other_weights(listings),
-        "other context": _other_contexts(listings),
+        "other model": _other_models(bases),
+        "other weights": _other_weights(bases, "model", "Start them all from the same weights"),
+        "other adapter": _other_weights(adapters, "adapter", "Load it from the same path on all"),
+        "lost adapter": _lost_adapters(pool) if has_watched else _missing_adapters(bases, adapters),
+        "other context": _other_contexts(bases),
     }
     for topic, sentences in found.items():
         for endpoint in pool.endpoints:
             report(pool, endpoint, topic, sentences.get(endpoint))
+
+
+def _lost_adapters(pool: Pool) -> dict[Endpoint, str]:
+    return {
+        endpoint: f"It restarted and has lost {_adapters(lost)}. {_LOAD_AGAIN}"
+        for endpoint in pool.endpoints
+        if (lost := endpoint.lost_adapters.names.difference(endpoint.models or ()))
+    }
+
+
+def _missing_adapters(bases: _Listings, adapters: _Listings) -> dict[Endpoint, str]:
+    """An adapter that only a few servers have is placed so on purpose."""
+    missing = defaultdict[Endpoint, list[str]](list)
+    for name, listed in adapters.items():
+        servers = bases.get(next(iter(listed.values())).parent or "", {})
+        if 2 * len(listed) >= len(servers):
+            for endpoint in servers.keys() - listed.keys():
+                missing[endpoint].append(name)
+    return {
+        endpoint: f"It lacks {_adapters(names)}, which others have. A restart does that. {_LOAD_AGAIN}"
+        for endpoint, names in missing.items()
+    }
+
+
+def _adapters(names: Collection[str]) -> str:
+    shown = ", ".join(map(quoted, sorted(names)[:_NAMES_SHOWN]))
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return f"the adapter{'s' if len(names) > 1 else ''} {shown}{more}"
 
 
 def _other_models(listings: _Listings) -> dict[Endpoint, str]:
@@ -71,7 +108,7 @@ def _other_models(listings: _Listings) -> dict[Endpoint, str]:
     return sentences
 
 
-def _other_weights(listings: _Listings) -> dict[Endpoint, str]:
+def _other_weights(listings: _Listings, kind: str, cure: str) -> dict[Endpoint, str]:
     sentences = {}
     for name, listed in listings.items():
         roots = {endpoint: model.root for endpoint, model in listed.items() if model.root}
@@ -84,9 +121,9 @@ def _other_weights(listings: _Listings) -> dict[Endpoint, str]:
             # In a tie nothing says which is right, so both sides are told.
             if counts[root] <= counts[other]:
                 sentences[endpoint] = (
-                    f"It serves the model {quoted(name)} from {quoted(root)}, "
+                    f"It serves the {kind} {quoted(name)} from {quoted(root)}, "
                     f"and others from {quoted(other)}, so replies may differ. "
-                    "Start them all from the same weights, or give each its own name."
+                    f"{cure}, or give each its own name."
                 )
     return sentences
 

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from llmproxy.clock import RunningClock
+from llmproxy.fleet.checks import Checks
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
 from llmproxy.monitor.differences import compare_forever
 from llmproxy.monitor.external import assume_up, assume_up_forever
+from llmproxy.monitor.on_demand import OnDemand
 from llmproxy.monitor.poller import Poller, Pollers
 from llmproxy.monitor.watcher import ProbeOptions, Watcher
 from llmproxy.tasks import Tasks
@@ -36,8 +38,10 @@ class Monitor:
         self._tasks: dict[Endpoint, Tasks] = {}
         self._is_external = False
         self._external_tasks = Tasks()
-        self._comparison = Tasks()
-        self._comparison.keep_running(lambda: compare_forever(pool))
+        self._pool_tasks = Tasks()
+        self._pool_tasks.keep_running(lambda: compare_forever(pool))
+        pool.checks = on_demand = OnDemand(self._watchers, self._interval_factor)
+        self._pool_tasks.keep_running(on_demand.list_forever)
 
     def set_external(self, is_external: bool) -> None:
         """An external pool has no watchers."""
@@ -105,7 +109,8 @@ class Monitor:
         return self._watchers[endpoint].is_up if endpoint in self._watchers else self._is_external
 
     async def close(self) -> None:
-        await self._comparison.close()
+        self._pool.checks = Checks()
+        await self._pool_tasks.close()
         await self._external_tasks.close()
         await asyncio.gather(*(tasks.close() for tasks in self._tasks.values()))
         while self._watchers:
@@ -126,6 +131,7 @@ class Monitor:
         tasks = Tasks()
         tasks.keep_running(watcher.probe_forever)
         tasks.keep_running(watcher.scrape_forever)
+        tasks.keep_running(watcher.engine_check.run_forever)
         self._watchers[endpoint] = watcher
         self._tasks[endpoint] = tasks
 

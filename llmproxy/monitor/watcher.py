@@ -4,6 +4,7 @@ Probes and scrapes run in separate loops, so that a hung metrics page cannot loo
 """
 
 import asyncio
+import math
 import random
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +20,7 @@ from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
 from llmproxy.monitor.advice import NO_SUCH_PAGE
 from llmproxy.monitor.diagnosis import Diagnosis, passes
+from llmproxy.monitor.engine_check import EngineCheck
 from llmproxy.monitor.poller import HEALTH, METRICS, MODELS, Poller
 from llmproxy.protocol.engine_metrics import EngineMetrics, parse_engine_metrics
 from llmproxy.protocol.model_list import parse_model_list
@@ -43,6 +45,8 @@ _PREFILL_SLACK = 10
 _SLOWEST_PREFILL = 0.002
 # A request that is younger than this may not show in the engine's counters yet.
 _MIN_STALLED_AGE = 1.0
+# An engine that has had requests and shown no progress for this long, and for three scrapes, is asked why.
+_DOUBTFUL_SILENCE = 2.0
 
 
 @dataclass
@@ -76,6 +80,8 @@ class Watcher:
         self._on_scrape = on_scrape
         self._on_liveness_change = on_liveness_change
         self._diagnosis = Diagnosis(pool, endpoint)
+        self.engine_check = EngineCheck(pool, endpoint, poller)
+        self._doubted_at = -math.inf
 
         self.passed_probe = False
         self.first_probe_done = asyncio.Event()
@@ -109,6 +115,27 @@ class Watcher:
         self._scrape_due.set()
         await self._next_probe_done.wait()
 
+    def probe_soon(self) -> asyncio.Event:
+        """Starts a probe, and gives the event that ends it. One that is under way does not count."""
+        self._poller.offers.pop(HEALTH, None)
+        self._probe_due.set()
+        return self._next_probe_done
+
+    def list_soon(self) -> asyncio.Event:
+        """Like `probe_soon`, for a probe that reads the list of models."""
+        self._poller.offers.pop(MODELS, None)
+        self._models_due_at = 0.0
+        return self.probe_soon()
+
+    def doubt(self) -> None:
+        """A server under overload fails many requests, and must not get a probe for each."""
+        now = monotonic()
+        if now - self._doubted_at > self._pool.config.monitor.health / 4:
+            self._doubted_at = now
+            self._endpoint.health.is_doubted = True
+            self.probe_soon()
+            self.engine_check.rounds.ask()
+
     async def probe_forever(self) -> None:
         while True:
             done = self._next_probe_done
@@ -130,13 +157,14 @@ class Watcher:
             await self._wait(self._scrape_due, interval, fast=fast)
 
     def close(self) -> None:
-        """The caller stops the two loops."""
+        """The caller stops the loops."""
         self._cancel_expiry()
         self._poller.close()
 
     def forget_findings(self) -> None:
         """For an endpoint that stays in its pool, though nothing will be heard from it any more."""
         self._endpoint.forget_metrics()
+        self._endpoint.health.halt = None
         self._pool.hold(self._endpoint, _SLEEP_GAUGE_HOLD, None)
         self._record_sleep(None)
         self._diagnosis.forget()
@@ -189,6 +217,21 @@ class Watcher:
             await self._list_models()
         endpoint.health.probe_passed(monotonic())
         self._diagnosis.probe_passed(page, has_key=self._poller.has_key)
+        if endpoint.health.halt or self._is_silent():
+            self.engine_check.rounds.ask()
+
+    def _is_silent(self) -> bool:
+        health = self._endpoint.health
+        oldest = next((lease for lease in self._endpoint.leases if not lease.awaits_prefill), None)
+        if oldest is None:
+            return False
+        limit = max(_DOUBTFUL_SILENCE, 3 * self._pool.config.monitor.metrics * self._interval_factor())
+        return max(monotonic() - max(oldest.started_at, health.progress_at), health.stalled_for) > limit
+
+    def _server_stopped(self) -> None:
+        self._endpoint.health.halt = None
+        self._endpoint.lost_adapters.server_stopped(self._endpoint.models, monotonic())
+        self.engine_check.server_stopped()
 
     def _probe_failed(self, target: str, page: Page) -> None:
         endpoint = self._endpoint
@@ -197,6 +240,7 @@ class Watcher:
         endpoint.health.probe_failed(f"{target}: {page}", monotonic())
         if page.failure is Failure.REFUSED:
             endpoint.forget_cache()  # The process is gone, and its cache with it.
+            self._server_stopped()
         self._diagnosis.probe_failed(target, page, is_expected=self._options.expect_down)
 
     async def _check_sleep(self) -> Page:
@@ -217,15 +261,18 @@ class Watcher:
 
     async def _list_models(self) -> None:
         endpoint = self._endpoint
-        page = await self._poller.get(MODELS)
+        # This comes first, so that a listing which is asked for meanwhile stays due.
         self._models_due_at = monotonic() + self._pool.config.monitor.models * self._interval_factor()
+        page = await self._poller.get(MODELS)
         if page.status == 200 and hash(page.body) == self._models_page_hash:
+            endpoint.lost_adapters.forget(endpoint.models or ())
             return
         models = parse_model_list(page.body, self._pool.models) if page.status == 200 else None
         self._models_page_hash = None if models is None else hash(page.body)
         self._diagnosis.listed(page, is_readable=models is not None)
         if models is None and endpoint.models:
             return  # It keeps its last list.
+        endpoint.lost_adapters.forget(models or ())
         if models != endpoint.models:
             endpoint.models = models
             self._pool.models_changed(endpoint)
@@ -253,9 +300,13 @@ class Watcher:
         if metrics.work is not None and endpoint.metrics:
             self._add_stalled_time(now)
         self._scraped_at = self._clock.now()
+        restarts = endpoint.restarts
         self._pool.record_scrape(endpoint, metrics, now)
+        if endpoint.restarts > restarts:
+            self._server_stopped()
+            self.list_soon()
         if self._is_stalled():
-            endpoint.health.eject(f"no progress for {endpoint.health.stalled_for:.0f} s", now)
+            endpoint.health.stalled(now)
         asleep = metrics.asleep and not self._has_sleep_route
         self._pool.hold(endpoint, _SLEEP_GAUGE_HOLD, State.ASLEEP if asleep else None)
         self._cancel_expiry()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from types import MappingProxyType
 from typing import Any
 
@@ -19,6 +20,7 @@ class ListedModel:
     max_tokens: int | None  # This is the longest context that the model takes.
     entry: Mapping[str, Any] = field(compare=False)
     root: str | None = None  # This names the checkpoint, which can change while the model's name stays.
+    version: str = ""  # For an adapter, this is a digest of its `root`.
 
     def is_listed_as(self, entry: Mapping[str, Any]) -> bool:
         return {**self.entry, **_MADE_UP} == {**entry, **_MADE_UP}
@@ -48,7 +50,9 @@ def parse_model_list(
         if same and same.max_tokens == length and same.is_listed_as(entry):
             models[name] = same
         else:
-            models[name] = ListedModel(parent, length, entry, _text(entry, "root"))
+            root = _text(entry, "root")
+            version = blake2b(root.encode(), digest_size=8).hexdigest() if parent and root else ""
+            models[name] = ListedModel(parent, length, entry, root, version)
     return {**models, **_aliases(models)}
 
 

@@ -10,6 +10,8 @@ from llmproxy.fleet.topology import Place
 
 _CLASSES = tuple(Criticality)
 USUAL_OUTPUT = 512  # Clients set `max_tokens` far above what they get.
+# The token count is an estimate, and erring toward the longer context costs little.
+_CONTEXT_MARGIN = 1.25
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +35,8 @@ class Request:
     place: Place | None = None  # Where it comes from.
     size: int = 0  # Of the body.
     pinned: str = ""  # The one endpoint that holds the stored response it refers to.
+    version: str = ""  # The version of its adapter that its session has been using.
+    is_fallback: bool = False  # Its model stands in for the one that was asked for.
     computes: bool = True
     can_pin_rank: bool = False  # Its route obeys `X-data-parallel-rank`.
     named_rank: int | None = None  # The client sent that header itself. A value that is no rank reads as -1.
@@ -60,6 +64,10 @@ class Request:
         """The tokens that it is expected to take."""
         output = min(self.max_tokens or USUAL_OUTPUT, USUAL_OUTPUT)
         return self.prompt_tokens + output * self.sequences
+
+    @property
+    def context_needed(self) -> float:
+        return self.prompt_tokens * _CONTEXT_MARGIN + self.max_tokens
 
     def demote(self) -> None:
         """Puts it behind all others. A critical request is never held, so it can no longer be one."""

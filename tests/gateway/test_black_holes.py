@@ -65,8 +65,8 @@ async def test_a_session_leaves_an_endpoint_that_says_it_is_busy(backend, proxy)
     gateway = await proxy(*fleet.values())
     home = await gateway.served_by(session="s")
     fleet[home].script = replying(429)
-    assert (await gateway.chat(session="s")).status == 429
-    assert await gateway.served_by(session="s") != home
+    assert home not in [await gateway.served_by(session="s") for _ in range(2)]
+    assert len(fleet[home].requests) == 2
 
 
 async def test_a_hung_engine_with_no_counters_is_ejected_though_clients_give_up_first(backend, proxy):

@@ -15,8 +15,10 @@ _STATUS_OF_KIND = MappingProxyType(
         "invalid_request_error": 400,
         "invalid_prompt": 400,
         "BadRequestError": 400,
+        "context_length_exceeded": 400,
         "authentication_error": 401,
         "billing_error": 402,
+        "insufficient_quota": 402,
         "permission_error": 403,
         "not_found_error": 404,
         "request_too_large": 413,
@@ -25,8 +27,14 @@ _STATUS_OF_KIND = MappingProxyType(
         "overloaded_error": 503,
     }
 )
-# This is how vLLM's messages begin when its engine has died, and while it drains.
+# This is how older vLLM's messages begin when its engine has died, and while it drains. It is only a hint.
 _ENGINE_DOWN = ("EngineCore", "cannot schedule new futures")
+# No status or code sets these two kinds of 400 apart from the others on every server.
+_OF_LENGTH = re.compile(r"context (length|size|window)|max_model_len|maximum model length")
+_OF_ACCOUNT = re.compile(
+    r"\b(credits?|billing|quota|api key|usage limits?|subscription|organi[sz]ation|account)\b(?![\"'`])",
+    re.IGNORECASE,
+)
 _NO_SUCH_RANK = re.compile(r"data_parallel_rank \d+ is out of range \[0, (\d{1,8})\)")
 
 
@@ -65,6 +73,15 @@ class EngineError(NamedTuple):
     message: str
     engine_is_down: bool  # The server says so itself, so the request is not to blame.
     may_be_bad_request: bool  # llama.cpp reports a client's mistakes as its own.
+
+    @property
+    def mentions_length(self) -> bool:
+        return _OF_LENGTH.search(self.message) is not None
+
+    @property
+    def mentions_account(self) -> bool:
+        """A word in quotes does not count, since that is how errors cite the request's own fields."""
+        return _OF_ACCOUNT.search(self.message) is not None
 
     @property
     def lacks_rank(self) -> bool:
