@@ -28,7 +28,7 @@ class Monitor:
         self._pool = pool
         self._clock = clock
         # The monitor has connections of its own, so that a poll never holds one that a request could use.
-        self.connector = Connector()
+        self.connector = Connector(for_polls=True)
         self.options = ProbeOptions()
         # Each is called when an endpoint has fresh metrics, and for each of its ranks.
         self.on_scrape: Sequence[Callable[[Endpoint], None]] = ()

@@ -18,6 +18,7 @@ from llmproxy.fleet.access import DENIED
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
+from llmproxy.fleet.problems import report
 from llmproxy.monitor.advice import NO_SUCH_PAGE
 from llmproxy.monitor.diagnosis import Diagnosis, passes
 from llmproxy.monitor.engine_check import EngineCheck
@@ -232,6 +233,8 @@ class Watcher:
         self._endpoint.health.halt = None
         self._endpoint.lost_adapters.server_stopped(self._endpoint.models, monotonic())
         self.engine_check.server_stopped()
+        # That problem is about a flag, which the next process may have.
+        report(self._pool, self._endpoint, "resume", None)
 
     def _probe_failed(self, target: str, page: Page) -> None:
         endpoint = self._endpoint
