@@ -42,6 +42,7 @@ from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.routes import Api, Route
 from llmproxy.state.sessions import Binding, state_key
 from llmproxy.telemetry.records import RequestRecord
+from llmproxy.tenants.separation import cache_of, salt_for
 from llmproxy.upstream.failure import Failure
 
 
@@ -146,6 +147,8 @@ class Call:
             changes["model"] = request.model
         self._amendments = amendments_for(routing.config, self._route, facts, self._key)
         await self._edit(changes)
+        if facts.has_media_ids and (cache := cache_of(routing.config.auth, self._key)):
+            await self._editor.rename_media(partial(salt_for, cache))
         self._meter = Meter(self._shared.accounts, self._route, facts, request, record)
         await self._enter_pool()
 

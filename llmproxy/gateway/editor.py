@@ -1,10 +1,13 @@
 """Changes a request before it is sent on. A large body is edited in a worker, off the event loop."""
 
+from collections.abc import Callable
+
 from llmproxy.gateway.downstream import Downstream
 from llmproxy.gateway.intake import Body
 from llmproxy.gateway.query import with_model
 from llmproxy.gateway.workers import Workers
 from llmproxy.protocol.body import BodyFacts
+from llmproxy.protocol.media_ids import rename_media
 from llmproxy.protocol.multipart import boundary_of
 from llmproxy.protocol.rewrite import add_members, edit_members, set_form_model
 from llmproxy.protocol.split.foreign import without_foreign_parameters
@@ -48,6 +51,9 @@ class BodyEditor:
         if facts.cache_salt:
             present.append("cache_salt")
         return await self._workers.run(self._key_name, edit_members, data, members, present, absent)
+
+    async def rename_media(self, rename: Callable[[str], str]) -> None:
+        self._body.replace(await self._workers.run(self._key_name, rename_media, self._body.data, rename))
 
     async def remove_foreign_parameters(self) -> None:
         body = self._body

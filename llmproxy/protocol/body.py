@@ -9,6 +9,7 @@ import orjson
 from llmproxy.protocol.coercion import as_integer, is_true
 from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.json_size import MAX_VALUES, has_too_many_values
+from llmproxy.protocol.media_ids import has_media_ids
 from llmproxy.protocol.multipart import boundary_of, find_field
 from llmproxy.protocol.prompt import MEDIA_SIZE, Prompt, read_prompt
 from llmproxy.protocol.replies.facts import as_object
@@ -40,6 +41,7 @@ class BodyFacts:
     is_json: bool = False
     absent: frozenset[str] = frozenset()  # The body lacks these members, so editing them takes no parse.
     cache_salt: str = ""
+    has_media_ids: bool = False
     stream_options: dict[str, Any] | None = None  # None if they are of a shape for the engine to judge.
     split_terms: Terms = OTHER_ROUTE
     has_foreign_parameters: bool = False  # The client wrote its own for the transfer of a cache.
@@ -66,6 +68,7 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
         is_json=True,
         absent=_OFTEN_EDITED.difference(fields),
         cache_salt=salt[:MAX_NAME] if type(salt := fields.get("cache_salt")) is str else "",
+        has_media_ids=route.computes and has_media_ids(fields),
         stream_options=_switches(options) if (options := fields.get("stream_options")) else {},
         split_terms=read_terms(fields, route, sequences),
         has_foreign_parameters=has_foreign_parameters(fields),

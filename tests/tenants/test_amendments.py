@@ -77,6 +77,19 @@ async def test_a_salt_and_an_alias_take_no_second_parse(proxy, backend, monkeypa
     assert len(sent.json["cache_salt"]) == 64
 
 
+async def test_an_id_for_media_names_only_the_keys_own(proxy, backend):
+    server = await backend()
+    gateway = await proxy(server, auth=SALTED)
+    image = {"type": "image_url", "image_url": None, "uuid": "scan-1"}
+    call = {"type": "tool_use", "input": {"uuid": "scan-1"}}
+    for name in "aab":
+        await gateway.chat([image, call], headers=sent_by(name))
+    sent = [received.json["messages"][0]["content"] for received in server.requests]
+    first, again, other = (parts[0]["uuid"] for parts in sent)
+    assert first == again != other
+    assert [parts[1] for parts in sent] == [call] * 3
+
+
 async def test_a_client_cannot_choose_another_keys_salt(proxy, backend):
     server = await backend()
     gateway = await proxy(server, auth=SALTED)

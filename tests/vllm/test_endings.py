@@ -176,6 +176,16 @@ async def test_no_aborted_response_is_retrieved_as_completed(storing, proxy):
             await client.responses.retrieve(events[0].response.id)
 
 
+async def test_the_rust_front_end_is_not_asked_for_tokens_and_its_aborts_show(start_vllm, proxy):
+    server = await start_vllm("rust", env={"VLLM_USE_RUST_FRONTEND": "1"})
+    async with sdk(await proxy(server, retries={"attempts": 1})) as client:
+        assert (await respond(client, SAY, False)).status == "completed"
+        requests = [respond(client, LONG[0], stream) for stream in (False, True)]
+        for result in await abort_midway(server, requests, "/pause?mode=abort"):
+            assert isinstance(result, openai.APIError)
+            assert "aborted" in str(result)
+
+
 async def test_an_abort_that_cannot_be_mended_is_an_error_on_every_api(vllm, proxy):
     gateway = await proxy(vllm, retries={"attempts": 1})
     chat = chat_body("[[n=2000]]", max_tokens=5000)
