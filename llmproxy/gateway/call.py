@@ -259,7 +259,7 @@ class Call:
             if (outcome.failure or outcome.status >= 400) and not self._retries:
                 self._retries = self._new_retries()
             if (self._retries and self._retries.grant(lease, outcome)) or (
-                self._fallbacks and await self._fall_back(self._fallbacks.take_after(outcome))
+                self._fallbacks and await self._fall_back(await self._fallbacks.after(lease, outcome))
             ):
                 self._reply.discard()
                 return True
