@@ -25,7 +25,7 @@ class Shared:
         sessions: Sessions,
         accounts: Accounts,
         clock: RunningClock,
-        count_tokens: Callable[[RequestRecord], None] = lambda _: None,
+        count_tokens: Callable[[RequestRecord], None],
     ) -> None:
         self.sessions = sessions
         self.accounts = accounts

@@ -11,7 +11,7 @@ _MAX_AUDIO_SECONDS = 10**6
 
 
 class OtherReader(Reader):
-    """It finds only the usage, and measures the output in case there is none."""
+    """It finds only an abort and the usage, and measures the output in case there is none."""
 
     def read_head(self, fields: Mapping[bytes, bytes]) -> None:
         """vLLM sends embeddings in the format `bytes` with all else in a header."""
@@ -20,6 +20,7 @@ class OtherReader(Reader):
 
     def read_body(self, body: Json) -> None:
         super().read_body(body)
+        self._read_abort(body)
         if not self.usage:
             self._read_usage(body.get("meta"))
         if not self.usage:
@@ -28,17 +29,23 @@ class OtherReader(Reader):
             self.audio_seconds = min(seconds or 0, _MAX_AUDIO_SECONDS)
 
     def _read_event(self, data: Json) -> Kind:
-        delta, choices = data.get("delta"), data.get("choices")
+        self._read_abort(data)
+        if self.aborted:
+            return Kind.FAILURE
+        delta = data.get("delta")
         self._read_usage(as_object(delta).get("usage"))
         if delta and data.get("type") != "message-start":
             self._parsed_output.add(delta)
-        for choice in map(as_object, choices if type(choices) is list else ()):
+        for choice in _choices(data):
             ids = choice.get("token_ids")
             if type(ids) is list:
                 self._parsed_output.add_tokens(len(ids))
             elif output := choice.get("delta") or choice.get("text"):
                 self._parsed_output.add(output)
         return super()._read_event(data)
+
+    def _read_abort(self, data: Json) -> None:
+        self.aborted |= any(choice.get("finish_reason") == "abort" for choice in _choices(data))
 
     def _read_usage(self, usage: object) -> None:
         given = as_object(usage)
@@ -51,6 +58,11 @@ class OtherReader(Reader):
             self.usage = Usage(total, 0, None)  # Rerankers in Jina's style give no more.
         else:
             super()._read_usage(usage)
+
+
+def _choices(data: Json) -> list[Json]:
+    choices = data.get("choices")
+    return [as_object(choice) for choice in choices] if type(choices) is list else []
 
 
 def _amount(value: object) -> int | None:
