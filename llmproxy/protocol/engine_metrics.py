@@ -22,9 +22,14 @@ _WORK = (b"prompt_tokens_total", b"generation_tokens_total", b"tokens_predicted_
 _CACHE_HITS = (b"prefix_cache_hits_total", b"gpu_prefix_cache_hits_total")
 _CACHE_QUERIES = (b"prefix_cache_queries_total", b"gpu_prefix_cache_queries_total")
 _OFFLOAD_HITS = b"external_prefix_cache_hits_total"
+_OUTPUT_SECONDS = b"inter_token_latency_seconds_sum"
+_FIRST_TOKENS = b"time_to_first_token_seconds_count"
+_PACE = (_OUTPUT_SECONDS, _FIRST_TOKENS)
 _OTHER = (b"cache_config_info", b"max_total_num_tokens", b"lora_requests_info", b"engine_sleep_state")
 _REQUESTS = (*_WAITING, *_ALSO_WAITING, *_RUNNING, _SENDING)
-_LINE = line_pattern((*_REQUESTS, *_KV_USE, *_WORK, *_CACHE_HITS, *_CACHE_QUERIES, _OFFLOAD_HITS, *_OTHER))
+_LINE = line_pattern(
+    (*_REQUESTS, *_KV_USE, *_WORK, *_CACHE_HITS, *_CACHE_QUERIES, _OFFLOAD_HITS, *_PACE, *_OTHER)
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +48,9 @@ class EngineMetrics:
     cache_hits: float | None = None  # Hits and queries count tokens since the engine started.
     cache_queries: float | None = None
     work: float | None = None  # This counter grows whenever the engine computes.
+    output_tokens: float | None = None
+    output_seconds: float | None = None  # The time between tokens, summed over all sequences.
+    first_tokens: float = 0  # How many sequences have had their first token.
     started_at: float | None = None
     asleep: bool = False
     offload_hits: float = 0  # These tokens missed on the GPU, and were found in host memory or storage.
@@ -93,6 +101,9 @@ def _read(series: Series, engines: int, ranks: Mapping[int, EngineMetrics]) -> E
         cache_queries=series.counter(*_CACHE_QUERIES),
         offload_hits=series.counter(_OFFLOAD_HITS) or 0,
         work=sum(work) if work else None,
+        output_tokens=series.counter(b"generation_tokens_total"),
+        output_seconds=series.counter(_OUTPUT_SECONDS),
+        first_tokens=series.counter(_FIRST_TOKENS) or 0,
         started_at=max(series.parts(START_TIME), default=None),
         asleep=bool(awake) and not all(awake),
         ranks=ranks,

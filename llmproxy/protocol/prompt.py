@@ -15,6 +15,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from llmproxy.protocol.input_size import input_size
 from llmproxy.protocol.prompt_blocks import BLOCK_END, BLOCK_HASH, hash_blocks
 from llmproxy.protocol.prompt_content import (
     MEDIA_SIZE,
@@ -33,7 +34,6 @@ from llmproxy.protocol.routes import Api
 __all__ = ["BLOCK_END", "MEDIA_SIZE", "Prompt", "blocks_for_model", "hash_blocks", "read_prompt"]
 
 _TOKEN_ID = "I"  # An id takes four bytes, which is about what a token of text takes.
-_UNREAD_SIZE_LIMIT = 64 * 1024
 _SAMPLE_SIZE = 384
 _CONVERSATIONS = MappingProxyType(
     {Api.CHAT: Conversation, Api.MESSAGES: MessagesConversation, Api.RESPONSES: ResponsesConversation}
@@ -65,7 +65,7 @@ def read_prompt(body: dict[str, Any], api: Api, body_size: int) -> Prompt:
             return _read_completion(body, api)
     except (OddShape, RecursionError):
         pass
-    return Prompt(size=MEDIA_SIZE if api is Api.AUDIO else min(body_size, _UNREAD_SIZE_LIMIT))
+    return Prompt(size=input_size(body) or min(body_size, MEDIA_SIZE))
 
 
 def blocks_for_model(prompt: Prompt, model: str) -> list[int]:

@@ -7,7 +7,7 @@ import pytest
 
 from llmproxy.fleet.health import State
 from llmproxy.fleet.problems import problems_of
-from llmproxy.gateway.reply import HEARTBEAT
+from llmproxy.protocol.heartbeats import HEARTBEAT
 from tests.gateway.wire import IN_ORDER
 from tests.split.rig import (
     PREFILL_HEADER,

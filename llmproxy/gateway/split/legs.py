@@ -153,7 +153,7 @@ class Legs:
             _note_cancelled(record, "The request ended before its prefill did.")
             decode.lease.turned_down()
             if prefill.outcome:
-                self._meter.add(prefill.lease, Reader(), prefill.outcome)
+                self._meter.add(prefill.lease, Reader(), prefill.outcome, is_prefill=True)
 
 
 def _refusal(cause: NotSplit, last: Prefill | None) -> Refused:
