@@ -9,7 +9,6 @@ from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
 from llmproxy.monitor.shared_pages import PageId, SharedPages
 from llmproxy.state.machine import Machine
-from llmproxy.upstream import descriptors
 from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.fetch import Page, fetch
 
@@ -17,8 +16,6 @@ HEALTH = "/health"
 METRICS = "/metrics"
 MODELS = "/v1/models"
 IS_SLEEPING = "/is_sleeping"
-# Polls that are under way may have one in this many of the process's descriptors.
-_DESCRIPTORS_PER_POLL = 8
 _REPEAT_DELAY = 0.01
 
 
@@ -27,7 +24,6 @@ class Pollers:
 
     def __init__(self, machine: Machine | None = None) -> None:
         self.by_url: dict[str, list[Poller]] = {}
-        self.places = asyncio.Semaphore(descriptors.limit() // _DESCRIPTORS_PER_POLL)
         self.of_workers = SharedPages(machine, self._offer) if machine else None
 
     def alike(self, url: str, access: str) -> list["Poller"]:
@@ -111,13 +107,6 @@ class Poller:
             offer.set_result(page)
 
     async def _fetch(self, target: str, timeout: float) -> Page:
-        """The wait for a place is not the endpoint's doing, so its time-out starts afterwards."""
-        if self._pollers.places.locked():
-            descriptors.report_shortage("polls of endpoints take turns")
-        async with self._pollers.places:
-            return await self._fetch_despite_pauses(target, timeout)
-
-    async def _fetch_despite_pauses(self, target: str, timeout: float) -> Page:
         """Repeats a request that failed while the proxy was paused, as that says nothing of the endpoint.
 
         The repeats end once the endpoint has had its whole time-out while the proxy ran. So a proxy that

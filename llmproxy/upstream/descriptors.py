@@ -12,6 +12,7 @@ import resource
 import socket
 from enum import Enum
 from time import monotonic
+from weakref import WeakKeyDictionary
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ _RETRY_DELAY = 5.0
 # A shortage is logged again only after this long without one.
 _QUIET_PERIOD = 600.0
 _last_short: dict[str, float] = {}  # by consequence
+_poll_turns = WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]()
 
 
 class Use(Enum):
@@ -60,6 +62,16 @@ def has_room(use: Use) -> bool:
             return allows(use, trial.fileno())
     except OSError as error:
         return error.errno not in OUR_LIMITS
+
+
+def poll_turn() -> asyncio.Semaphore:
+    """A poll holds this while it is under way. All polls together get an eighth of the descriptors."""
+    loop = asyncio.get_running_loop()
+    if (turns := _poll_turns.get(loop)) is None:
+        turns = _poll_turns[loop] = asyncio.Semaphore(limit() // 8)
+    if turns.locked():
+        report_shortage("polls of endpoints take turns")
+    return turns
 
 
 async def until_room(use: Use, consequence: str) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from yarl import URL
 
 from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.upstream import descriptors
 from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.exchange import Exchange
 from llmproxy.upstream.failure import Failure
@@ -47,6 +48,14 @@ class _Collector(Exchange):
 
 async def fetch(
     connector: Connector, spec: EndpointSpec, target: str, timeout: float, method: str = "GET"
+) -> Page:
+    """The wait for a turn is not the endpoint's doing, so its time-out starts afterwards."""
+    async with descriptors.poll_turn():
+        return await _fetch_with_redirects(connector, spec, target, timeout, method)
+
+
+async def _fetch_with_redirects(
+    connector: Connector, spec: EndpointSpec, target: str, timeout: float, method: str
 ) -> Page:
     """Follows the redirects of a GET, as long as they stay on the endpoint."""
     ends_at = monotonic() + timeout

@@ -1,5 +1,6 @@
 """Short of descriptors, shared memory or processes, the proxy says so and goes on serving."""
 
+import asyncio
 import os
 import re
 import resource
@@ -58,6 +59,18 @@ async def test_a_fleet_with_more_endpoints_than_descriptors_is_polled_and_served
     assert await gateway.process.wait() == 0
 
 
+async def test_doctor_examines_more_endpoints_than_it_has_descriptors(backend, tmp_path):
+    fleet = [await backend(f"b{number}") for number in range(200)]
+    path = write_config(tmp_path / "c.yaml", pools={"default": pool_of(*fleet)})
+    doctor = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "llmproxy", "doctor", "--config", path),
+        stdout=asyncio.subprocess.PIPE,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)),
+    )
+    output, _ = await doctor.communicate()
+    assert (doctor.returncode, output.count(b"It is up")) == (0, 200)
+
+
 async def test_clients_cannot_take_the_descriptors_of_polls_and_of_the_admin_listener(backend, limited):
     gateway = await limited(128, pool_of(a := await backend()))
     async with AsyncExitStack() as stack:
@@ -69,6 +82,9 @@ async def test_clients_cannot_take_the_descriptors_of_polls_and_of_the_admin_lis
             return await gateway.states() == [state]
 
         await eventually(lambda: has_state("ejected"))
+        # These take what the polls' connections have freed, so that the next poll needs the reserve.
+        clients = [await stack.enter_async_context(connected(gateway)) for _ in range(16)]
+        await eventually(clients[-1][0].at_eof)
         await a.start()
         await eventually(lambda: has_state("ready"))
     assert await gateway.served_by() == a.name
