@@ -56,7 +56,7 @@ class Deadlines:
         # With nowhere to go a request waits on, since a draining server may be at work on its reply.
         if health.has_stopped(now, heard_at) and (self.has_output or self._has_somewhere_to_go()):
             return Failure.RESET, "it has stopped listening and sends nothing"
-        if self.streams and health.is_frozen(now, heard_at) and self._has_somewhere_to_go():
+        if health.is_frozen(now, heard_at) and self._has_somewhere_to_go():
             return Failure.RESET, "it fails its probes and sends nothing"
         if health.is_stuck(now, heard_at, self.has_output) and self._has_somewhere_to_go():
             return Failure.RESET, health.halt or "its engine makes no progress"

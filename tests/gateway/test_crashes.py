@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from tests.gateway.wire import IN_ORDER, NO_POLLS, Held, error_of, hanging, replying
-from tests.support.proxy import pool_of
+from tests.gateway.wire import IN_ORDER, NO_POLLS, Held, arrived, error_of, hanging, replying
+from tests.support.proxy import QUICK_POLLS, pool_of
 from tests.support.waiting import eventually
 
 UNPOLLED = {"scheduler": IN_ORDER, "monitor": NO_POLLS}
@@ -57,6 +57,16 @@ async def test_the_client_is_told_why_its_request_goes_no_further(backend, proxy
         server.script = dying(server, breaking)
     gateway = await proxy(*fleet, pool=UNPOLLED)
     assert await error_of(await gateway.chat(stream=True)) == (502, "crashes_engines")
+
+
+async def test_an_unstreamed_request_leaves_a_server_that_answers_nothing(backend, proxy):
+    a, b = await backend("a", script=hanging), await backend("b")
+    pool = {"scheduler": IN_ORDER, "ejection": {"stall": "300ms"}, "monitor": QUICK_POLLS | {"timeout": "1s"}}
+    gateway = await proxy(a, b, pool=pool)
+    waiting = asyncio.create_task(gateway.served_by())
+    await arrived(1, a)
+    a.health = a.metrics = hanging
+    assert await waiting == "b"
 
 
 async def test_a_429_moves_to_an_endpoint_that_has_room(backend, proxy):
