@@ -8,6 +8,10 @@ from llmproxy.scheduling.request import Request
 from llmproxy.state.sessions import Binding
 from llmproxy.telemetry.records import RequestRecord
 
+# A stream that kills an engine does so again within a few tokens of where it is resumed. One that runs on for
+# this many seconds did not cause the earlier crashes.
+_ACQUITTAL = 10.0
+
 
 class Ticket:
     def __init__(self, request: Request, record: RequestRecord, session_key: bytes, minted: bool) -> None:
@@ -28,6 +32,6 @@ class Ticket:
         self.has_arrived = False  # The hold policy has counted it.
 
     def note_attempt(self, lease: Lease | None) -> None:
-        """Takes an attempt that has been judged. Output shows that the earlier crashes were not its doing."""
+        """Takes an attempt that has been judged."""
         if lease and lease.broke:
-            self.broken = (lease,) if lease.had_output else (*self.broken, lease)
+            self.broken = (lease,) if lease.streamed_for > _ACQUITTAL else (*self.broken, lease)

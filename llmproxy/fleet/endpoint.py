@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from llmproxy.config.schema import PoolConfig
 from llmproxy.fleet.adapters import LostAdapters
 from llmproxy.fleet.capacity import CacheCapacity
+from llmproxy.fleet.generation import Generation
 from llmproxy.fleet.health import Health, State
 from llmproxy.fleet.prefill import Pace, PrefillQueue
 from llmproxy.fleet.prefix_index import PrefixIndex
@@ -24,6 +25,7 @@ _ASSUMED_KV_TOKENS = 256_000
 class OpenLease(Protocol):
     started_at: float
     prompt_tokens: int
+    sequences: int
     awaits_prefill: bool
 
     def renew(self, older_than: float, now: float) -> None: ...
@@ -83,6 +85,7 @@ class Endpoint:
         self.new_queries = self.new_hits = 0.0  # In tokens, between the last two scrapes.
 
         self.prefill = PrefillQueue(peers)
+        self.generation = Generation()
         self.leases: dict[OpenLease, None] = {}  # The oldest comes first.
         self.finished = 0
         self.sequences = 0  # A request with `n: 4` is in flight once, but the engine runs it four times.
@@ -182,6 +185,7 @@ class Endpoint:
         self._earlier_peak = self._peak
         self._peak = self.sequences + self.peer_in_flight
         self.prefill.pace.age(now)
+        self.generation.record_scrape(metrics, self.leases, now)
 
     def forget_metrics(self) -> None:
         self.metrics = None

@@ -38,7 +38,7 @@ class Lease:
         self.path = work.path
         # The judge sets these three when the attempt has failed.
         self.broke = False  # It ended as it would if the engine had died.
-        self.had_output = False
+        self.streamed_for = 0.0  # For how long it was heard from, if it had output.
         self.lacked_adapter = False  # The endpoint no longer has the adapter that it listed.
         self.started_at = now
         self.prompt_tokens = work.prompt_tokens
@@ -46,7 +46,7 @@ class Lease:
         self.awaits_prefill = False  # Another server is computing its prompt.
         self._awaited: Collection[int] = ()  # Its blocks as a set, once its prefill is delegated.
         self._blocks = work.blocks
-        self._sequences = work.sequences
+        self.sequences = work.sequences
         self._renewed_at = now
         self._behind_peers = engine.peer_prefill > 0
         cached, reported, self.tag, self._match = pool.cache.record_prompt(
@@ -122,6 +122,6 @@ class Lease:
             endpoint.in_flight -= 1
             for loaded in self._loaded:
                 del loaded.leases[self]
-                loaded.sequences -= self._sequences
+                loaded.sequences -= self.sequences
                 loaded.finished += 1
             self.pool.released(endpoint)

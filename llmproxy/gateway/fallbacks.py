@@ -81,12 +81,8 @@ class Fallbacks:
 
     async def after(self, lease: Lease, outcome: Outcome) -> Resolution | None:
         """Gives the model that follows the last attempt on the current one, if that has failed."""
-        has_stand_in = any(each.is_target for each in self._others)
-        if lease.broke and has_stand_in and await has_crashed(lease):
+        if lease.broke and any(each.is_target for each in self._others) and await has_crashed(lease):
             return self.take(is_down=True)
-        return self.take_after(outcome)
-
-    def take_after(self, outcome: Outcome) -> Resolution | None:
         pool, failure, error = self._current.pool, outcome.failure, outcome.error
         cause = cause_of(outcome.reported_status, error, pool.config)
         if failure is Failure.CLIENT_LEFT or not (failure or cause):

@@ -132,7 +132,7 @@ def _note_failure(lease: Lease, outcome: Outcome) -> None:
     """Tells admission how the attempt failed, and the monitor and the operator what to look into."""
     pool, status = lease.pool, outcome.reported_status
     lease.broke = outcome.failure in _AS_IF_DEAD
-    lease.had_output = outcome.has_output
+    lease.streamed_for = outcome.heard_at - lease.started_at if outcome.has_output else 0.0
     lease.lacked_adapter = lacks_adapter(lease, outcome)
     if lease.broke or outcome.failure in _AS_IF_HALTED:
         pool.checks.doubt(lease.endpoint)
