@@ -54,6 +54,7 @@ _OTHER_INFERENCE = (
     "/inference/v1/generate",
     "/cohere/v2/chat",
     "/v1/systemone",
+    "/v1/decisions",
 )
 _TOKENIZER = (
     "/tokenize",
@@ -64,7 +65,9 @@ _TOKENIZER = (
     "/v1/messages/render",
     "/v1/chat/completions/derender",
     "/v1/completions/derender",
+    "/cohere/v2/chat/render",
 )
+_TOKENIZER_FACTS = ("/tokenizer_info", "/inference/v1/render_fingerprint")
 _ROUTES = (
     Route("/v1/chat/completions", Api.CHAT, generates=True),
     Route("/v1/completions", Api.COMPLETIONS, generates=True),
@@ -77,6 +80,31 @@ _ROUTES = (
     *(Route(path, Api.POOLING) for path in _POOLING),
     *(Route(path, Api.OTHER) for path in _OTHER_INFERENCE),
     *(Route(path, Api.OTHER, computes=False) for path in _TOKENIZER),
+    *(Route(path, Api.OTHER, ("GET",), computes=False) for path in _TOKENIZER_FACTS),
+)
+# These are the rest of vLLM's routes. A test fails when a release has one that is in neither table.
+NOT_FORWARDED = frozenset(
+    (
+        # The proxy answers these for the whole fleet.
+        *("/v1/models", "/health", "/metrics"),
+        # These describe one server, and a client cannot choose which.
+        *("/health_generate", "/ping", "/ready", "/readyz", "/load", "/version", "/server_info"),
+        *("/kv_event_sources", "/openapi.json", "/docs", "/docs/oauth2-redirect", "/redoc"),
+        # The body of the first decides which API it calls, and the second is a WebSocket.
+        *("/invocations", "/v1/realtime"),
+        # All that follow control a server, which is for its operator alone.
+        *("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/adapters", "/adapters/{adapter_name}"),
+        *("/abort_requests", "/inference/v1/abort_requests", "/pause", "/resume", "/is_paused"),
+        *("/sleep", "/wake_up", "/is_sleeping", "/release_kv_cache_memory"),
+        *("/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache"),
+        *("/checkpoint/prepare", "/checkpoint/restore", "/checkpoint/status"),
+        *("/init_weight_transfer_engine", "/shutdown_weight_transfer_engine", "/get_world_size"),
+        *("/start_weight_update", "/start_draft_weight_update", "/update_weights", "/finish_weight_update"),
+        *("/update_weight_version", "/weight_info", "/weight_checker"),
+        *("/scale_elastic_ep", "/is_scaling_elastic_ep", "/fault_tolerance/apply", "/fault_tolerance/status"),
+        *("/v1/fault_tolerance/apply", "/v1/fault_tolerance/status"),
+        *("/collective_rpc", "/start_profile", "/stop_profile"),
+    )
 )
 _FIXED = MappingProxyType({route.path: route for route in _ROUTES})
 # A segment has no `%` and does not start with a dot, so no back end can resolve it to another route.

@@ -5,6 +5,7 @@ All but the worker is vLLM's own. The worker says scripted words, steered by the
 
 Every server has the model `m`, Qwen3's template, reasoning and tool parsers, steps of 3 ms, and the routes of
 development mode, such as `/abort_requests`, `/pause` and `/sleep`. Pass a server or a relay to `proxy(...)`.
+The parser takes all output for reasoning until `</think>`, so text needs `[[think]]` or thinking off.
 
 Shared servers start when a test first needs them. Leave them as you found them: awake, not paused, and with
 no adapter. Their caches and counters carry over from test to test.
@@ -12,6 +13,7 @@ no adapter. Their caches and counters carry over from test to test.
     vllm_pair      two servers, `a` and `b`, that also load adapters at run time
     vllm           the first of the two
     vllm_with_ids  a server that takes a chat's prompt as token ids
+    vllm_embedder  a server of embeddings
     vllm_version   such as (0, 36)
     start_vllm     starts a server for one test, to kill, to freeze or to give other flags
     relay          puts a relay that can cut streams in front of a server
@@ -27,7 +29,7 @@ import pytest
 from tests.vllm.relay import Relay
 from tests.vllm.servers import START_TIMEOUT, Installation
 
-LORA = ("--enable-lora", "--max-loras", "4")
+EXTRAS = ("--enable-lora", "--max-loras", "4", "--enable-sleep-mode", "--enable-tokenizer-info-endpoint")
 
 
 def pytest_itemcollected(item):
@@ -53,12 +55,12 @@ def vllm_version(installation):
 
 @pytest.fixture(scope="session")
 def vllm(installation):
-    return installation.launch("a", *LORA).wait()
+    return installation.launch("a", *EXTRAS).wait()
 
 
 @pytest.fixture(scope="session")
 def vllm_pair(installation, request):
-    second = installation.launch("b", *LORA)
+    second = installation.launch("b", *EXTRAS)
     return request.getfixturevalue("vllm"), second.wait()
 
 
@@ -67,6 +69,11 @@ def vllm_with_ids(installation):
     """Before 0.36 there is no flag, and every server takes them."""
     flags = ["--enable-prompt-token-ids"] if installation.version >= (0, 36) else []
     return installation.launch("ids", *flags).wait()
+
+
+@pytest.fixture(scope="session")
+def vllm_embedder(installation):
+    return installation.launch("embedder", "--runner", "pooling", parsers=False).wait()
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ class DryWorker(WorkerBase):
         self.tokenizer = cached_tokenizer_from_config(self.model_config)
 
     def get_supported_tasks(self):
-        return ("generate",)
+        return ("embed",) if self.model_config.runner_type == "pooling" else ("generate",)
 
     def _spec(self):
         kind = getattr(kv_cache_interface, "FullAttentionSpec", kv_cache_interface.AttentionSpec)
@@ -99,8 +99,17 @@ class DryWorker(WorkerBase):
             time.sleep(max(0.0, began + cost - time.monotonic()))
         names = list(step.num_scheduled_tokens)
         index = {"req_id_to_index": {name: i for i, name in enumerate(names)}} if NEEDS_INDEX else {}
+        if self.model_config.runner_type == "pooling":
+            vectors = [self._embed(name) if done else None for name, done in zip(names, sampled, strict=True)]
+            return ModelRunnerOutput(
+                req_ids=names, sampled_token_ids=[[] for _ in names], pooler_output=vectors, **index
+            )
         self.output = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, **index)
         return None if sampled else self.output
+
+    def _embed(self, name):
+        """Equal prompts get equal replies, and so equal vectors."""
+        return torch.tensor(self.sequences[name].reply[:8], dtype=torch.float32)
 
     def sample_tokens(self, grammar_output):
         return self.output
