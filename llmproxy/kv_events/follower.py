@@ -14,6 +14,7 @@ from llmproxy.kv_events.addresses import reachable
 from llmproxy.kv_events.loop_share import LoopShare
 from llmproxy.protocol.kv_events import Source, parse_sources
 from llmproxy.tasks import Tasks
+from llmproxy.upstream import descriptors
 from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.fetch import fetch
 
@@ -131,6 +132,8 @@ async def _follow_engine(
     feed = Feed(engine, address, replay_address, share)
     delay = _FIRST_RETRY_DELAY
     while True:
+        # A subscription holds four descriptors for good, and a large fleet's would leave none for clients.
+        await descriptors.until_room(descriptors.Use.OPTIONAL, "some engines' KV events are not followed")
         started = monotonic()
         try:
             await feed.run(on_connect=lambda: say(None))
