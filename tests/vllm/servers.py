@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -17,7 +18,7 @@ from tests.support.programs import free_port
 
 RIG = Path(__file__).parent / "rig"
 MODEL = "m"
-START_TIMEOUT = 300
+START_TIMEOUT = 180
 # These hold for all servers, since vLLM may read them as it is imported.
 COMMON_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -33,6 +34,16 @@ COMMON_ENV = {
 }
 DEFAULT_ENV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "DRY_STEP_MS": "3"}
 PARSERS = ("--reasoning-parser", "qwen3", "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+
+
+def free_ports(count):
+    """Gives the first of that many in a row."""
+    while True:
+        first = free_port()
+        with contextlib.suppress(OSError, OverflowError), contextlib.ExitStack() as sockets:
+            for port in range(first, first + count):
+                sockets.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return first
 
 
 class Server:

@@ -60,7 +60,9 @@ async def test_a_remote_tokenizer_needs_no_model_with_one_pool(vllm, proxy):
 @pytest.mark.parametrize("name", ["a", "b"])
 async def test_the_query_names_the_tokenizers_model_among_several_pools(vllm_pair, proxy, name):
     pools = {server.name: pool_of(server) for server in vllm_pair}
-    gateway = await proxy(pools=pools, models={pool: {"pool": pool, "targets": [{"name": "m"}]} for pool in pools})
+    gateway = await proxy(
+        pools=pools, models={pool: {"pool": pool, "targets": [{"name": "m"}]} for pool in pools}
+    )
     reply = await gateway.http.get("/tokenizer_info", params={"model": name})
     assert (reply.status, reply.headers["X-LLMProxy-Endpoint"]) == (200, name)
 
