@@ -15,6 +15,7 @@ import uvloop
 from llmproxy.admin.server import AdminServer
 from llmproxy.app.plan import Plan, load_plan
 from llmproxy.app.proxy import Proxy
+from llmproxy.app.signals import first_of
 from llmproxy.config.loading import ConfigSource, Overrides
 from llmproxy.demo.fleet import MODEL, SERVERS, Fleet
 from llmproxy.demo.outages import cause_outages
@@ -95,5 +96,4 @@ async def _run(flags: Overrides, logs: Logs) -> None:
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
         tasks.start(send_traffic(proxy.url))
-        tasks.start(cause_outages(fleet, proxy.recorder.recent, links["admin_address"]))
-        await stop.wait()
+        await first_of(cause_outages(fleet, proxy.recorder.recent, links["admin_address"]), stop.wait())
