@@ -28,7 +28,8 @@ class Chat:
 
     @property
     def output_tokens(self) -> int:
-        return count_tokens(self.text.encode()) * self.choices
+        """The usage also counts the stop token, which has no text."""
+        return (count_tokens(self.text.encode()) + (self.finish_reason == "stop")) * self.choices
 
     @property
     def resumable(self) -> bool:
@@ -63,6 +64,6 @@ def build_chat(
         choices=choices,
         has_usage=include_usage or not stream,
         prompt_tokens=count_tokens(prompt),
-        text=generate(prompt, max_tokens or SimSettings.reply_tokens).decode(),
+        text=generate(prompt, max_tokens or SimSettings.reply_tokens - 1).decode(),
         finish_reason="length" if max_tokens else "stop",
     )

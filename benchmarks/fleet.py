@@ -12,8 +12,7 @@ import uvloop
 from benchmarks.processes import HOST, Testbed, url_of
 from llmproxy.sim.server import SimServer, SimSettings
 
-# Large blocks and events keep the CPU low enough for several fleets to run side by side.
-_BLOCK_SIZE = 64
+# Large events keep the CPU low enough for several fleets to run side by side.
 _TOKENS_PER_EVENT = 32
 
 
@@ -40,7 +39,7 @@ async def start_fleet(testbed: Testbed, servers: list[ServerSpec]) -> list[str]:
 
 async def _serve(plan: str) -> None:
     for port, spec in json.loads(plan).items():
-        settings = SimSettings(**spec, block_size=_BLOCK_SIZE)
+        settings = SimSettings(**spec)
         await SimServer(settings).start(HOST, int(port))
     gc.freeze()
     await asyncio.Event().wait()

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import orjson
 from aiohttp import web
 
-from llmproxy.sim.errors import ApiError
+from llmproxy.sim.errors import ApiError, SchemaError
 
 Body = dict[str, Any]
 _T = TypeVar("_T")
@@ -15,9 +15,9 @@ async def read_body(request: web.Request) -> Body:
     try:
         body = orjson.loads(await request.read())
     except orjson.JSONDecodeError as error:
-        raise ApiError(400, f"JSON decode error: {error.msg}", f"body.{error.pos}") from None
+        raise SchemaError(f"JSON decode error: {error.msg}", str(error.pos)) from None
     if not isinstance(body, dict):
-        raise ApiError(400, "The body must be a JSON object.", "body")
+        raise SchemaError("The body must be a JSON object.")
     return body
 
 
@@ -28,14 +28,14 @@ def json_reply(body: Body) -> web.Response:
 def optional(body: Body, key: str, kind: type[_T]) -> _T | None:
     value = body.get(key)
     if value is not None and type(value) is not kind:
-        raise ApiError(400, f"`{key}` must be of type {kind.__name__}.", key)
+        raise SchemaError(f"`{key}` must be of type {kind.__name__}.", key)
     return value
 
 
 def required(body: Body, key: str, kind: type[_T]) -> _T:
     value = optional(body, key, kind)
     if value is None:
-        raise ApiError(400, f"`{key}` is required.", key)
+        raise SchemaError(f"`{key}` is required.", key)
     return value
 
 

@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="let the ids in kv_transfer_params replace the messages",
     )
+    add("--enable-tokenizer-info-endpoint", action="store_true", help="serve /tokenizer_info")
     _add_event_arguments(parser)
     _add_transfer_arguments(parser)
 

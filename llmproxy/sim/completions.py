@@ -43,7 +43,7 @@ class Completions:
         reply_type: type[ChoicesReply],
     ) -> web.StreamResponse:
         hints = read_hints(request, body)
-        generation = self._model.prepare(body, b"".join(prompts), limit, _min_tokens(body, limit), hints)
+        generation = self._model.prepare(body, b"".join(prompts), limit, hints)
         copies = positive(body, "n") or 1
         if len(prompts) * copies > _MAX_CHOICES:
             raise ApiError(400, f"A request can have at most {_MAX_CHOICES} choices.", "n")
@@ -57,16 +57,6 @@ class Completions:
 
 def _limit(body: Body) -> int | None:
     return positive(body, "max_completion_tokens") or positive(body, "max_tokens")
-
-
-def _min_tokens(body: Body, limit: int | None) -> int:
-    least = optional(body, "min_tokens", int) or 0
-    if least < 0:
-        raise ApiError(400, f"min_tokens must be greater than or equal to 0, got {least}.", "min_tokens")
-    if limit is not None and least > limit:
-        message = f"min_tokens must be less than or equal to max_tokens={limit}, got {least}."
-        raise ApiError(400, message, "min_tokens")
-    return least
 
 
 def _options(body: Body) -> ReplyOptions:

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from llmproxy.sim.bodies import Body, json_reply, read_body, required
+from llmproxy.sim.bodies import Body, json_reply, optional, read_body, required
 from llmproxy.sim.errors import ApiError
 from llmproxy.sim.metrics import MetricsPage
 from llmproxy.sim.model import Model
@@ -19,6 +19,7 @@ class Control:
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/health", self._health),
+            web.get("/ping", self._health),
             web.get("/health_generate", self._health_generate),
             web.get("/version", self._version),
             web.get("/load", self._load),
@@ -27,6 +28,7 @@ class Control:
             web.post("/v1/load_lora_adapter", self._load_adapter),
             web.post("/v1/unload_lora_adapter", self._unload_adapter),
             web.post("/reset_prefix_cache", self._reset_cache),
+            web.post("/abort_requests", self._abort),
             web.post("/sleep", self._sleep),
             web.post("/wake_up", self._wake),
             web.get("/is_sleeping", self._is_sleeping),
@@ -84,8 +86,11 @@ class Control:
         body = await read_body(request)
         name = required(body, "lora_name", str)
         path = required(body, "lora_path", str)
-        if name in self._model.adapters or name == self._model.settings.model:
-            raise ApiError(400, f"The lora adapter '{name}' has already been loaded.", "lora_name")
+        is_taken = name in self._model.adapters and not optional(body, "load_inplace", bool)
+        if is_taken or name == self._model.settings.model:
+            raise ApiError(
+                400, f"The lora adapter '{name}' has already been loaded.", kind="InvalidUserInput"
+            )
         if len(self._model.adapters) >= _MAX_ADAPTERS:
             raise ApiError(400, f"At most {_MAX_ADAPTERS} adapters can be loaded.", "lora_name")
         self._model.adapters[name] = path
@@ -94,19 +99,24 @@ class Control:
     async def _unload_adapter(self, request: web.Request) -> web.Response:
         name = required(await read_body(request), "lora_name", str)
         if self._model.adapters.pop(name, None) is None:
-            raise ApiError(404, f"The lora adapter '{name}' cannot be found.", "lora_name")
+            raise ApiError(404, f"The lora adapter '{name}' cannot be found.")
         return web.Response(text=f"Success: LoRA adapter '{name}' removed successfully.")
+
+    async def _abort(self, request: web.Request) -> web.Response:
+        if (await read_body(request)).get("request_ids"):
+            raise ApiError(400, "The simulator can only abort all requests.", "request_ids")
+        return json_reply({"status": "aborted", "aborted": self._model.abort_all()})
 
     async def _sleep(self, request: web.Request) -> web.Response:
         level = request.query.get("level", "1")
         if level not in ("1", "2"):
             raise ApiError(400, "`level` must be 1 or 2.", "level")
         self._model.sleep(int(level))
-        return web.Response()
+        return json_reply({"status": "sleeping", "level": int(level)})
 
     async def _wake(self, request: web.Request) -> web.Response:
         self._model.wake()
-        return web.Response()
+        return json_reply({"status": "awake", "tags": None})
 
     async def _is_sleeping(self, request: web.Request) -> web.Response:
         return json_reply({"is_sleeping": bool(self._model.sleep_level)})

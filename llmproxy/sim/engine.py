@@ -26,6 +26,8 @@ class Totals:
     local_tokens: int = 0
     external_tokens: int = 0
     generation_tokens: int = 0
+    first_tokens: int = 0
+    seconds_between_tokens: float = 0  # This is summed over all requests.
     cache_queries: int = 0
     cache_hits: int = 0
     # vLLM counts reads from a prefill server together with those from the offload tier.
@@ -33,6 +35,7 @@ class Totals:
     offload_hits: int = 0
     preemptions: int = 0
     completed: int = 0
+    stopped: int = 0  # These are the completed requests that ended with the stop token.
     aborted: int = 0
     failed: int = 0
 
@@ -57,6 +60,7 @@ class Engine:
         self._sampling: list[Sequence] = []
         # This is the sum of all steps so far, before `speed` divides them.
         self._clock = 0.0
+        self._step_seconds = 0.0
         # This flag spares matching the head of the queue against a full cache at every step.
         self._out_of_blocks = False
 
@@ -125,14 +129,18 @@ class Engine:
         # A step that had to preempt admits nothing, since memory is short already.
         if self.totals.preemptions == preemptions:
             self._schedule_waiting(budget, started)
-        return (self._clock - started) / self._settings.speed
+        self._step_seconds = (self._clock - started) / self._settings.speed
+        return self._step_seconds
 
     def end_step(self) -> None:
         per_event = self._settings.tokens_per_event
         sampled = self._sampling
         self._sampling = []
         for sequence in sampled:
-            if not sequence.output_tokens:
+            if sequence.output_tokens:
+                self.totals.seconds_between_tokens += self._step_seconds
+            else:
+                self.totals.first_tokens += 1
                 self.totals.prompt_tokens += sequence.prompt_tokens
                 self.totals.local_tokens += sequence.local_tokens
                 self.totals.external_tokens += sequence.external_tokens
@@ -142,6 +150,7 @@ class Engine:
                 self.totals.generation_tokens += 1
             if sequence.output_tokens == sequence.max_tokens:
                 self.totals.completed += 1
+                self.totals.stopped += sequence.stops
                 self._finish(sequence, Ending.COMPLETED)
             elif (sequence.output_tokens - 1) % per_event == 0:
                 sequence.notify()
@@ -337,7 +346,8 @@ class Engine:
             self._hash(sequence)
 
     def _hash(self, sequence: Sequence) -> None:
-        root = xxhash.xxh3_64_intdigest(repr((sequence.adapter, sequence.cache_salt)).encode())
+        owner = (sequence.adapter, sequence.adapter_path, sequence.cache_salt)
+        root = xxhash.xxh3_64_intdigest(repr(owner).encode())
         # The reply's blocks are hashed too, since they serve the conversation's next turn.
         sequence.hashes = chain_hashes(sequence.prompt + sequence.reply, self._block_size * TOKEN_BYTES, root)
 

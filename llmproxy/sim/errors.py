@@ -8,22 +8,36 @@ _TYPES = {
     500: "InternalServerError",
     503: "ServiceUnavailableError",
 }
+_ANTHROPIC_TYPES = {400: "invalid_request_error", 404: "not_found_error"}
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    def __init__(self, status: int, message: str, param: str | None = None, *, kind: str = "") -> None:
         super().__init__(message)
+        self.kind = kind or _TYPES[status]
         self.status = status
         self.param = param
 
     def openai_body(self) -> dict[str, object]:
-        error = {"message": str(self), "type": _TYPES[self.status], "param": self.param, "code": self.status}
+        error = {"message": str(self), "type": self.kind, "param": self.param, "code": self.status}
         return {"error": error}
+
+    def anthropic_error(self) -> dict[str, str]:
+        return {"type": _ANTHROPIC_TYPES.get(self.status, "api_error"), "message": str(self)}
 
     def response(self, path: str) -> web.Response:
         if path.startswith("/v1/messages"):
-            error = {"type": _TYPES[self.status], "message": str(self)}
-            return web.json_response({"type": "error", "error": error}, status=self.status)
+            return web.json_response({"type": "error", "error": self.anthropic_error()}, status=self.status)
+        return web.json_response(self.openai_body(), status=self.status)
+
+
+class SchemaError(ApiError):
+    """A body does not fit its route's schema. vLLM answers in OpenAI's shape, even on Messages."""
+
+    def __init__(self, message: str, member: str = "") -> None:
+        super().__init__(400, message, f"body.{member}" if member else "body", kind="Bad Request")
+
+    def response(self, path: str) -> web.Response:
         return web.json_response(self.openai_body(), status=self.status)
 
 

@@ -25,9 +25,7 @@ def read_hints(request: web.Request, body: Body) -> Hints:
 
 
 def _rank(request: web.Request) -> int | None:
-    """As in vLLM, Responses ignores the header, and every route ignores one that is not an integer."""
-    if request.path == "/v1/responses":
-        return None
+    """As in vLLM, a header that is not an integer is ignored."""
     try:
         return int(request.headers.get("X-data-parallel-rank", ""))
     except ValueError:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from llmproxy.sim.bodies import Body, json_reply, positive, read_body, required
-from llmproxy.sim.errors import GenerationError, TransferError
+from llmproxy.sim.errors import GenerationError, SchemaError, TransferError
 from llmproxy.sim.generation import Generation
 from llmproxy.sim.hints import read_hints
 from llmproxy.sim.model import Model
@@ -24,10 +24,13 @@ class Messages:
 
     async def _create(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request)
-        required(body, "max_tokens", int)
+        required(body, "model", str)
         rendered = _prompt(body)
+        required(body, "max_tokens", int)
         prompt = forwarded_prompt(body, body["messages"], self._model.settings) or rendered
         limit = positive(body, "max_tokens")
+        if body.get("cache_salt") == "":
+            raise SchemaError("`cache_salt` cannot be empty.", "cache_salt")
         generation = self._model.prepare(body, prompt, limit, hints=read_hints(request, body))
         with self._model.running(generation):
             if body.get("stream"):
@@ -47,27 +50,33 @@ class Messages:
     async def _count(self, request: web.Request) -> web.Response:
         body = await read_body(request)
         self._model.resolve(body)
-        return json_reply({"input_tokens": count_tokens(_prompt(body))})
+        tokens = count_tokens(_prompt(body))
+        return json_reply({"input_tokens": tokens, "context_management": {"original_input_tokens": tokens}})
 
     async def _events(self, generation: Generation) -> AsyncIterator[bytes]:
-        start = named_event("message_start", message=_empty_message(generation))
-        opening = start + named_event(
-            "content_block_start", index=0, content_block={"type": "text", "text": ""}
-        )
+        def start() -> bytes:
+            """Its usage has the cache's hit, so it is written only once the request has been admitted."""
+            return named_event("message_start", message=_empty_message(generation))
+
+        block_start = named_event("content_block_start", index=0, content_block={"type": "text", "text": ""})
+        opened = False
         try:
             async for delta in generation.deltas(self._model.settings.tokens_per_event):
                 if delta.text:
                     text = {"type": "text_delta", "text": delta.text}
+                    opening = b"" if opened else start() + block_start
                     yield opening + named_event("content_block_delta", index=0, delta=text)
-                    opening = b""
+                    opened = True
         except GenerationError as error:
             if isinstance(error, TransferError):
-                yield start
-            yield named_event("error", error={"type": "internal_error", "message": str(error)})
+                yield start()
+            elif opened:
+                yield named_event("content_block_stop", index=0)
+            yield named_event("error", error=error.anthropic_error())
             return
         if generation.aborted_before_first_token:
             # vLLM reports this abort as a turn that ended normally with no content.
-            yield start + _closing(generation, "end_turn")
+            yield start() + _closing(generation, "end_turn")
         else:
             yield named_event("content_block_stop", index=0) + _closing(generation, _stop_reason(generation))
 
@@ -91,7 +100,7 @@ def _empty_message(generation: Generation) -> Body:
         "model": generation.model,
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": {"input_tokens": generation.sequence.prompt_tokens, "output_tokens": 0},
+        "usage": {**_usage(generation), "output_tokens": 0},
     }
 
 

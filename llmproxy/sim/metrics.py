@@ -84,7 +84,10 @@ class MetricsPage(Collector):
         }.items():
             yield "prompt_tokens_by_source_total", {"source": source}, tokens
         yield "generation_tokens_total", {}, totals.generation_tokens
-        yield "request_success_total", {"finished_reason": "length"}, totals.completed
+        yield "time_to_first_token_seconds_count", {}, totals.first_tokens
+        yield "inter_token_latency_seconds_sum", {}, totals.seconds_between_tokens
+        yield "request_success_total", {"finished_reason": "stop"}, totals.stopped
+        yield "request_success_total", {"finished_reason": "length"}, totals.completed - totals.stopped
         yield "request_success_total", {"finished_reason": "abort"}, totals.aborted
         yield "request_success_total", {"finished_reason": "error"}, totals.failed
         if self._model.settings.kv_connector == "nixl":

@@ -1,5 +1,6 @@
 """The served model: its names, its limits, and its ranks."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from llmproxy.sim.transfer.connectors import Leg, PrefillLeg, connector_for
 from llmproxy.sim.transfer.legs import Legs
 
 _NO_HINTS = Hints()
+_CACHE_SALT = re.compile(r"[^@/\\\0]{1,128}")
 
 
 class Model:
@@ -26,7 +28,7 @@ class Model:
         self.ranks = [Rank(settings, index) for index in range(settings.ranks)]
         connector = connector_for(settings)
         self.legs = Legs(settings, connector, self.ranks) if connector else None
-        self.adapters = {name: name for name in settings.loras}
+        self.adapters = {name: f"/adapters/{name}" for name in settings.loras}
         self.started = time.time()
         self.sleep_level = 0
         self.stopping = False
@@ -46,10 +48,10 @@ class Model:
             )
         return name
 
-    def prepare(
-        self, body: Body, prompt: bytes, limit: int | None, min_tokens: int = 0, hints: Hints = _NO_HINTS
-    ) -> Generation:
+    def prepare(self, body: Body, prompt: bytes, limit: int | None, hints: Hints = _NO_HINTS) -> Generation:
         """Checks a request, and chooses its rank. Nothing runs before `start`."""
+        min_tokens = _min_tokens(body, limit)
+        salt = _cache_salt(body)
         leg = self.legs.connector.leg(body) if self.legs else None
         try:
             name = self.resolve(body)
@@ -63,7 +65,8 @@ class Model:
         else:
             wanted = limit
         adapter = name if name in self.adapters else None
-        sequence = Sequence(prompt, min(wanted, room), adapter, optional(body, "cache_salt", str) or "")
+        sequence = Sequence(prompt, min(wanted, room), adapter, salt)
+        sequence.adapter_path = self.adapters.get(name, "")
         sequence.stops = limit is None and wanted <= room
         sequence.session_id = hints.session_id
         sequence.full_report = hints.full_report
@@ -121,6 +124,13 @@ class Model:
             for generation in generations:
                 generation.rank.abort(generation.sequence)
 
+    def abort_all(self) -> int:
+        """Gives how many requests it ended."""
+        found = [(rank, each) for rank in self.ranks for each in rank.engine.queued + rank.engine.running]
+        for rank, sequence in found:
+            rank.abort(sequence)
+        return len(found)
+
     def sleep(self, level: int) -> None:
         """Ends what is in progress and drops the cache. Requests that come later wait for `wake`."""
         self.sleep_level = level
@@ -137,3 +147,20 @@ class Model:
         self.stopping = True
         for rank in self.ranks:
             rank.halt(Ending.KILLED if self.settings.on_sigterm == "kill" else Ending.ABORTED)
+
+
+def _min_tokens(body: Body, limit: int | None) -> int:
+    least = optional(body, "min_tokens", int) or 0
+    if least < 0:
+        raise ApiError(400, f"min_tokens must be greater than or equal to 0, got {least}.")
+    if limit is not None and least > limit:
+        raise ApiError(400, f"min_tokens must be less than or equal to max_tokens={limit}, got {least}.")
+    return least
+
+
+def _cache_salt(body: Body) -> str:
+    salt = optional(body, "cache_salt", str)
+    if salt is not None and not _CACHE_SALT.fullmatch(salt):
+        message = "Parameter 'cache_salt' must have 1 to 128 characters, and no '@', '/', backslash or NUL."
+        raise ApiError(400, message, "cache_salt")
+    return salt or ""

@@ -16,9 +16,10 @@ from llmproxy.sim.prompts import forwarded_prompt
 from llmproxy.sim.sequence import Ending
 from llmproxy.sim.streaming import named_event, new_id, stream
 from llmproxy.sim.template import REPLY_OPENING, TURN_END, continued_turns, preamble, turns
-from llmproxy.sim.tokens import pad, readable, token_ids
+from llmproxy.sim.tokens import count_tokens, pad, readable, token_ids
 
 _MAX_STORED = 1024
+_INVALID = "invalid_request_error"
 
 
 @dataclass
@@ -154,7 +155,7 @@ class Responses:
         echoed = {
             "background": bool(body.get("background")),
             "instructions": optional(body, "instructions", str),
-            "max_output_tokens": limit,
+            "max_output_tokens": limit or self._model.settings.context_tokens - count_tokens(prompt),
             "metadata": _metadata(body),
             "previous_response_id": previous_id,
         }
@@ -177,7 +178,7 @@ class Responses:
 
     def _find(self, response_id: str) -> _Response:
         if response_id not in self._stored:
-            raise ApiError(404, f"Response with id '{response_id}' not found.", "response_id")
+            raise ApiError(404, f"Response with id '{response_id}' not found.", "response_id", kind=_INVALID)
         return self._stored[response_id]
 
     async def _events(self, response: _Response) -> AsyncIterator[bytes]:

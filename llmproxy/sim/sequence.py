@@ -29,6 +29,8 @@ class Sequence:
     # The engine calls this at the first token, then for each event's worth of tokens, and at the end.
     notify: Callable[[], None] = lambda: None
     on_finished: Callable[[], object] = lambda: None
+    # An adapter that is loaded from another path under the same name has a cache of its own.
+    adapter_path: str = ""
     # The last of the `max_tokens` is the stop token.
     stops: bool = False
     session_id: str | None = None

@@ -17,7 +17,7 @@ class SimSettings:
     kv_tokens: int = 400_000
     # The offload tier has this size, and 0 means that there is none.
     offload_tokens: int = 0
-    block_size: int = 16
+    block_size: int = 64
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 2048
     max_loras: int = 2
@@ -29,6 +29,7 @@ class SimSettings:
     add_bos: bool = False
     # Without this or a connector, `kv_transfer_params.prompt_token_ids` is ignored without a word.
     enable_prompt_token_ids: bool = False
+    enable_tokenizer_info_endpoint: bool = False
     # When vLLM is told to stop, it is a race whether its engine aborts the requests or is killed first.
     on_sigterm: Literal["abort", "kill"] = "abort"
 

@@ -88,4 +88,5 @@ async def test_the_simulator_gives_the_expected_reply(max_tokens, options):
             outcome = await send_chat(session, await server.start(), chat, on_tokens=counts.append)
     finally:
         await server.close()
-    assert (outcome.ending, sum(counts)) == (Ending.WHOLE, chat.output_tokens)
+    stop_tokens = 0 if max_tokens else chat.choices
+    assert (outcome.ending, sum(counts) + stop_tokens) == (Ending.WHOLE, chat.output_tokens)

@@ -20,7 +20,7 @@ def words(draw, count):
 @pytest.fixture
 async def fleet(proxy):
     async def start(**settings):
-        server = SimServer(SimSettings(model="m", speed=1000, kv_events=True, **settings))
+        server = SimServer(SimSettings(model="m", speed=1000, block_size=16, kv_events=True, **settings))
         stack.push_async_callback(server.close)
         url = await server.start()
         static = {"type": "static", "endpoints": [{"url": url, "name": "a"}]}

@@ -52,7 +52,7 @@ class Sim:
 @pytest.fixture
 async def start_sim():
     async def start(**settings):
-        server = SimServer(SimSettings(**{"model": "smol", "speed": 50, **settings}))
+        server = SimServer(SimSettings(**{"model": "smol", "speed": 50, "block_size": 16, **settings}))
         stack.push_async_callback(server.close)
         return Sim(server, await stack.enter_async_context(aiohttp.ClientSession(await server.start())))
 

@@ -10,6 +10,11 @@ from llmproxy.sim.sequence import Ending, Sequence
 from llmproxy.sim.settings import SimSettings
 
 
+def small_blocks(**given):
+    """These tests count in blocks of 16 tokens."""
+    return SimSettings(block_size=16, **given)
+
+
 def prompt(letter, tokens):
     return letter.encode() * 4 * tokens
 
@@ -38,7 +43,7 @@ def cached(engine, text, **options):
 
 
 def test_a_step_costs_what_the_documented_formula_says():
-    engine = Engine(SimSettings())
+    engine = Engine(small_blocks())
     engine.add(Sequence(prompt("a", 1000), 2))
     assert engine.begin_step() == pytest.approx(6.5e-3 + 1000 * (20e-6 + 500 * 1e-9))
     engine.end_step()
@@ -46,26 +51,26 @@ def test_a_step_costs_what_the_documented_formula_says():
 
 
 def test_a_cached_prefix_shortens_the_prefill():
-    engine = Engine(SimSettings())
+    engine = Engine(small_blocks())
     cold = run(engine, Sequence(prompt("a", 8000), 1))
     assert run(engine, Sequence(prompt("a", 8000) + b"more", 1)) < cold / 10
 
 
 def test_the_next_turn_reuses_the_reply():
-    engine = Engine(SimSettings())
+    engine = Engine(small_blocks())
     first = Sequence(prompt("a", 32), 65)
     run(engine, first)
     assert cached(engine, prompt("a", 32) + first.reply + b"next") == 96
 
 
 def test_adapters_and_salts_share_no_cache():
-    engine = Engine(SimSettings())
+    engine = Engine(small_blocks())
     ways = [{}, {"adapter": "x"}, {"cache_salt": "x"}]
     assert [cached(engine, prompt("a", 33), **way) for way in ways * 2] == [0, 0, 0, 32, 32, 32]
 
 
 def test_eviction_takes_the_tail_of_the_oldest_prompt():
-    engine = Engine(SimSettings(kv_tokens=16 * 25))
+    engine = Engine(small_blocks(kv_tokens=16 * 25))
     for letter in "abc":
         cached(engine, prompt(letter, 161))
     assert cached(engine, prompt("b", 161)) == 160
@@ -73,13 +78,13 @@ def test_eviction_takes_the_tail_of_the_oldest_prompt():
 
 
 def test_a_batch_takes_little_longer_than_one_request_and_speed_divides_time():
-    alone = run(Engine(SimSettings()), Sequence(b"hi", 100))
-    assert alone < run(Engine(SimSettings()), *(Sequence(b"hi", 100) for _ in range(20))) < 1.5 * alone
-    assert run(Engine(SimSettings(speed=2)), Sequence(b"hi", 100)) == pytest.approx(alone / 2)
+    alone = run(Engine(small_blocks()), Sequence(b"hi", 100))
+    assert alone < run(Engine(small_blocks()), *(Sequence(b"hi", 100) for _ in range(20))) < 1.5 * alone
+    assert run(Engine(small_blocks(speed=2)), Sequence(b"hi", 100)) == pytest.approx(alone / 2)
 
 
 def test_decoding_goes_on_during_a_long_prefill():
-    engine = Engine(SimSettings())
+    engine = Engine(small_blocks())
     short = Sequence(b"hi", 100)
     long = Sequence(prompt("a", 20_000), 1)
     engine.add(short)
@@ -89,7 +94,7 @@ def test_decoding_goes_on_during_a_long_prefill():
 
 
 def test_an_adapter_waits_for_a_slot_and_pays_to_load():
-    engine = Engine(SimSettings(max_loras=1))
+    engine = Engine(small_blocks(max_loras=1))
     for adapter in ("x", "y", None):
         engine.add(Sequence(b"hi", 2, adapter))
     engine.begin_step()
@@ -100,7 +105,7 @@ def test_an_adapter_waits_for_a_slot_and_pays_to_load():
 
 
 def test_blocks_are_allocated_as_tokens_come():
-    engine = Engine(SimSettings(kv_tokens=1600, max_num_batched_tokens=160))
+    engine = Engine(small_blocks(kv_tokens=1600, max_num_batched_tokens=160))
     engine.add(Sequence(prompt("a", 320), 1000))
     usage = []
     for steps in (1, 1, 160):
@@ -110,7 +115,7 @@ def test_blocks_are_allocated_as_tokens_come():
 
 
 def test_a_request_waits_until_its_whole_prompt_fits():
-    engine = Engine(SimSettings(kv_tokens=320, max_num_batched_tokens=32))
+    engine = Engine(small_blocks(kv_tokens=320, max_num_batched_tokens=32))
     late = Sequence(prompt("b", 300), 1)
     engine.add(Sequence(prompt("a", 30), 100))
     engine.add(late)
@@ -120,7 +125,7 @@ def test_a_request_waits_until_its_whole_prompt_fits():
 
 
 def test_the_newest_request_is_preempted_and_goes_to_the_head_of_the_queue():
-    engine = Engine(SimSettings(kv_tokens=320, max_num_seqs=2))
+    engine = Engine(small_blocks(kv_tokens=320, max_num_seqs=2))
     oldest, newest, queued = (Sequence(prompt(letter, 64), 200) for letter in "abc")
     for sequence in (oldest, newest, queued):
         engine.add(sequence)
@@ -131,7 +136,7 @@ def test_the_newest_request_is_preempted_and_goes_to_the_head_of_the_queue():
 
 def test_a_preempted_request_is_recomputed_and_counted_once():
     def outcome(kv_tokens):
-        engine = Engine(SimSettings(kv_tokens=kv_tokens))
+        engine = Engine(small_blocks(kv_tokens=kv_tokens))
         sequences = [Sequence(prompt(letter, 1000), 600) for letter in "ab"]
         seconds = run(engine, *sequences)
         assert [(each.output_tokens, each.cached_tokens) for each in sequences] == [(600, 0)] * 2
@@ -145,7 +150,7 @@ def test_a_preempted_request_is_recomputed_and_counted_once():
 
 def evicted(offload_tokens):
     """Gives an engine whose GPU has computed 8,000 tokens of "a", and then lost them."""
-    engine = Engine(SimSettings(kv_tokens=8016, offload_tokens=offload_tokens))
+    engine = Engine(small_blocks(kv_tokens=8016, offload_tokens=offload_tokens))
     for letter in "ab":
         cached(engine, prompt(letter, 8001))
     return engine
@@ -168,7 +173,7 @@ def test_the_offload_tier_is_asked_only_for_what_the_gpu_lacks(offload_tokens, q
 
 
 def test_others_decode_while_a_request_loads_from_the_offload_tier():
-    engine = Engine(SimSettings(kv_tokens=9000, offload_tokens=20_000))
+    engine = Engine(small_blocks(kv_tokens=9000, offload_tokens=20_000))
     for letter in "ab":
         cached(engine, prompt(letter, 8001))
     loading = Sequence(prompt("a", 8001), 1)
@@ -192,7 +197,7 @@ REQUEST = st.tuples(
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(st.lists(REQUEST, max_size=20), st.sampled_from([0, 160, 2000]))
 def test_any_mix_of_requests_and_aborts_ends_with_all_memory_free(requests, offload_tokens):
-    engine = Engine(SimSettings(kv_tokens=320, max_num_batched_tokens=64, offload_tokens=offload_tokens))
+    engine = Engine(small_blocks(kv_tokens=320, max_num_batched_tokens=64, offload_tokens=offload_tokens))
     sequences = []
     for letter, length, reply, adapter, steps, abort in requests:
         step(engine, steps)

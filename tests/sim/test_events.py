@@ -179,7 +179,7 @@ async def test_a_server_can_restart_on_its_ports_and_a_second_one_cannot_take_th
 @pytest.mark.parametrize("seed", range(5))
 def test_the_events_of_a_crowded_engine_predict_every_hit(seed):
     rng = random.Random(seed)
-    engine = Engine(SimSettings(kv_events=True, kv_tokens=640, offload_tokens=960))
+    engine = Engine(SimSettings(block_size=16, kv_events=True, kv_tokens=640, offload_tokens=960))
     copies = Counter()
 
     def run(*sequences):

@@ -11,7 +11,7 @@ MESSAGES = [{"role": "user", "content": "word " * 100}]
 BODIES = {
     "/v1/chat/completions": {"messages": MESSAGES, "max_tokens": 1},
     "/v1/completions": {"prompt": "word " * 100, "max_tokens": 1},
-    "/v1/messages": {"messages": MESSAGES, "max_tokens": 1},
+    "/v1/messages": {"model": "smol", "messages": MESSAGES, "max_tokens": 1},
     "/v1/responses": {"input": MESSAGES, "max_output_tokens": 1},
 }
 
@@ -31,8 +31,7 @@ async def served(sim):
         ("/v1/chat/completions", "1", [0, 4]),
         ("/v1/completions", "1", [0, 4]),
         ("/v1/messages", "1", [0, 4]),
-        ("/v1/responses", "1", [2, 2]),
-        ("/v1/responses", "9", [2, 2]),
+        ("/v1/responses", "1", [0, 4]),
         ("/v1/completions", "one", [2, 2]),
         ("/v1/completions", None, [2, 2]),
     ],

@@ -71,7 +71,7 @@ async def test_a_server_that_ignores_the_ids_starts_over(start_sim, enabled, bod
 
 async def test_ids_continue_messages_and_responses(sim):
     _, rest, resume = await cut_chat(sim)
-    message = await sim.post("/v1/messages", messages=QUESTION, max_tokens=63 - CUT, **resume)
+    message = await sim.post("/v1/messages", model="smol", messages=QUESTION, max_tokens=63 - CUT, **resume)
     response = await sim.post("/v1/responses", input=QUESTION, **resume)
     assert message["content"][0]["text"] == output_text(response) == rest
 
@@ -81,7 +81,9 @@ async def test_a_trailing_message_is_continued_on_chat_and_responses_but_not_on_
     begun = {"role": "assistant", "content": content(uncut).removesuffix(rest)}
     body = {"messages": [*QUESTION, begun], "continue_final_message": True, "add_generation_prompt": False}
     assert content(await sim.post(CHAT, **body)) == rest
-    assert (await sim.post("/v1/messages", **body, max_tokens=63 - CUT))["content"][0]["text"] != rest
+    assert (await sim.post("/v1/messages", model="smol", **body, max_tokens=63 - CUT))["content"][0][
+        "text"
+    ] != rest
     for status, continues in (("incomplete", True), ("completed", False)):
         response = await sim.post("/v1/responses", input=[*QUESTION, {**begun, "status": status}])
         assert (output_text(response) == rest) is continues
@@ -112,14 +114,11 @@ async def test_tokenize_adds_a_special_token_unless_told_not_to(start_sim, add_b
     assert [reply["count"] for reply in replies] == counts
 
 
-@pytest.mark.parametrize(
-    ("extra", "agrees"),
-    [({}, True), ({"reasoning_effort": "low"}, False), ({"documents": [{"text": "Figs."}]}, False)],
-)
-async def test_tokenize_gives_a_chats_ids_except_for_the_fields_that_it_ignores(sim, extra, agrees):
+@pytest.mark.parametrize("extra", [{}, {"reasoning_effort": "low"}, {"documents": [{"text": "Figs."}]}])
+async def test_tokenize_gives_a_chats_ids(sim, extra):
     probe = await sim.post(CHAT, messages=QUESTION, max_tokens=1, return_token_ids=True, **extra)
     tokenized = await sim.post("/tokenize", messages=QUESTION, **extra)
-    assert (tokenized["tokens"] == probe["prompt_token_ids"]) is agrees
+    assert tokenized["tokens"] == probe["prompt_token_ids"]
 
 
 @pytest.mark.parametrize(("include_usage", "counts"), [(True, [0, 1, 2, 2]), (False, [])])

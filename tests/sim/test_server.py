@@ -18,7 +18,9 @@ HELLO = [{"role": "user", "content": "Say hello. " * 20}]
 
 @pytest.fixture
 async def url():
-    server = SimServer(SimSettings(model="smol", loras=("sql",), speed=20, max_model_len=50_000))
+    server = SimServer(
+        SimSettings(model="smol", loras=("sql",), speed=20, max_model_len=50_000, block_size=16)
+    )
     yield await server.start("127.0.0.1", 0)
     await server.close()
 

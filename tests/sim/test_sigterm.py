@@ -15,13 +15,13 @@ HELLO = [{"role": "user", "content": "Hello"}]
 BODIES = {
     "/v1/chat/completions": {"messages": HELLO, "max_tokens": 100_000},
     "/v1/completions": {"prompt": "Hello", "max_tokens": 100_000},
-    "/v1/messages": {"messages": HELLO, "max_tokens": 100_000},
+    "/v1/messages": {"model": "smol", "messages": HELLO, "max_tokens": 100_000},
     "/v1/responses": {"input": "Hello", "max_output_tokens": 100_000},
 }
 BROKEN = ": connection broken here"
 SIGNS = re.compile(
     rf'^event: \S+|^data: \[DONE\]|^{BROKEN}|"(?:finish_reason|stop_reason|status|code|role)":[\w"]+'
-    r'|"type":"(?:internal_error|InternalServerError)"',
+    r'|"type":"(?:api_error|InternalServerError)"',
     re.MULTILINE,
 )
 
@@ -59,6 +59,8 @@ async def test_a_queued_request_ends_as_recorded(start_sim, recording):
     )
     await sim.server.close()
     recorded = recording.read_text()
+    if request["path"] == "/v1/messages":  # Newer releases give the error Anthropic's own type.
+        recorded = re.sub("internal_error|InternalServerError", "api_error", recorded)
     assert await asking == (int(recorded.split()[1]), signs(recorded))
 
 
@@ -75,7 +77,7 @@ async def test_a_queued_request_ends_as_recorded(start_sim, recording):
         ),
         ("kill", "/v1/chat/completions", r'null}]}\n\ndata: {"error":.*"code":500}}\n\ndata: \[DONE\]'),
         ("kill", "/v1/completions", r'null}]}\n\ndata: {"error":.*"code":500}}\n\ndata: \[DONE\]'),
-        ("kill", "/v1/messages", r'"text_delta".*\n\nevent: error\n.*"internal_error".*'),
+        ("kill", "/v1/messages", r'"content_block_stop".*\n\nevent: error\n.*"api_error".*'),
         ("kill", "/v1/responses", rf"event: response.output_text.delta\n.*\n\n{BROKEN}"),
     ],
 )

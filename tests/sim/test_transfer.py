@@ -159,7 +159,9 @@ async def test_with_the_prefill_server_gone_the_other_streams_end_visibly(start_
     params = await prefilled(prefill)
     await prefill.server.close()
     messages = [{"role": "user", "content": "Hello"}]
-    events = await decode.events("/v1/messages", messages=messages, max_tokens=4, kv_transfer_params=params)
+    events = await decode.events(
+        "/v1/messages", model="smol", messages=messages, max_tokens=4, kv_transfer_params=params
+    )
     assert [event["type"] for event in events] == ["message_start", "error"]
     with pytest.raises(aiohttp.ClientPayloadError):
         await decode.events("/v1/responses", input="Hello", kv_transfer_params=params)
