@@ -1,9 +1,13 @@
 """Counts one request: it reserves an estimate on arrival, follows the attempts, and settles once."""
 
+from functools import partial
+from time import monotonic
+
 from llmproxy.config.schema import ClientKey
+from llmproxy.fleet.generation import Generated
 from llmproxy.fleet.lease import Lease
 from llmproxy.gateway.attempt import Outcome
-from llmproxy.gateway.background import Background
+from llmproxy.gateway.background import Background, Ending, Followed
 from llmproxy.gateway.calibration import Calibration, PromptCount
 from llmproxy.gateway.downstream import Downstream
 from llmproxy.gateway.sending import Sender
@@ -20,14 +24,19 @@ from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.failure import Failure
 
 _NO_TOKENS = Usage(0, 0, None)
-_BYTES_PER_TOKEN = 4
+_NOTHING_MADE = Generated(0, is_queued=False)
+_TOKENS_PER_AUDIO_SECOND = 25  # Audio models take from 12 to 100.
 # With a tool or reasoning parser vLLM sends nothing until a character is whole, which may take four tokens.
 _MOST_TOKENS_PER_EVENT = 4
 _MOST_EVENTS_PER_TOKEN = 2  # A tool parser may send a call's name and its arguments apart.
+# A stream's events count its tokens better than the engine's pace does, unless they fall this far short.
+_HIDDEN_FACTOR = 1.25
+_HIDDEN_TOKENS = 16
 
 
 class Meter:
     _count: PromptCount | None = None  # Few requests have their prompts counted by the engine.
+    _running_on: tuple[str, Lease] | None = None  # A background response's id, and where it runs.
 
     def __init__(
         self, accounts: Accounts, route: Route, facts: BodyFacts, request: Request, record: RequestRecord
@@ -79,17 +88,26 @@ class Meter:
         status = outcome.reported_status
         # An engine that is too busy for a request is our failure, whatever status it chooses for that.
         self._has_failed = (failure is not None and not has_left) or status == 429
-        if not self._route.computes or (self._has_failed and not outcome.has_output):
+        if not self._route.computes:
+            return
+        runs_on = reader.runs_in_background and not reader.finished
+        self._running_on = (reader.id, lease) if runs_on else None
+        made = _NOTHING_MADE
+        if failure and not (runs_on or is_prefill or reader.finished):
+            made = self._made_until(failure, lease, monotonic())
+        if self._has_failed and not (outcome.has_output or made.tokens >= 1 or runs_on):
             return
         is_whole = failure is None and not error and (reader.may_end_here or not outcome.has_output)
-        if status >= 300 and not outcome.has_output:
+        if (status >= 300 or made.is_queued) and not outcome.has_output:
             self._usage = _NO_TOKENS
-        elif usage and (is_whole or (reader.finished and usage.output)):
+        elif usage and not runs_on and (is_whole or (reader.finished and usage.output)):
             self._usage = self._with_prefills_hit(usage)
             self._is_estimated = False
             self._estimates.observe(self._request.key_name, self._facts.prompt, reader, usage)
+            if not lease.engine.generation.is_counted:
+                self._estimates.observe_pace(usage.output / lease.sequences, monotonic() - lease.started_at)
         elif outcome.heard_at or not has_left:  # Otherwise the client left before anything was sent.
-            self._usage = self._estimate(lease, reader, usage)
+            self._usage = self._estimate(lease, reader, usage, made.tokens)
             self._is_estimated = True
 
     def add_continuation(self, outcome: Outcome, delivered: OutputTally) -> None:
@@ -109,7 +127,32 @@ class Meter:
         """A resumed stream that lacked only its last events ends well, though its last attempt failed."""
         self._has_failed = outcome.failure not in (None, Failure.CLIENT_LEFT)
 
-    def settle(self, background: Background | None = None, connector: Connector | None = None) -> None:
+    def settle(self, background: Background, connector: Connector) -> None:
+        """A background response keeps its reservation, and is settled when it ends."""
+        if not self._running_on:
+            self._settle()
+            return
+        response_id, lease = self._running_on
+        estimate = partial(self._made_in_background, lease)
+        response = Followed(response_id, self._record, lease, connector, estimate, self._settle_background)
+        if not background.follow(response):
+            self._settle_background(Ending(None, self._facts.max_tokens, runs_on=True))
+        elif self._reservation:
+            self._reservation.leave_place()  # Otherwise its client might have none left to retrieve it.
+
+    def _settle_background(self, ending: Ending) -> None:
+        assert self._usage is not None, "it has the prompt, and the output that was streamed"
+        self._has_failed = ending.has_failed
+        if ending.has_failed:
+            self._usage = self._usage if self._usage.output else None
+        elif ending.usage:
+            self._usage, self._is_estimated = ending.usage, False
+        else:
+            output = max(round(ending.output), self._usual_output() if ending.runs_on else 0)
+            self._usage = self._usage._replace(output=max(self._usage.output, self._within_limit(output)))
+        self._settle()
+
+    def _settle(self) -> None:
         usage, request = self._usage, self._request
         if self._reservation or request.has_queued:
             self._charge(usage)
@@ -125,7 +168,8 @@ class Meter:
             self._accounts.charge_share(request, tokens - request.cost)
         if not self._reservation:
             return
-        if usage and not self._has_failed:
+        # A failure costs nothing, unless its output was sent, or was still being made when time ran out.
+        if usage and (usage.output or not self._has_failed):
             self._reservation.settle(requests=1, tokens=tokens)
         else:
             self._reservation.settle(requests=0, tokens=0)
@@ -137,10 +181,31 @@ class Meter:
         facts = self._facts
         prompt = self._prompt_tokens()
         if self._route.api is Api.POOLING:
-            # Its input is not read, and a large body may be text or only an image.
-            return 1, max(prompt, self._request.size // _BYTES_PER_TOKEN)
-        output = (facts.max_tokens or max(int(self._estimates.usual_output), USUAL_OUTPUT)) * facts.sequences
+            return 1, prompt  # The engine may truncate its input.
+        output = (facts.max_tokens or self._usual_output()) * facts.sequences
         return (prompt + output, 0) if facts.max_tokens else (prompt, output)
+
+    def _usual_output(self) -> int:
+        return max(int(self._estimates.usual_output), USUAL_OUTPUT)
+
+    def _within_limit(self, output: int) -> int:
+        return min(output, self._facts.max_tokens * self._facts.sequences or output)
+
+    def _made_until(self, failure: Failure, lease: Lease, now: float) -> Generated:
+        """Gives what the engine made for an attempt that was given up, whether or not any of it was sent."""
+        if self._route.api is Api.POOLING or lease.awaits_prefill:
+            return _NOTHING_MADE
+        if failure in (Failure.CLIENT_LEFT, Failure.TIMEOUT) and lease.engine.generation.is_counted:
+            return _counted(lease, now)
+        # Without counters, a timeout or a silent stream may as well mean that the server hangs.
+        if failure is Failure.CLIENT_LEFT and not self._facts.stream:
+            return Generated(self._estimates.output_after(now - lease.started_at) * lease.sequences, False)
+        return _NOTHING_MADE
+
+    def _made_in_background(self, lease: Lease, now: float) -> float:
+        if lease.engine.generation.is_counted:
+            return _counted(lease, now).tokens
+        return self._estimates.output_after(now - lease.started_at)
 
     def _with_prefills_hit(self, usage: Usage) -> Usage:
         """A decode server may report all that was transferred as cached, though it was computed just now."""
@@ -157,14 +222,18 @@ class Meter:
             return self._estimates.prompt_tokens(self._request.key_name, self._facts.prompt)
         return self._request.prompt_tokens
 
-    def _estimate(self, lease: Lease, reader: Reader, partial: Usage | None) -> Usage:
-        """`partial` is what the engine had reported when the reply broke off."""
-        prompt, output, cached = partial or (self._prompt_tokens(), 0, None)
+    def _estimate(self, lease: Lease, reader: Reader, reported: Usage | None, made: float) -> Usage:
+        """`reported` is what the engine had said when the reply broke off. `made` follows from its pace."""
+        prompt = reader.audio_seconds * _TOKENS_PER_AUDIO_SECOND or self._prompt_tokens()
+        prompt, output, cached = reported or (prompt, 0, None)
         if self._prefill:
             cached = self._prefill.cached
         elif cached is None and self._estimates.reports_cached:
             cached = int(prompt * lease.cached_tokens / self._request.prompt_tokens)
-        return Usage(prompt, max(output, self._output_tokens(reader)), cached)
+        output = max(output, self._output_tokens(reader))
+        if not output or made > output * _HIDDEN_FACTOR + _HIDDEN_TOKENS:
+            output = max(output, self._within_limit(int(made)))
+        return Usage(prompt, output, cached)
 
     def _output_tokens(self, reader: Reader) -> int:
         facts = self._facts
@@ -173,10 +242,14 @@ class Meter:
         output = self._estimates.output.estimate(tally)
         if tally.events > _MOST_EVENTS_PER_TOKEN * limit:
             limit = 0  # The engine has not kept to it, so it says nothing about the output.
-        if reader.runs_in_background and not reader.finished:
-            return limit or max(output, USUAL_OUTPUT)
         # A reply that ran into its limit has just that many tokens, however they were sent. The limit of
         # the model's context ends a reply in the same way, but long before a high `max_tokens`.
         if reader.choices_at_limit == facts.sequences and 0 < limit <= _MOST_TOKENS_PER_EVENT * output:
             return limit
         return min(output, limit or output)
+
+
+def _counted(lease: Lease, now: float) -> Generated:
+    engine = lease.engine
+    prefill_seconds = (lease.prompt_tokens - lease.cached_tokens) * engine.prefill.pace.seconds_per_token
+    return engine.generation.generated(lease, prefill_seconds, now)

@@ -3,12 +3,17 @@
 import asyncio
 import math
 from collections import Counter
+from time import monotonic
 
+import aiohttp
+import anthropic
+import openai
 import pytest
 
 from llmproxy.tenants.bucket import BUDGETS, Bucket
 from llmproxy.tenants.reservation import go_duration
-from tests.gateway.wire import Held, arrived, error_of, replying, resetting
+from tests.gateway.wire import Held, abandon, arrived, error_of, hanging, replying, resetting
+from tests.support.backend import event, vllm_metrics
 from tests.support.proxy import chat_body
 from tests.support.waiting import eventually
 from tests.tenants.teams import TEAM, auth, key, metered, sent_by, until_left, until_running, using
@@ -53,6 +58,56 @@ async def test_a_refusal_names_the_limit_in_the_routes_shape(proxy, backend, pat
     assert (first.status, second.status, body["error"]["type"]) == (200, 429, "rate_limit_error")
     assert name in body["error"]["message"] and ("type" in body) == (path == "/v1/messages")
     assert wait - 15 < int(second.headers["Retry-After"]) <= wait
+    assert second.headers.get("x-should-retry") == ("false" if wait > 60 else None)
+
+
+async def test_the_sdks_raise_at_once_when_the_wait_is_long(proxy, backend):
+    gateway = await proxy(await backend(script=using(90, 10)), auth=auth(tokens_per_day=100))
+    await gateway.chat(headers=TEAM)
+    request = chat_body(max_tokens=50)
+    async with asyncio.timeout(20):
+        async with anthropic.AsyncAnthropic(base_url=gateway.url, api_key="secret-team") as sdk:
+            with pytest.raises(anthropic.RateLimitError):
+                await sdk.messages.create(**request)
+        async with openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", api_key="secret-team") as sdk:
+            with pytest.raises(openai.RateLimitError):
+                await sdk.chat.completions.create(**request)
+    assert await gateway.metric("llmproxy_over_budget_requests_total") == 2
+
+
+async def test_a_stream_that_is_cut_pays_for_what_its_client_got(with_admin, backend):
+    async def cut(received):
+        await received.start_stream()
+        await received.send(*[event(" word")] * 30)
+        received.close()
+
+    gateway = await with_admin(await backend(script=cut), auth=auth(tokens_per_day=1000))
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await gateway.chat(headers=TEAM, stream=True)
+    await until_left(gateway, 1000 - 30 - (await metered(gateway))["prompt_tokens"])
+
+
+async def test_a_timeout_costs_nothing_if_the_engine_made_nothing(with_admin, backend):
+    counters = vllm_metrics(running=1, extra="vllm:generation_tokens_total 500\n")
+    server = await backend(script=hanging, metrics=counters)
+    gateway = await with_admin(server, auth=auth(tokens_per_day=1000), timeouts={"reply": "300ms"})
+    assert (await gateway.chat(headers=TEAM)).status == 504
+    await until_left(gateway, 1000)
+
+
+@pytest.mark.parametrize(("limit", "least", "most"), [(900, 100, 900), (20, 20, 20)])
+async def test_without_counters_the_pace_is_that_of_whole_replies(with_admin, backend, limit, least, most):
+    server = await backend(script=using(10, 100))
+    gateway = await with_admin(server, auth=auth())
+    started = monotonic()
+    await gateway.chat(headers=TEAM)
+    took = monotonic() - started
+    server.script = hanging
+    request = asyncio.create_task(gateway.chat(headers=TEAM, max_tokens=limit))
+    await arrived(2, server)
+    await asyncio.sleep(took * 1.1)
+    await abandon(request)
+    assert least <= (await metered(gateway, 2))["output_tokens"] - 100 <= most
 
 
 async def test_a_request_fits_after_its_retry_after(proxy, backend):
