@@ -2,7 +2,7 @@
 
 A reply that is not streamed shows nothing until its end. But an engine gives a token to all running
 sequences in each step, so it is enough to know the pace of the steps, and who is still in the queue.
-A prefill is not told apart, because its steps are few beside the tokens of its prompt.
+On a busy engine a prefill is not told apart, but its steps are few beside the tokens of its prompt.
 """
 
 import math
@@ -15,6 +15,8 @@ from llmproxy.protocol.engine_metrics import EngineMetrics
 
 # The gauges may not yet count a request that was sent less than this long ago.
 _GAUGE_LAG = 0.2
+# A long prompt or an image takes longer to reach the queue, so an empty queue is believed only after this.
+_LONGEST_GAUGE_LAG = 1.0
 
 
 class Job(Protocol):
@@ -31,6 +33,7 @@ class Generated(NamedTuple):
 class _Progress:
     tokens: float = 0.0
     running: int = 0  # How many of its sequences ran at the last scrape.
+    may_have_begun: bool = False  # The engine has made some first token since it was sent.
     place: float = math.inf  # At most this many sequences must leave the queue until all of its own have.
 
 
@@ -86,8 +89,11 @@ class Generation:
         older, younger = 0, sum(job.sequences for job in self._progress)
         for job, progress in self._progress.items():
             younger -= job.sequences
-            if job.started_at <= now - _GAUGE_LAG:
+            if now - job.started_at >= (_GAUGE_LAG if metrics.waiting else _LONGEST_GAUGE_LAG):
                 progress.place = min(progress.place - first_tokens, metrics.waiting)
+            progress.may_have_begun |= first_tokens > 0 or metrics.output_seconds is None
+            if not progress.may_have_begun:
+                continue
             waiting = max(min(progress.place, metrics.waiting - younger), 0)
             progress.running = max(int(min(job.sequences - waiting, metrics.running - older)), 0)
             older += progress.running

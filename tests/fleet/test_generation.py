@@ -36,7 +36,7 @@ class Engine:
 
 def test_the_time_since_the_last_scrape_counts_at_the_same_pace():
     engine = Engine()
-    engine.second(job := Job(engine.now, sequences=2), running=2)
+    engine.second(job := Job(engine.now, sequences=2), running=2, begun=2)
     assert engine.tokens(job, later=0.5) == 300
 
 
@@ -54,9 +54,22 @@ def test_requests_that_came_and_went_do_not_raise_the_count():
 
 def test_an_engine_that_makes_nothing_adds_nothing():
     engine = Engine()
-    engine.second(job := Job(engine.now), running=1)
+    engine.second(job := Job(engine.now), running=1, begun=1)
     engine.second(job, running=1, decoding=0)
     assert engine.tokens(job, later=0.5) == 100
+
+
+def test_a_request_that_the_gauges_show_late_is_still_taken_for_queued():
+    engine = Engine()
+    engine.second(job := Job(engine.now + 0.5), running=4)
+    engine.second(job, running=4, waiting=1)
+    assert engine.generation.generated(job, 0, engine.now) == (0, True)
+
+
+def test_a_prefill_beside_others_output_adds_nothing():
+    engine = Engine()
+    engine.second(job := Job(engine.now), running=5, decoding=4)
+    assert engine.tokens(job, later=0.4) == 0
 
 
 def test_a_request_moves_up_a_queue_that_others_keep_full():
