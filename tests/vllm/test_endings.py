@@ -134,7 +134,7 @@ async def test_an_aborted_response_is_finished_elsewhere(vllm_pair, proxy, strea
     if stream:
         assert "".join(each.delta for each in events if each.type.endswith(".delta")) == whole.output_text
     record = next(gateway.proxy.recorder.recent.newest_first())
-    assert [attempt.failure for attempt in record.attempts] == ["aborted", None]
+    assert [attempt.failure for attempt in record.attempts] == ["aborted", ""]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -170,15 +170,22 @@ async def test_no_aborted_response_is_retrieved_as_completed(storing, proxy):
                 respond(client, {**LONG[0], "background": True}, True),
             ],
         )
-        assert (polled.status, polled.error.code) == ("failed", "server_error")
+        assert polled.status == "failed", (polled.usage, polled.output_text[-50:], streamed)
+        assert "aborted" in polled.error.message
         assert all(isinstance(each, openai.APIError) for each in streamed)
         with pytest.raises(openai.NotFoundError):
             await client.responses.retrieve(events[0].response.id)
 
 
-async def test_the_rust_front_end_is_not_asked_for_tokens_and_its_aborts_show(start_vllm, proxy):
+async def test_the_rust_front_end_is_not_asked_for_tokens_and_its_aborts_show(
+    start_vllm, vllm_version, proxy
+):
     server = await start_vllm("rust", env={"VLLM_USE_RUST_FRONTEND": "1"})
     async with sdk(await proxy(server, retries={"attempts": 1})) as client:
+        if vllm_version < (0, 33):  # It does not have the API.
+            with pytest.raises(openai.NotFoundError):
+                await respond(client, SAY, False)
+            return
         assert (await respond(client, SAY, False)).status == "completed"
         requests = [respond(client, LONG[0], stream) for stream in (False, True)]
         for result in await abort_midway(server, requests, "/pause?mode=abort"):

@@ -53,7 +53,7 @@ class ResponsesReader(Reader):
                 return Kind.CONTENT
         elif name in CLOSING:
             self._read_response(response)
-            self.finished = self.ended = True
+            self.finished, self.ended = not self.aborted, True
             if self.doubts_completion:
                 return Kind.FAILURE
         elif name not in _STRUCTURE and data.get("delta") != "" and data.get("text") != "":
