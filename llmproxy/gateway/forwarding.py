@@ -10,6 +10,7 @@ from llmproxy.gateway.headers import CREDENTIALS, DIGESTS, NOT_FORWARDED, RANK, 
 from llmproxy.upstream.connector import Connector
 
 _PRIORITY = "x-vllm-priority"
+_CONTENT_TYPE = frozenset({b"content-type"})
 _RANK = frozenset({RANK.lower().encode()})
 _TAG = frozenset({TAG.lower().encode()})
 _NOT_FORWARDED_WITH_KEYS = NOT_FORWARDED | CREDENTIALS
@@ -57,13 +58,17 @@ class Forwarded:
     def message(
         self, connector: Connector, lease: Lease, body: bytes, is_changed: bool, path: str = ""
     ) -> list[bytes]:
-        client = self._client
-        dropped = self._dropped
+        """With a `path`, it is a POST of JSON to there, whatever the client's request was."""
+        client, dropped = self._client, self._dropped
+        method = "POST" if path else client.method
         if connector.authorization:
             dropped |= CREDENTIALS
         if is_changed:
             dropped |= DIGESTS
-        lines = f"Content-Length: {len(body)}\r\n" if body or client.method == "POST" else ""
+        lines = f"Content-Length: {len(body)}\r\n" if body or method == "POST" else ""
+        if path:
+            dropped |= _CONTENT_TYPE
+            lines += "Content-Type: application/json\r\n"
         if self._is_external and client.speaks_anthropic:
             # Anthropic's own service takes its key in no other header.
             lines += connector.authorization.replace("Authorization: Bearer", "X-Api-Key:", 1)
@@ -73,5 +78,5 @@ class Forwarded:
         if lease.tag:
             dropped |= _TAG
             lines += f"{TAG}: {lease.tag}\r\n"
-        head = connector.head(lease.endpoint.spec, client.method, path or client.path + client.query, lines)
+        head = connector.head(lease.endpoint.spec, method, path or client.path + client.query, lines)
         return [head + end_to_end(client.request.raw_headers, dropped) + self._own_lines, body]

@@ -170,7 +170,7 @@ async def test_no_aborted_response_is_retrieved_as_completed(storing, proxy):
                 respond(client, {**LONG[0], "background": True}, True),
             ],
         )
-        assert polled.status == "failed", (polled.usage, polled.output_text[-50:], streamed)
+        assert polled.status == "failed"
         assert "aborted" in polled.error.message
         assert all(isinstance(each, openai.APIError) for each in streamed)
         with pytest.raises(openai.NotFoundError):
