@@ -137,7 +137,7 @@ class Auth(Section):
 
 
 class Metering(Section):
-    exact: bool = False
+    exact: bool | None = None  # None turns it on for the requests that have a client key.
     calibrate: bool = True
 
 
@@ -178,9 +178,10 @@ class Retries(Section):
 class Resume(Section):
     enabled: bool = True
     attempts: Count = 2
-    # `ids` sends token ids, which vLLM takes. `text` sends a last message of the assistant, for llama.cpp.
+    # It has no effect, since the way to continue is found out for each server. Older files still set it.
     method: Literal["ids", "text"] = "ids"
-    # With these, a resumed reply is valid but may differ from what the parameter promises.
+    # With `seed` or `penalties`, a resumed reply is valid but may differ from what the parameter promises.
+    # `stop` is always resumed.
     allow: frozenset[Literal["stop", "seed", "penalties"]] = frozenset()
 
 
@@ -243,19 +244,12 @@ class Split(Section):
     """Prefill and decode run on separate servers, whose roles come from the label `llm-d.ai/role`."""
 
     connector: Literal["nixl", "mooncake", "sglang"] = "nixl"
-    min_uncached: Annotated[int, Field(ge=0)] = 2048
+    min_uncached: Annotated[int, Field(ge=0)] = 2048  # With `sglang`, every request is split.
     # It chooses among the nearest prefill servers, and is written as a pool's `scheduler` is.
     scheduler: PluginSpec = None
     lease: Duration = 30  # This is vLLM's `kv_lease_duration`. Only `nixl` has one.
     bootstrap_port: Annotated[int, Field(gt=0, lt=2**16)] = 8998  # `mooncake` and `sglang` use it.
-    # SGLang's decode servers were started so that they can also compute a prompt.
-    local_prefill: bool = False
-
-    @model_validator(mode="after")
-    def _fits_the_connector(self) -> Self:
-        if self.local_prefill and self.connector != "sglang":
-            raise ValueError("`local_prefill` is for the connector sglang; remove it, as vLLM needs none")
-        return self
+    local_prefill: bool = False  # It has no effect. Files that were written for earlier releases have it.
 
 
 class PoolConfig(Section):

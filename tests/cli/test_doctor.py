@@ -51,14 +51,14 @@ def scaled(pool, **activator):
     return {**pool, "pre_schedule": {"type": "scale-from-zero", "activator": activator}}
 
 
-async def test_a_sound_fleet_gets_no_request_and_passes(backend, doctor):
+async def test_a_sound_fleet_is_asked_for_one_token_each_and_passes(backend, doctor):
     a, b = await backend(api_key="s3cret"), await backend(api_key="s3cret")
     report = await doctor("--backend", a.url, b.url, "--backend-key", "s3cret")
     assert (report.code, {level for level, _, _ in report.lines}) == (0, {"ok"})
     assert report.on("discovery") == "ok: It gives 2 endpoints."
     assert report.on(f"endpoint 127.0.0.1:{a.port}") == "ok: It is up, and serves 'm'."
     assert report.text.endswith("\n0 faults, 0 warnings.\n")
-    assert a.requests + b.requests == []
+    assert [each.json["max_output_tokens"] for each in a.requests + b.requests] == [1, 1]
 
 
 async def test_it_says_what_a_gateway_would_and_no_secret(backend, doctor, proxy):

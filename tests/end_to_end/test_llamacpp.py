@@ -136,13 +136,15 @@ async def test_a_streamed_responses_conversation_stays_on_one_server(gateway):
     assert len(endpoints) == 1
 
 
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/messages"])
 async def test_a_cut_stream_goes_on_by_its_text(gateway, engines, backend, proxy, path):
     """`gateway` is only there to wait for the engines."""
     first, second = (f"http://{name}" for name in engines)
     prompt = "The months of the year are January, February,"
     asked = (
-        {"messages": [{"role": "user", "content": QUESTIONS[0]}]} if "chat" in path else {"prompt": prompt}
+        {"messages": [{"role": "user", "content": QUESTIONS[0]}]}
+        if path != "/v1/completions"
+        else {"prompt": prompt}
     )
     body = {"model": MODEL, "stream": True, "max_tokens": 6, "temperature": 0, **asked}
     async with aiohttp.ClientSession() as http:
@@ -154,7 +156,7 @@ async def test_a_cut_stream_goes_on_by_its_text(gateway, engines, backend, proxy
         received.close()
 
     dying = await backend(script=die_after_four_events, models=[MODEL])
-    pool = pool_of(dying, scheduler=IN_ORDER, resume={"method": "text"})
+    pool = pool_of(dying, scheduler=IN_ORDER)
     pool["discovery"][0]["endpoints"].append({"url": second, "name": "second"})
     running = await proxy(pools={"default": pool})
     await running.until_metric("llmproxy_ready_endpoints", 2)
@@ -165,6 +167,16 @@ async def test_a_cut_stream_goes_on_by_its_text(gateway, engines, backend, proxy
 
 
 def what_a_client_sees(stream):
+    if stream.startswith(b"event:"):
+        events = [json.loads(event.partition(b"data: ")[2]) for event in split_events(stream)]
+        deltas = [event.get("delta", {}) for event in events]
+        text = "".join(delta.get("text", "") for delta in deltas)
+        return (
+            text,
+            [event["type"] for event in events[-3:]],
+            deltas[-2],
+            events[-2]["usage"]["output_tokens"],
+        )
     *events, done = split_events(stream)
     chunks = [json.loads(event.removeprefix(b"data: ")) for event in events]
     choices = [choice for chunk in chunks for choice in chunk["choices"]]

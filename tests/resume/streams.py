@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import aiohttp
 
+from llmproxy.protocol.resume.server import traits_request
 from llmproxy.protocol.routes import Api
 from tests.support.recordings import PATHS
 
@@ -46,6 +47,7 @@ class Relay:
     def __init__(self, http, url):
         self.ending = close
         self.edit = lambda stream, earlier: stream  # `earlier` counts the request's streams before this one.
+        self.edit_request = lambda body: body
         self._http, self._url = http, url
         self._replies = {}
         self._streams = Counter()
@@ -60,9 +62,11 @@ class Relay:
         return (await self.reply_to(PATHS[api], json.dumps(body).encode()))[1]
 
     async def __call__(self, received):
-        status, reply = await self.reply_to(received.target, received.body)
+        status, reply = await self.reply_to(received.target, self.edit_request(received.body))
         if status != 200 or not received.json.get("stream"):
             return await received.reply(reply, status)
+        if received.body == traits_request("m", received.json.get("cache_salt")):
+            return await received.stream(*split_events(reply))
         request = received.headers["X-Request-Id"]
         earlier, cuts = self._streams[request], received.headers.get("X-Cuts", "").split()
         self._streams[request] += 1
@@ -87,7 +91,7 @@ class Got(NamedTuple):
 
 async def ask(gateway, api, body, cuts="", headers=None):
     headers = {"X-Cuts": cuts, "X-Request-Id": str(uuid.uuid4()), **(headers or {})}
-    stream = b""
+    stream, headers["Content-Type"] = b"", "application/json"
     async with gateway.http.post(PATHS[api], data=json.dumps(body), headers=headers) as reply:
         assert reply.status == 200, await reply.text()
         try:

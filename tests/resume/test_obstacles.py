@@ -1,9 +1,11 @@
 """What cannot be continued safely is cut visibly, and the metric says why."""
 
 import json
+import re
 
 import pytest
 
+from llmproxy.fleet.problems import problems_of
 from llmproxy.protocol.routes import Api
 from tests.resume.streams import ask, body_for, canonical, split_events, text_of
 from tests.support.backend import event
@@ -34,7 +36,7 @@ async def assert_cut(gateway, result, body=None, events=4):
         ("media", {"messages": [{"role": "user", "content": [IMAGE]}]}),
         ("parameter", {"echo": True}),
         ("parameter", {"bad_words": ["no"]}),
-        ("needs_opt_in", {"stop": ["END"]}),
+        ("parameter", {"stop": ["END" * 1000]}),
         ("needs_opt_in", {"seed": 1}),
         ("needs_opt_in", {"presence_penalty": 0.5}),
     ],
@@ -52,17 +54,18 @@ async def test_a_begun_tool_call_is_not_continued(cutting):
     await assert_cut(gateway, "tool_call", body_for(Api.CHAT, tools=[TOOL]))
 
 
-async def test_a_server_that_ignores_the_ids_is_found_out(cutting):
-    gateway, _ = await cutting(engine={"ignore_prompt_token_ids": True})
-    await assert_cut(gateway, "mismatch")
-
-
-@pytest.mark.parametrize(("api", "cut"), [(Api.MESSAGES, "e4"), (Api.RESPONSES, "e6")])
-async def test_ignored_ids_are_found_out_on_the_other_apis(cutting, api, cut):
-    gateway, _ = await cutting(engine={"ignore_prompt_token_ids": True})
+@pytest.mark.parametrize(("api", "cut"), [(Api.CHAT, "e4"), (Api.MESSAGES, "e4"), (Api.RESPONSES, "e6")])
+async def test_a_prompt_of_the_right_length_and_another_text_is_refused(cutting, api, cut):
+    gateway, relay = await cutting()
+    relay.edit_request = lambda body: re.sub(
+        rb'("role":"assistant".*?"(?:content|text)":")(\w| \w)',
+        lambda found: found[1] + found[2].swapcase(),
+        body,
+    )
     got = await ask(gateway, api, body_for(api), cut)
     assert (got.is_cut, len(split_events(got.stream))) == (True, int(cut[1:]) + 1)
-    await gateway.until_metric("llmproxy_resumes_total", 1, result="mismatch")
+    await gateway.until_metric("llmproxy_resumes_total", 1, result="needs_flag")
+    assert "--enable-prompt-token-ids" in " ".join(problems_of(gateway.endpoint("b")))
 
 
 async def test_text_that_ends_inside_a_character_is_not_sent_on(cutting):
@@ -102,10 +105,10 @@ async def test_a_server_that_fails_while_it_takes_over_is_passed_by(cutting):
     body = body_for(Api.CHAT)
     got = await ask(gateway, Api.CHAT, body, "e4")
     assert canonical(got.stream) == canonical(await relay.uncut(Api.CHAT, body))
-    assert [len(each.requests) for each in relay.backends] == [1, 1, 3]
+    assert [len(each.requests) for each in relay.backends] == [1, 1, 7]
 
 
-@pytest.mark.parametrize("fields", [{"stop": ["END"]}, {"seed": 1}, {"frequency_penalty": 0.5}])
+@pytest.mark.parametrize("fields", [{"seed": 1}, {"frequency_penalty": 0.5}])
 async def test_an_operator_can_allow_more(cutting, fields):
     gateway, relay = await cutting(resume={"allow": ["stop", "seed", "penalties"]})
     body = body_for(Api.CHAT, **fields)
@@ -132,11 +135,42 @@ async def test_a_server_that_refuses_to_take_over_is_passed_by(cutting, status):
     assert canonical(got.stream) == canonical(await relay.uncut(Api.CHAT, body))
 
 
-async def test_an_aborted_message_is_cut_if_it_cannot_go_on(cutting):
+@pytest.mark.parametrize(
+    ("api", "whole", "aborted"),
+    [(Api.CHAT, b'"length"', b'"abort"'), (Api.MESSAGES, b'"max_tokens"', b"null")],
+)
+async def test_an_abort_ends_in_an_error_if_it_cannot_go_on(cutting, api, whole, aborted):
+    gateway, relay = await cutting(resume={"enabled": False})
+    relay.edit = lambda stream, earlier: stream.replace(whole, aborted)
+    got = await ask(gateway, api, body_for(api))
+    assert got.is_cut and b'"error"' in split_events(got.stream)[-1]
+    assert not re.search(rb'message_stop|\[DONE]|"abort"', got.stream)
+
+
+@pytest.mark.parametrize("api", [Api.CHAT, Api.MESSAGES])
+async def test_a_continuation_that_is_aborted_never_looks_whole(cutting, api):
+    gateway, relay = await cutting(resume={"attempts": 1})
+    relay.edit = lambda stream, earlier: stream.replace(b'"length"', b'"abort"')
+    got = await ask(gateway, api, body_for(api), "e4")
+    assert got.is_cut and b'"error"' in split_events(got.stream)[-1]
+    assert not re.search(rb'message_stop|\[DONE]|"abort"', got.stream)
+
+
+@pytest.mark.parametrize(("other_words", "result"), [(3, "resumed"), (99, "mismatch")])
+async def test_with_stop_the_last_word_must_be_written_again(cutting, other_words, result):
     gateway, relay = await cutting()
-    relay.edit = lambda stream, earlier: stream.replace(b'"max_tokens"', b"null")
-    got = await ask(gateway, Api.MESSAGES, body_for(Api.MESSAGES, stop_sequences=["END"]))
-    assert (got.is_cut, b"message_stop" in got.stream) == (True, False)
+
+    def sample(stream, earlier):
+        role, *rest = split_events(stream)
+        other = role.replace(b'"content":""', b'"content":"?"')
+        return b"".join([other, *rest]) if 0 < earlier <= other_words else stream
+
+    relay.edit = sample
+    body = body_for(Api.CHAT, stop=["END"])
+    got = await ask(gateway, Api.CHAT, body, "e4")
+    await gateway.until_metric("llmproxy_resumes_total", 1, result=result)
+    assert got.is_cut == (result == "mismatch") and "?" not in text_of(got.stream)
+    assert got.is_cut or text_of(got.stream) == text_of(await relay.uncut(Api.CHAT, body))
 
 
 async def test_a_resumed_response_is_known_not_to_be_stored(cutting):

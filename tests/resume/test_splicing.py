@@ -25,23 +25,20 @@ async def test_a_reply_is_cut_at_every_byte(cutting, api):
     body = body_for(api, tokens=3)
     uncut = await relay.uncut(api, body)
     expected = canonical(uncut)
-    # A response's closing events repeat its text, and are not made up once the first of them has gone.
-    closing = uncut.find(b"response.output_text.done")
-    resumable = uncut.index(b"\n\n", closing) + 2 if api is Api.RESPONSES else len(uncut)
 
     async def check(offsets):
         for offset in offsets:
             got = await ask(gateway, api, body, f"b{offset}")
-            assert got.is_cut == (resumable <= offset < len(uncut)), offset
-            assert got.is_cut or canonical(got.stream) == expected, offset
+            assert (got.is_cut, canonical(got.stream)) == (False, expected), offset
 
     await asyncio.gather(*(check(range(first, len(uncut) + 1, 8)) for first in range(8)))
     assert await gateway.metric("llmproxy_resumes_total", result="resumed") > 100
 
 
+@pytest.mark.parametrize("takes_ids", [False, True])
 @pytest.mark.parametrize("api", PATHS)
-async def test_a_second_cut_is_resumed_and_a_third_is_not(cutting, api):
-    gateway, relay = await cutting()
+async def test_a_second_cut_is_resumed_and_a_third_is_not(cutting, api, takes_ids):
+    gateway, relay = await cutting(engine={"enable_prompt_token_ids": takes_ids})
     body, cut = body_for(api, tokens=16), MID_TEXT[api]
     got = await ask(gateway, api, body, f"{cut} {cut}")
     assert (canonical(got.stream), got.is_cut) == (canonical(await relay.uncut(api, body)), False)
@@ -112,9 +109,13 @@ async def test_a_frozen_server_loses_its_streams_long_before_they_are_idle(cutti
         (Api.CHAT, {"reasoning_effort": "low"}),
         (Api.CHAT, {"tools": [{"type": "function", "function": {"name": "look"}}]}),
         (Api.CHAT, {"seed": 1, "temperature": 0}),
+        (Api.CHAT, {"stop": ["END"]}),
+        (Api.COMPLETIONS, {"stop": "END"}),
         (Api.COMPLETIONS, {"max_tokens": None}),
         (Api.COMPLETIONS, {"prompt": ["Once upon a time"]}),
         (Api.MESSAGES, {"system": "Be brief."}),
+        (Api.MESSAGES, {"stop_sequences": ["END"]}),
+        (Api.RESPONSES, {"input": "Tell me a story.", "instructions": "Be brief."}),
     ],
 )
 async def test_limits_and_usage_span_the_cut(cutting, api, fields):
@@ -130,6 +131,14 @@ async def test_the_first_attempt_is_untouched_both_ways(cutting):
     got = await ask(gateway, Api.CHAT, body, "e4")
     assert relay.backends[0].requests[0].body == json.dumps(body).encode()
     assert split_events(got.stream)[:4] == split_events(await relay.uncut(Api.CHAT, body))[:4]
+
+
+@pytest.mark.parametrize("api", [Api.CHAT, Api.MESSAGES, Api.RESPONSES])
+async def test_all_that_reaches_an_engine_has_the_salt(cutting, api):
+    gateway, relay = await cutting()
+    assert not (await ask(gateway, api, body_for(api, cache_salt="pepper"), MID_TEXT[api])).is_cut
+    computed = [each.json for each in relay.backends[1].requests if each.target.startswith("/v1/")]
+    assert [each["cache_salt"] for each in computed] == ["pepper"] * 4
 
 
 async def test_the_session_follows_its_stream(cutting):
@@ -149,7 +158,7 @@ async def test_the_sdks_see_one_reply(cutting):
                 pass
             assert stream.current_completion_snapshot.choices[0].message.content == expected
         async with client.responses.stream(model="m", input=QUESTION, max_output_tokens=12) as stream:
-            response = await stream.get_final_response()
+            response = [event async for event in stream][-1].response
         assert (response.output_text, response.usage.output_tokens) == (expected, 12)
     async with (
         anthropic.AsyncAnthropic(base_url=gateway.url, **options) as client,

@@ -9,6 +9,7 @@ from llmproxy.app.doctor.endpoints import check_endpoints, check_roles
 from llmproxy.app.doctor.findings import Finding, Level
 from llmproxy.app.doctor.kv_events import check_kv_events
 from llmproxy.app.doctor.models import check_models
+from llmproxy.app.doctor.resuming import check_resuming
 from llmproxy.app.plan import Plan, PoolPlan
 from llmproxy.config import schema
 from llmproxy.config.store_url import CLUSTER_MODE, parse_store_url
@@ -38,7 +39,10 @@ class _NoAttributes:
 
 async def examine(plan: Plan) -> list[Finding]:
     pools = {name: Pool(name, pool.config) for name, pool in plan.pools.items()}
-    checks = [_check_pool(pools[name], pool) for name, pool in plan.pools.items()]
+    checks = [
+        _check_pool(pools[name], pool, plan.config.resume_of(pool.config))
+        for name, pool in plan.pools.items()
+    ]
     findings = await asyncio.gather(*checks, _check_store(plan.config.state))
     listed = {name: pool for name, pool in pools.items() if _has_listed_all(pool)}
     return [*chain.from_iterable(findings), *check_models(plan.config, listed)]
@@ -48,7 +52,7 @@ def _has_listed_all(pool: Pool) -> bool:
     return bool(pool.endpoints) and all(endpoint.models for endpoint in pool.endpoints)
 
 
-async def _check_pool(pool: Pool, plan: PoolPlan) -> list[Finding]:
+async def _check_pool(pool: Pool, plan: PoolPlan, resume: schema.Resume) -> list[Finding]:
     name = pool.name
     plugins = plan.pre_schedule.plugins
     may_be_down = scales_from_zero(plugins)
@@ -70,9 +74,11 @@ async def _check_pool(pool: Pool, plan: PoolPlan) -> list[Finding]:
             endpoints, _check_activator(activator, pool, connector)
         )
         of_events = await check_kv_events(pool, connector)
+        # A pool that scales from zero may be going to sleep, so it is given no work.
+        of_resuming = [] if may_be_down else await check_resuming(pool, resume, connector)
     finally:
         connector.close()
-    return [*findings, *of_endpoints, *check_roles(pool), *of_events, *of_activator]
+    return [*findings, *of_endpoints, *check_roles(pool), *of_events, *of_resuming, *of_activator]
 
 
 async def _check_activator(activator: object | None, pool: Pool, connector: Connector) -> list[Finding]:

@@ -7,6 +7,7 @@ from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import Resume as ResumeConfig
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.lease import Lease
+from llmproxy.fleet.problems import report
 from llmproxy.gateway.attempt import Outcome
 from llmproxy.gateway.reply import ClientReply
 from llmproxy.gateway.resume.sinks import Collector, Splicer
@@ -16,13 +17,13 @@ from llmproxy.gateway.sending import Sender
 from llmproxy.gateway.sink import Sink
 from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.replies import reader_for
-from llmproxy.protocol.replies.document import parse_object
 from llmproxy.protocol.replies.facts import Json
 from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.replies.tally import OutputTally
 from llmproxy.protocol.resume import CONTINUATIONS
 from llmproxy.protocol.resume.continuation import Continuation
-from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
+from llmproxy.protocol.resume.obstacles import IDS_ADVICE, NotResumable, Obstacle
+from llmproxy.protocol.resume.seam import OtherOverlap
 from llmproxy.protocol.resume.terms import read_terms
 from llmproxy.protocol.routes import Api
 from llmproxy.upstream.failure import Failure
@@ -30,8 +31,16 @@ from llmproxy.upstream.failure import Failure
 RESUMED = "resumed"
 _LOCAL_ENDING = Outcome(None, "", 200, True, True, 0.0, None, None)
 # Another server may do what one refuses, as during a rolling upgrade.
-_OF_ONE_SERVER = (Obstacle.UNSUPPORTED, Obstacle.MISMATCH, Obstacle.OTHER_WEIGHTS, Obstacle.NO_ENDPOINT)
+_OF_ONE_SERVER = (
+    Obstacle.UNSUPPORTED,
+    Obstacle.MISMATCH,
+    Obstacle.OTHER_WEIGHTS,
+    Obstacle.NO_ENDPOINT,
+    Obstacle.NEEDS_FLAG,
+)
 _MAX_REFUSALS = 3
+_SAMPLES = 4  # How often one server may try to write the end of the delivered text again.
+_IDS_TOPIC = "resume"  # The monitor withdraws this problem when the server restarts.
 
 
 def as_cut(outcome: Outcome, reader: Reader, api: Api) -> Outcome | None:
@@ -65,14 +74,14 @@ class _Questions:
             raise collector.refusal
         if outcome.failure:
             raise _AttemptFailed(outcome)
-        if outcome.status >= 300 or (answer := parse_object(collector.body)) is None:
+        if outcome.status >= 300 or (answer := collector.answer) is None:
             obstacle = Obstacle.NO_ENDPOINT if outcome.status == 429 else Obstacle.UNSUPPORTED
             raise NotResumable(obstacle, f"the server answered {path} with status {outcome.status}")
         return answer
 
 
 class Resume:
-    """One request's, from its first cut on."""
+    """Makes the attempts that continue one request's stream, from its first cut on."""
 
     def __init__(
         self,
@@ -140,6 +149,8 @@ class Resume:
                 failure=Failure.REJECTED, detail=refusal.detail, has_output=False
             )
         self._has_delivered = splicer.has_delivered
+        if self._refusal and self._refusal.obstacle is Obstacle.NEEDS_FLAG:
+            report(lease.pool, lease.endpoint, _IDS_TOPIC, IDS_ADVICE)
         return outcome
 
     def output_tally(self) -> OutputTally:
@@ -191,9 +202,7 @@ class Resume:
         terms = await kept.apply(read_terms, self._api, config.allow)
         if not transcript.is_whole:
             raise NotResumable(Obstacle.MEMORY, "the reply was too large to keep")
-        kept.output = continuation = CONTINUATIONS[self._api](
-            kept, terms, self._first, config.method == "text"
-        )
+        kept.output = continuation = CONTINUATIONS[self._api](kept, terms, self._first)
         transcript.forget()
         return continuation
 
@@ -217,17 +226,24 @@ class Resume:
             raise _other_weights()
         body = await continuation.prepare(_Questions(sender, lease))
         if body is None:
-            splicer.deliver(continuation.closing())
+            splicer.close()
             return _LOCAL_ENDING._replace(usage=continuation.whole_usage(None))
-        outcome = await sender.stream(lease, body, reader_for(self._api), splicer)
+        for _ in range(_SAMPLES):
+            splicer.expect_stream()
+            message = sender.message(lease, body, True, continuation.path)
+            outcome = await sender.send(lease, message, reader_for(continuation.api), splicer, True)
+            if splicer.has_delivered or not isinstance(splicer.refusal, OtherOverlap):
+                break
         if splicer.refusal:
             raise splicer.refusal
         if outcome.failure is None and not continuation.is_finished:
             outcome = outcome._replace(failure=Failure.RESET, detail="the reply ended with no finish reason")
+        elif outcome.failure is None:
+            splicer.close()
         return outcome._replace(usage=outcome.usage and continuation.whole_usage(outcome.usage))
 
     def _end_locally(self, continuation: Continuation) -> None:
-        Splicer(continuation, self._sink, self._splice_begins).deliver(continuation.closing())
+        Splicer(continuation, self._sink, self._splice_begins).close()
         self.ending = _LOCAL_ENDING
 
     def _splice_begins(self) -> None:

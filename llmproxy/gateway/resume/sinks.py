@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from llmproxy.gateway.sink import Feed, Head, Sink
-from llmproxy.protocol.replies.document import PARSED_WHOLE
-from llmproxy.protocol.replies.facts import Event, Kind
+from llmproxy.protocol.replies.document import PARSED_WHOLE, parse_object
+from llmproxy.protocol.replies.facts import Event, Json, Kind
 from llmproxy.protocol.replies.stream import parse_event
 from llmproxy.protocol.resume.continuation import MAX_OUTPUT, Continuation
 from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
@@ -35,21 +35,28 @@ class _Reading:
 
 
 class Collector(_Reading):
+    """Keeps a reply's body, or the last event of a stream."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.body = bytearray()
+        self._body = bytearray()
+        self._last_event: Json | None = None
+
+    @property
+    def answer(self) -> Json | None:
+        return self._last_event or parse_object(self._body)
 
     def write_head(self, head: Head) -> None:
-        if head.is_event_stream:
-            self._refuse(NotResumable(Obstacle.UNSUPPORTED, "the server streamed what should be one reply"))
+        """The attempt's outcome has the status."""
 
     def write_body(self, piece: bytes) -> None:
-        self.body += piece
-        if len(self.body) > _MAX_ANSWER:
+        self._body += piece
+        if len(self._body) > _MAX_ANSWER:
             self._refuse(NotResumable(Obstacle.MEMORY, "the prompt has too many tokens"))
 
     def write_events(self, events: Sequence[Event]) -> None:
-        """The head of a stream has been refused."""
+        for event in events:
+            self._last_event = event.data or self._last_event
 
 
 class Splicer(_Reading):
@@ -62,6 +69,12 @@ class Splicer(_Reading):
         self._client = client
         self._on_start = on_start
         self._is_server_error = False
+        self._held: list[Event] = []  # These preludes wait for content.
+        self._held_size = 0
+
+    def expect_stream(self) -> None:
+        self.refusal, self._held, self._held_size = None, [], 0
+        self._continuation.expect_stream()
 
     def attach(self, feed: Feed | None) -> None:
         super().attach(feed)
@@ -80,12 +93,27 @@ class Splicer(_Reading):
     def write_events(self, events: Sequence[Event]) -> None:
         try:
             for event in events:
-                if event.kind in (Kind.CONTENT, Kind.PRELUDE) and not self.refusal:
-                    self.deliver(self._splice(event))
+                if event.kind is Kind.PRELUDE:
+                    self._hold(event)
+                elif event.kind is Kind.CONTENT and not self.refusal:
+                    held, self._held, self._held_size = self._held, [], 0
+                    for each in (*held, event):
+                        self._deliver(self._splice(each))
         except NotResumable as refusal:
             self._refuse(refusal)
 
-    def deliver(self, events: bytes) -> None:
+    def close(self) -> None:
+        """Ends the client's stream, once the server has no more to add."""
+        self._deliver(self._continuation.closing())
+
+    def _hold(self, event: Event) -> None:
+        """An engine also closes a tool call that it aborts, and a client would run it."""
+        self._held.append(event)
+        self._held_size += len(event.raw)
+        if self._held_size > _MAX_ANSWER:
+            raise NotResumable(Obstacle.MEMORY, "the continuation has too many events without output")
+
+    def _deliver(self, events: bytes) -> None:
         if events:
             if not self.has_delivered:
                 self.has_delivered = True
@@ -97,7 +125,7 @@ class Splicer(_Reading):
         if len(event.raw) > PARSED_WHOLE:
             data = parse_event(event.raw) if len(event.raw) <= MAX_OUTPUT else None  # It was only outlined.
         if data is None and self._continuation.is_finished:
-            return event.raw  # This is OpenAI's `[DONE]`.
+            return b""  # This is OpenAI's `[DONE]`, which `close` writes if the client's API has one.
         if data is None or data.get("error") or data.get("type") == "error":
             raise NotResumable(Obstacle.MISMATCH, "the continuation has an event that does not belong in it")
         return self._continuation.splice(data)

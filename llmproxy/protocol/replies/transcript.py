@@ -18,7 +18,8 @@ class Transcript:
         self.text = bytearray()
         self.text_events = 0  # The events that `EventStream.take_text_event` took, which no reader saw.
         self.parsed_output_events = 0
-        self.event_count = 0  # Of all events that were parsed.
+        self.event_count = 0  # Of the parsed events that the client has had.
+        self._parsed_events = 0
         self.first = b""
         self._others: list[bytes] = []
         self._delivered_others = 0  # A prelude is held until content follows it.
@@ -50,7 +51,7 @@ class Transcript:
     def add(self, event: Event, output: Output | None) -> None:
         if not self.is_whole:
             return
-        self.event_count += 1
+        self._parsed_events += 1
         if not self.first:
             self.first = event.raw
             self._events_size += len(event.raw)
@@ -63,6 +64,7 @@ class Transcript:
             self.is_plain = False
         if event.kind is Kind.CONTENT:
             self._delivered_others = len(self._others)
+            self.event_count = self._parsed_events
 
     def forget(self) -> None:
         """Frees the memory. The relay goes on adding to `text`, so its owner calls this now and then."""

@@ -1,154 +1,163 @@
-"""Continues Anthropic's Messages API. The next server's first block goes on in the block that is open."""
+"""Continues Anthropic's Messages API. The next server writes a chat, whose chunks become Messages events."""
 
+from uuid import uuid4
+
+from llmproxy.protocol.replies.completions import reasoning_in
+from llmproxy.protocol.replies.document import parse_object
 from llmproxy.protocol.replies.facts import Json, Output, as_count, as_object
+from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.resume.continuation import (
+    USAGE_IN_EVERY_CHUNK,
     Continuation,
-    Server,
-    chat_probe,
     named_event,
     not_plain_text,
-    tool_call_begun,
 )
-from llmproxy.protocol.resume.messages_as_chat import as_chat
+from llmproxy.protocol.resume.conversations import MessagesConversation, Original
 from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
+from llmproxy.protocol.resume.server import CHAT_PATH
+from llmproxy.protocol.resume.start import ConversationStarter, Starter
+from llmproxy.protocol.routes import Api
 
 _PLAIN_BLOCKS = ("text", "thinking")
-_CACHE_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
+_CACHE_COUNTS = {
+    "cached_tokens": "cache_read_input_tokens",
+    "created_cache_tokens": "cache_creation_input_tokens",
+}
 
 
 class MessagesContinuation(Continuation):
+    api = Api.CHAT
+    path = CHAT_PATH
+    _changes = USAGE_IN_EVERY_CHUNK
+
     _index = -1  # Of the client's last block.
     _open_block = ""  # Its type, or nothing once it is closed.
-    _is_signed = False  # That block's signature has been delivered.
-    _has_tool_call = False
-    _is_verified = False
-    _has_new_block = False
+    _is_signed = False  # That block ends in a signature.
+    _call: object = None  # The chat's index for the last tool call.
+    _arguments = ""  # That call's, so far.
+    _text_after_call = ""  # It waits for the call's end, because blocks cannot interleave.
+    _stop: Json | None = None  # The reason for the end, until the client has it.
+    _usage: Json  # The server's latest.
 
     def splice(self, data: Json) -> bytes:
-        kind = data.get("type")
-        if kind == "message_start":
-            self._verify(as_object(data.get("message")))
-            return b""
-        if not self._is_verified:
-            raise NotResumable(Obstacle.MISMATCH, "the server's stream has no `message_start`")
-        match kind:
-            case "content_block_start":
-                return self._start_block(data)
-            case "content_block_delta":
-                return self._splice_delta(data)
-            case "content_block_stop":
-                return self._close_block() if self._open_block not in _PLAIN_BLOCKS else b""
-            case "message_delta" if as_object(data.get("delta")).get("stop_reason"):
-                self.is_finished = True
-                usage = self._whole_usage_object(as_object(data.get("usage")))
-                return self._close_block() + named_event(data | {"usage": usage})
-            case "message_delta":
-                return b""
-        return named_event(data)
+        self._check_model(as_object(self._first.get("message")).get("model"), data.get("model"))
+        self._check_prompt_length(data)
+        self._usage = as_object(data.get("usage")) or self._usage
+        choices = data.get("choices")
+        choice = as_object(choices[0]) if isinstance(choices, list) and choices else {}
+        delta = as_object(choice.get("delta"))
+        calls = delta["tool_calls"] if isinstance(delta.get("tool_calls"), list) else []
+        is_last = bool(calls or choice.get("finish_reason"))
+        output = self._pass(Output(str(delta.get("content") or ""), reasoning_in(delta)), is_last=is_last)
+        events = self._write("thinking", output.reasoning)
+        if self._open_block == "tool_use":
+            self._text_after_call += output.text
+        else:
+            events += self._write("text", output.text)
+        events += b"".join(self._write_call(as_object(call)) for call in calls)
+        if choice.get("finish_reason"):
+            self.is_finished = True
+            self._stop = self._stop_for(choice)
+        return events
 
     def closing(self) -> bytes:
-        events = self._close_block()
         if not self.is_finished:
-            delta = {"stop_reason": "max_tokens", "stop_sequence": None}
-            events += named_event(
-                {"type": "message_delta", "delta": delta, "usage": self._whole_usage_object({})}
-            )
+            self.is_finished = True
+            self._stop, self._usage = self._stop_for({"finish_reason": "length"}), {}
+        events = self._close_block()
+        if self._stop:
+            usage = self._whole_usage_object()
+            events += named_event({"type": "message_delta", "delta": self._stop, "usage": usage})
         return events + named_event({"type": "message_stop"})
 
+    def _new_starter(self, original: Original, reader: Reader) -> Starter:
+        conversation = MessagesConversation(original, reader.usage.prompt if reader.usage else 0)
+        return ConversationStarter(conversation, self._terms.model)
+
     def _read_delivered(self, events: list[Json]) -> None:
+        self._usage = {}
         for data in events:
             match data.get("type"):
                 case "content_block_start":
-                    self._open(as_object(data.get("content_block")))
+                    block = as_object(data.get("content_block"))
+                    self._open(block)
+                    self._is_reasoning = self._open_block == "thinking"
+                    # The transcript has only the text of deltas.
+                    self._is_plain &= not any(map(block.get, _PLAIN_BLOCKS))
                 case "content_block_stop":
                     self._open_block = ""
                 case "content_block_delta":
+                    # vLLM also signs reasoning that it aborts, so this does not show that it has ended.
                     self._is_signed = True
                 case "message_start" | "message_delta":
                     pass
                 case _:
                     raise not_plain_text()
-        self._check_open_block()
 
-    def _check_open_block(self) -> None:
-        if self.is_finished:
-            return
-        if self._has_tool_call:
-            raise tool_call_begun()
-        if self._is_signed or not self._open_block:
-            raise not_plain_text()
-
-    async def _ask_for(self, prefix: str, server: Server) -> Json:
-        self._check_open_block()
-        self._is_verified = self._has_new_block = False
-        prompt, first = await self._probe_chat(await self._original.apply(_probe), server)
-        if not self._first_usage or len(prompt) != self._first_usage.prompt:
-            raise NotResumable(Obstacle.MISMATCH, "the server makes another prompt of the request as a chat")
-        return await self._by_ids(prompt, first, prefix, server)
-
-    def _verify(self, message: Json) -> None:
-        self._check_model(as_object(self._first.get("message")).get("model"), message.get("model"))
-        usage = as_object(message.get("usage"))
-        self._check_prompt_tokens(
-            sum(as_count(usage.get(name)) or 0 for name in ("input_tokens", *_CACHE_COUNTS))
-        )
-        self._is_verified = True
-
-    def _start_block(self, data: Json) -> bytes:
-        block = as_object(data.get("content_block"))
-        is_first, self._has_new_block = not self._has_new_block, True
-        if is_first and block.get("type") in _PLAIN_BLOCKS:
-            if block["type"] != self._open_block or block.get(self._open_block):
-                raise NotResumable(Obstacle.REASONING, "the server began another kind of block")
+    def _write(self, kind: str, text: str) -> bytes:
+        if not text:
             return b""
+        events = b"" if self._open_block == kind else self._begin({"type": kind, kind: ""})
+        self._is_signed = False
+        return events + self._delta({"type": f"{kind}_delta", kind: text})
+
+    def _write_call(self, call: Json) -> bytes:
+        function, events = as_object(call.get("function")), b""
+        if self._open_block != "tool_use" or call.get("index") != self._call:
+            if not (call.get("id") and function.get("name")):
+                raise NotResumable(Obstacle.TOOL_CALL, "the server wrote a part of a call that is not open")
+            self._call, self._arguments = call.get("index"), ""
+            events = self._begin(
+                {"type": "tool_use", "id": call["id"], "name": function["name"], "input": {}}
+            )
+        if arguments := str(function.get("arguments") or ""):
+            self._grow(len(arguments))
+            self._arguments += arguments
+            events += self._delta({"type": "input_json_delta", "partial_json": arguments})
+        return events
+
+    def _begin(self, block: Json) -> bytes:
         events = self._close_block()
         self._open(block)
-        return events + named_event(data | {"index": self._index})
-
-    def _splice_delta(self, data: Json) -> bytes:
-        delta = as_object(data.get("delta"))
-        if delta.get("type") == "text_delta":
-            return self._text_event(self._pass(Output(str(delta.get("text") or ""))).text)
-        if delta.get("type") == "thinking_delta":
-            self._pass(Output(reasoning=str(delta.get("thinking") or "")))
-        else:
-            self._is_signed = True
-        return named_event(data | {"index": self._index})
+        start = {"type": "content_block_start", "content_block": block, "index": self._index}
+        return events + named_event(start)
 
     def _open(self, block: Json) -> None:
         self._index += 1
         self._open_block = str(block.get("type"))
         self._is_signed = False
-        self._is_reasoning = self._open_block == "thinking"
         self._has_tool_call |= self._open_block not in _PLAIN_BLOCKS
-        if any(map(block.get, _PLAIN_BLOCKS)):
-            raise not_plain_text()  # The transcript has only the text of deltas.
 
     def _close_block(self) -> bytes:
         if not self._open_block:
             return b""
-        rest = self._text_event(self._end_text()) if self._open_block == "text" else b""
+        events = b""
+        if self._open_block == "thinking" and not self._is_signed:
+            events = self._delta({"type": "signature_delta", "signature": uuid4().hex})  # So is vLLM's made.
+        events += named_event({"type": "content_block_stop", "index": self._index})
         self._open_block = ""
-        return rest + named_event({"type": "content_block_stop", "index": self._index})
+        waiting, self._text_after_call = self._text_after_call, ""
+        return events + self._write("text", waiting) + self._close_block()
 
-    def _text_event(self, text: str) -> bytes:
-        delta = {"type": "text_delta", "text": text}
-        return (
-            named_event({"type": "content_block_delta", "delta": delta, "index": self._index})
-            if text
-            else b""
-        )
+    def _delta(self, delta: Json) -> bytes:
+        return named_event({"type": "content_block_delta", "delta": delta, "index": self._index})
 
-    def _whole_usage_object(self, usage: Json) -> Json:
+    def _stop_for(self, choice: Json) -> Json:
+        """These are vLLM's rules. A call that a stop string has cut short must not be run."""
+        matched = choice.get("stop_reason")
+        if choice["finish_reason"] == "length":
+            reason = "max_tokens"
+        elif isinstance(matched, str) and parse_object(self._arguments.encode()) is None:
+            return {"stop_reason": "stop_sequence", "stop_sequence": matched}
+        else:
+            reason = "tool_use" if self._has_tool_call else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _whole_usage_object(self) -> Json:
         """Anthropic's `input_tokens` leaves out what was read from or written to the cache."""
-        whole, uncached = dict(usage), self._prompt_tokens
-        for name in _CACHE_COUNTS:
-            if count := as_count(usage.get(name)):
-                whole[name] = min(count, uncached)
-                uncached -= whole[name]
-        output = self._generated + (as_count(usage.get("output_tokens")) or 0)
-        return whole | {"input_tokens": uncached, "output_tokens": output}
-
-
-def _probe(body: bytes) -> bytes:
-    return chat_probe(as_chat(body))
+        details = as_object(self._usage.get("prompt_tokens_details"))
+        details = self._whole_prompt_details(details, "created_cache_tokens")
+        cached = {ours: as_count(details.get(theirs)) for theirs, ours in _CACHE_COUNTS.items()}
+        counts = {name: count for name, count in cached.items() if count is not None}
+        output = self._start.output + (as_count(self._usage.get("completion_tokens")) or 0)
+        return {"input_tokens": self._start.prompt - sum(counts.values()), "output_tokens": output, **counts}

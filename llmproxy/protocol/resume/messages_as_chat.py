@@ -1,44 +1,79 @@
-"""Words a Messages request as the chat request that vLLM makes of it, since only chat returns token ids.
-
-A server's version or template may make another prompt of it, so the caller checks the prompt's length.
-"""
+"""Words a Messages request as the chat request that vLLM makes of it."""
 
 import json
+from typing import NamedTuple
 
 import orjson
 
-from llmproxy.protocol.replies.facts import Json
+from llmproxy.protocol.replies.facts import Json, as_object
 from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
 
 _BILLING_HEADER = "x-anthropic-billing-header"
-_COPIED = ("model", "cache_salt", "chat_template_kwargs")
+_COPIED = (
+    *("model", "stream", "max_tokens", "min_tokens", "temperature", "top_p", "top_k"),
+    *("cache_salt", "chat_template_kwargs", "vllm_xargs", "watermarking"),
+)
 
 
-def as_chat(body: bytes) -> bytes:
+class Wording(NamedTuple):
+    """The choices that vLLM makes by its chat template, and does not show."""
+
+    merges_system: bool  # System messages from within the conversation move to its front.
+    effort: str  # The reasoning effort that stands for no thinking, if the request asks for none.
+
+
+def wordings_of(body: bytes) -> list[list[Wording]]:
+    """Lists the wordings that vLLM may have used. It turns to a group only if the one before fails."""
+    fields = orjson.loads(body)
+    has_system = any(as_object(each).get("role") == "system" for each in fields.get("messages") or ())
+    is_off = as_object(fields.get("thinking")).get("type") in ("disabled", "between_tools")
+    efforts = ("none", "low") if is_off else ("",)
+    layouts = (False, True) if has_system else (False,)
+    return [[Wording(merges, effort) for effort in efforts] for merges in layouts]
+
+
+def as_chat(body: bytes, wording: Wording) -> bytes:
     try:
-        return orjson.dumps(_request(orjson.loads(body)))
+        return orjson.dumps(_request(orjson.loads(body), wording))
     except (AttributeError, LookupError, TypeError):
         raise NotResumable(Obstacle.PARAMETER, "the request has a shape that chat does not have") from None
 
 
-def _request(fields: Json) -> Json:
-    chat = {name: fields[name] for name in _COPIED if name in fields}
-    chat["messages"] = _system(fields.get("system") or "")
-    for message in fields["messages"]:
-        chat["messages"] += _system(message["content"]) if message["role"] == "system" else _turn(message)
-    if fields.get("tools") is not None:
+def _request(fields: Json, wording: Wording) -> Json:
+    thinking, choice = fields.get("thinking") or {}, fields.get("tool_choice") or {}
+    chat = {name: fields.get(name) for name in _COPIED} | {
+        "messages": _messages(fields, wording.merges_system),
+        "stop": fields.get("stop_sequences"),
+        "reasoning_effort": wording.effort or (fields.get("output_config") or {}).get("effort"),
+        "thinking_token_budget": thinking.get("budget_tokens") if thinking.get("type") == "enabled" else None,
+    }
+    if fields.get("tools"):
         chat["tools"] = [_tool(tool) for tool in fields["tools"]]
-        chat["tool_choice"] = (fields.get("tool_choice") or {}).get("type", "auto")
-    if (fields.get("thinking") or {}).get("type") == "disabled":
-        chat["reasoning_effort"] = "none"
-    elif effort := (fields.get("output_config") or {}).get("effort"):
-        chat["reasoning_effort"] = effort
-    return chat
+        chat["tool_choice"] = choice.get("type", "auto")
+        chat["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use")
+    return {name: value for name, value in chat.items() if value is not None}
 
 
-def _system(content: str | list[Json]) -> list[Json]:
+def _messages(fields: Json, merges_system: bool) -> list[Json]:
+    top = fields.get("system") or ""
+    front = top if isinstance(top, str) else _system_text(top)
+    messages = []
+    for message in fields["messages"]:
+        if message["role"] != "system":
+            messages += _turn(message)
+        elif merges_system:
+            front += _system_text(message["content"])
+        else:
+            messages += _system(_system_text(message["content"]))
+    return _system(front) + messages
+
+
+def _system_text(content: str | list[Json]) -> str:
     texts = [content] if isinstance(content, str) else _texts(content)
-    text = "".join(each for each in texts if not each.startswith(_BILLING_HEADER))
+    return "".join(each for each in texts if not each.startswith(_BILLING_HEADER))
+
+
+def _system(text: str) -> list[Json]:
     return [{"role": "system", "content": text}] if text else []
 
 

@@ -2,6 +2,14 @@
 
 from enum import StrEnum
 
+IDS_FLAG = "--enable-prompt-token-ids"
+# This is the problem of an endpoint that could not take a stream over for lack of the flag.
+IDS_ADVICE = (
+    "It ignores a prompt's token ids, so it cannot take over a stream that is cut inside its reasoning, or "
+    f"one that its chat template would change. Start vLLM with {IDS_FLAG}, if all "
+    "who can reach it may bypass the template."
+)
+
 
 class Obstacle(StrEnum):
     """The values are metric labels."""
@@ -22,6 +30,7 @@ class Obstacle(StrEnum):
     ATTEMPTS = "attempts"
     NO_ENDPOINT = "no_endpoint"
     OTHER_WEIGHTS = "other_weights"
+    NEEDS_FLAG = "needs_flag"
     UNSUPPORTED = "unsupported"
     MISMATCH = "mismatch"
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from llmproxy.protocol.replies.document import parse_object
 from llmproxy.protocol.replies.facts import Json, as_object
 from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
+from llmproxy.protocol.resume.server import PENALTIES
 from llmproxy.protocol.routes import Api
 
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _COMPLETIONS_DEFAULT_LIMIT = 16
+_MAX_STOP_LENGTH = 2048  # Of all stop strings together. Finding one that has begun takes quadratic time.
 _GRAMMARS = (
     "structured_outputs",
     "guided_json",
@@ -45,15 +47,22 @@ _TEXT_PARTS = (
 @dataclass(frozen=True, slots=True)
 class Terms:
     model: str
+    cache_salt: str
     limits: dict[str, int]  # The members that limit the output, the one that counts first.
     min_tokens: int
-    has_stop: bool
+    stops: tuple[str, ...]
+    open_penalties: tuple[str, ...]  # The request leaves these to the server, and they are not allowed.
     has_thinking_budget: bool
     wants_usage: bool
     wants_usage_in_every_chunk: bool
     # These two are a text completion's.
     prompt: str | list[int]
     add_special_tokens: bool
+
+    def check_penalties(self, of_the_server: Collection[str]) -> None:
+        if any(name in of_the_server for name in self.open_penalties):
+            detail = "the server's generation config sets a penalty, which needs `penalties` in resume.allow"
+            raise NotResumable(Obstacle.NEEDS_OPT_IN, detail)
 
 
 def read_terms(body: bytes, api: Api, allowed: Collection[str]) -> Terms:
@@ -74,9 +83,13 @@ def read_terms(body: bytes, api: Api, allowed: Collection[str]) -> Terms:
     wants_usage = bool(options.get("include_usage"))
     return Terms(
         model=fields.get("model") or "",
+        cache_salt=str(fields.get("cache_salt") or ""),
         limits={name: limit for name, limit in limits.items() if limit > 0},  # -1 is llama.cpp's "no limit".
         min_tokens=_count(fields, "min_tokens") if fields.get("min_tokens") else 0,
-        has_stop=_has_stop(fields),
+        stops=_stops(fields),
+        open_penalties=tuple(
+            name for name in PENALTIES if fields.get(name) is None and "penalties" not in allowed
+        ),
         has_thinking_budget=bool(
             fields.get("thinking_token_budget") or as_object(fields.get("thinking")).get("budget_tokens")
         ),
@@ -117,11 +130,12 @@ def _check_parameters(fields: Json, api: Api) -> None:
         used.append("prompt_logprobs")
     if fields.get("include_reasoning") is False:
         used.append("include_reasoning")
-    if api is Api.COMPLETIONS and fields.get("truncate_prompt_tokens"):
+    # With -1, the prompt depends on the output's limit.
+    if (kept := fields.get("truncate_prompt_tokens")) and (api is Api.COMPLETIONS or kept == -1):
         used.append("truncate_prompt_tokens")
     if api is Api.RESPONSES and "logprobs" in str(fields.get("include")):
         used.append("include")  # The closing events repeat every log probability.
-    if _has_stop(fields) and fields.get("logprobs") not in (None, False):
+    if _stops(fields) and fields.get("logprobs") not in (None, False):
         used.append("logprobs")  # Those of the word that is written again would come twice.
     if used:
         raise NotResumable(Obstacle.PARAMETER, f"the request sets `{used[0]}`")
@@ -129,17 +143,20 @@ def _check_parameters(fields: Json, api: Api) -> None:
 
 def _check_opt_ins(fields: Json, allowed: Collection[str]) -> None:
     used = {
-        "stop": _has_stop(fields),
         "seed": fields.get("seed") is not None and fields.get("temperature") != 0,
-        "penalties": bool(fields.get("presence_penalty") or fields.get("frequency_penalty")),
+        "penalties": any(map(fields.get, PENALTIES)),
     }
     for name, is_used in used.items():
         if is_used and name not in allowed:
             raise NotResumable(Obstacle.NEEDS_OPT_IN, f"the request needs `{name}` in resume.allow")
 
 
-def _has_stop(fields: Json) -> bool:
-    return bool(fields.get("stop") or fields.get("stop_sequences"))
+def _stops(fields: Json) -> tuple[str, ...]:
+    given = fields.get("stop") or fields.get("stop_sequences") or []
+    stops = tuple(map(str, given if isinstance(given, list) else [given]))
+    if sum(map(len, stops)) + len(stops) > _MAX_STOP_LENGTH:
+        raise NotResumable(Obstacle.PARAMETER, "the request's stop strings are too long")
+    return stops
 
 
 def _part_types(messages: object) -> Iterator[str]:
