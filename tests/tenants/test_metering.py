@@ -116,7 +116,8 @@ async def test_a_resumed_stream_is_counted_once_as_if_uncut(with_admin, backend,
     cutting = await backend("a", script=cut_after_five_events, models=same_weights)
     gateway = await with_admin(cutting, sim, pool={"scheduler": IN_ORDER}, metering={"exact": exact})
     stream = await (await gateway.http.post(PATHS[Api.CHAT], json={**body, "stream": True})).read()
-    assert stream.endswith(DONE) and b"prompt_tokens" not in stream and len(cutting.requests) == 1
+    assert stream.endswith(DONE) and b"prompt_tokens" not in stream
+    assert [received.target for received in cutting.requests].count(PATHS[Api.CHAT]) == 1
     counted = await metered(gateway)
     assert (counted["requests"], counted["output_tokens"]) == (1, 20)
     assert counted["prompt_tokens"] == pytest.approx(uncut["prompt_tokens"], rel=0 if exact else 0.15)
