@@ -46,4 +46,4 @@ async def is_fit(ticket: Ticket, lease: Lease) -> bool:
         return True  # It is the last resort.
     after_hang = any(each.endpoint.health.is_hung for each in ticket.broken)
     answered = await lease.pool.checks.probe(endpoint, with_engine=after_hang)
-    return answered and endpoint.state is State.READY
+    return answered and endpoint.state is State.READY and not endpoint.health.is_down

@@ -118,12 +118,14 @@ class Catalog:
 
     def may_have_loaded(self, name: str) -> Sequence[Pool]:
         """The pools whose lists must be read anew before a request for this name is refused."""
+        if self.has_fallbacks(name):
+            return ()
         found = self.resolve(name)
         if found is None:
             return self._exposed if name else ()
         pool = found.pool
-        # A request that can wait for its pool to wake, or can fall back, is not about to be refused.
-        if pool.serving(found.target) or pool.phase not in ("", "awake") or self.has_fallbacks(name):
+        # A request that can wait for its pool to wake is not about to be refused.
+        if pool.serving(found.target) or pool.phase not in ("", "awake"):
             return ()
         return [each for each in self._pools.values() if each.serving("")]
 
