@@ -336,7 +336,7 @@ def _waits_for(ticket: Ticket) -> Hashable:
     line_name = model if not model or model in pool.models else pool.base_of_adapter(model)
     # Only a rank that exists changes the candidates, which bounds the number of lines.
     named = request.named_rank if request.named_rank in range(MAX_RANKS) else None
-    ranks = (request.can_pin_rank, named) if request.pool.has_ranks else None
+    ranks = (request.can_pin_rank_since, named) if request.pool.has_ranks else None
     return line_name, request.version, request.pinned, offered, ticket.avoid, ranks
 
 

@@ -14,6 +14,7 @@ from llmproxy.fleet.prefix_index import PrefixIndex
 from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.model_list import ListedModel, base_of_adapter
+from llmproxy.protocol.version import OLDEST
 
 if TYPE_CHECKING:  # It needs the `events` extra.
     from llmproxy.fleet.mirror.mirror import Mirror
@@ -67,6 +68,7 @@ class Endpoint:
         self.rank: int | None = None  # As `X-data-parallel-rank` counts. Only a `Rank` has one.
         self.ranks: Sequence[Endpoint] = ()  # It is empty unless there are several.
         self.rank_limit: RankLimit | None = None
+        self.vllm_version = OLDEST  # Only a server with ranks is asked.
         self._start_engine(peers)
 
     def _start_engine(self, peers: Pace) -> None:

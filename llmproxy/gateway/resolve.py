@@ -81,7 +81,7 @@ class Resolver:
             sequences=facts.sequences,
             weight=key.weight if key else 1.0,
         )
-        request.can_pin_rank = route.obeys_rank_header
+        request.can_pin_rank_since = route.obeys_rank_header_since
         if (named_rank := headers.get(RANK)) is not None:
             request.named_rank = int(named_rank) if _RANK_NUMBER.fullmatch(named_rank) else -1
         if owner and owner.pool == pool.name:

@@ -25,6 +25,7 @@ from llmproxy.monitor.engine_check import EngineCheck
 from llmproxy.monitor.poller import HEALTH, METRICS, MODELS, Poller
 from llmproxy.protocol.engine_metrics import EngineMetrics, parse_engine_metrics
 from llmproxy.protocol.model_list import parse_model_list
+from llmproxy.protocol.version import parse_version
 from llmproxy.upstream.failure import Failure
 from llmproxy.upstream.fetch import Page
 
@@ -97,6 +98,7 @@ class Watcher:
         self._scrape_due = poller.due[METRICS]
         self._scraped_at = 0.0  # on the running clock
         self._expiry: asyncio.TimerHandle | None = None
+        self._version_read_at_restart: int | None = None
 
     @property
     def is_up(self) -> bool:
@@ -294,7 +296,17 @@ class Watcher:
         if metrics.engine == "llamacpp":
             interval = max(interval, _LLAMACPP_INTERVAL)
         self._record_metrics(metrics, interval)
+        await self._read_version()
         return interval
+
+    async def _read_version(self) -> None:
+        """The version tells which routes can be pinned to a rank. It changes only with a restart."""
+        endpoint = self._endpoint
+        if endpoint.ranks and self._version_read_at_restart != endpoint.restarts:
+            page = await self._poller.get("/version")
+            endpoint.vllm_version = parse_version(page.body)
+            if not page.failure and page.status < 500:
+                self._version_read_at_restart = endpoint.restarts
 
     def _record_metrics(self, metrics: EngineMetrics, interval: float) -> None:
         endpoint = self._endpoint

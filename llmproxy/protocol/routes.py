@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from types import MappingProxyType
 
+from llmproxy.protocol.version import OLDEST, Version
+
 
 class Api(StrEnum):
     """The shape of a route's bodies and events."""
@@ -32,9 +34,11 @@ class Route:
     stored_response: str = ""  # The id in the path of a retrieve, a cancel and the like.
 
     @property
-    def obeys_rank_header(self) -> bool:
-        """Whether vLLM runs it on the rank that `X-data-parallel-rank` names. Responses does not."""
-        return self.generates and self.api is not Api.RESPONSES
+    def obeys_rank_header_since(self) -> Version | None:
+        """The first vLLM to run it on the rank that `X-data-parallel-rank` names, or None if we name none."""
+        if not self.generates:
+            return None
+        return (0, 33) if self.api is Api.RESPONSES else OLDEST
 
 
 _POOLING = (

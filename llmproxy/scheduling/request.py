@@ -7,6 +7,7 @@ from llmproxy.config.schema import Criticality
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.topology import Place
+from llmproxy.protocol.version import Version
 
 _CLASSES = tuple(Criticality)
 USUAL_OUTPUT = 512  # Clients set `max_tokens` far above what they get.
@@ -38,7 +39,7 @@ class Request:
     version: str = ""  # The version of its adapter that its session has been using.
     is_fallback: bool = False  # Its model stands in for the one that was asked for.
     computes: bool = True
-    can_pin_rank: bool = False  # Its route obeys `X-data-parallel-rank`.
+    can_pin_rank_since: Version | None = None  # From this vLLM on, its route obeys `X-data-parallel-rank`.
     named_rank: int | None = None  # The client sent that header itself. A value that is no rank reads as -1.
     session_rank: int | None = None  # The rank of `session_endpoint` that has its conversation.
     dry_run: bool = False

@@ -101,8 +101,26 @@ async def test_a_header_that_names_no_rank_passes_and_no_rank_is_believed_warm(b
     assert not any(rank.prefixes.size for rank in gateway.endpoint("a").ranks)
 
 
-async def test_responses_are_not_believed_to_reach_any_one_rank(backend, proxy):
+async def test_responses_are_pinned_by_the_version_that_a_server_has_now(backend, proxy):
+    def start(version, at):
+        a.pages["/version"] = f'{{"version":"{version}"}}'
+        a.metrics = ranks_page(9, 0) + f"process_start_time_seconds {at}\n"
+
+    a = await backend("a")
+    start("0.33.0", at=100)
+    gateway = await proxy(a)
+    await gateway.http.post("/v1/responses", json={"model": "m", "input": LONG})
+    start("0.32.1", at=200)
+    await eventually(lambda: gateway.endpoint("a").vllm_version == (0, 32))
+    await gateway.http.post("/v1/responses", json={"model": "m", "input": LONG})
+    assert asked_ranks(a) == [["1"], []]
+    assert sum(poll.target == "/version" for poll in a.polls) == 2
+
+
+@pytest.mark.parametrize("version", [404, '{"version":"0.32.0"}', '{"version":"dev"}'])
+async def test_responses_are_not_believed_to_reach_any_one_rank_of_an_older_server(backend, proxy, version):
     a = await backend("a", metrics=ranks_page(0, 0))
+    a.pages["/version"] = version
     gateway = await proxy(a)
     for headers in ({}, {RANK: "1"}):
         await gateway.http.post("/v1/responses", json={"model": "m", "input": LONG}, headers=headers)

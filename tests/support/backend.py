@@ -121,7 +121,7 @@ class Backend:
     def __init__(self, name, script=answer, models=("m",), metrics=None, health=200, api_key=None):
         self.name, self.script, self.models, self.health, self.api_key = name, script, models, health, api_key
         self.metrics = vllm_metrics() if metrics is None else metrics
-        self.pages = {"/kv_event_sources": 404}  # These are polled too.
+        self.pages = {"/kv_event_sources": 404, "/version": 404}  # These are polled too.
         self.requests, self.polls = [], []
         self.port, self._server, self._writers, self._tasks = 0, None, set(), set()
 
