@@ -19,6 +19,12 @@ PRELOADED = (
     "vllm.v1.engine.core",
     "vllm.v1.core.sched.async_scheduler",
     "vllm.v1.worker.worker_base",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.parser.engine.registered_adapters",
+    "vllm.entrypoints.anthropic.api_router",
+    "vllm.entrypoints.openai.chat_completion.api_router",
+    "vllm.entrypoints.openai.responses.api_router",
+    "vllm.entrypoints.generate.structured_decisions.api_router",
 )
 
 
@@ -41,7 +47,8 @@ def fork_servers():
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # vLLM logs to standard output.
     for module in PRELOADED:
-        importlib.import_module(module)
+        with contextlib.suppress(ModuleNotFoundError):  # Another release may have moved it.
+            importlib.import_module(module)
     gc.freeze()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C ends the tests, and so closes the input.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Servers that exit are reaped at once.
