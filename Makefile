@@ -4,6 +4,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12 python3.11 py
 # More workers than cores: the tests mostly wait on sockets.
 WORKERS ?= 4
 ARGS ?=
+VLLM ?= 0.36.0
 UPGRADE ?= --upgrade
 
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
@@ -18,13 +19,14 @@ LOWEST_TESTS ?= tests/config tests/telemetry tests/discovery/test_dns.py tests/s
 	tests/gateway/test_basics.py tests/gateway/test_http.py tests/gateway/test_limits.py \
 	tests/kv_events tests/end_to_end/test_private_authorities.py
 
-.PHONY: help demo test test-lowest lint format install constraints clean
+.PHONY: help demo test test-lowest test-vllm lint format install constraints clean
 .NOTPARALLEL:
 
 help:
 	@echo "make demo         run a simulated fleet behind the gateway (ARGS='--port 9000')"
 	@echo "make test         run the tests (ARGS='tests/gateway -k retry', WORKERS=0)"
 	@echo "make test-lowest  run some of them on the lowest versions that pyproject.toml allows"
+	@echo "make test-vllm    test against real vLLM, with no GPU (VLLM=$(VLLM), ARGS='-k sleep')"
 	@echo "make lint         check format, style, types and the direction of imports"
 	@echo "make format       fix what ruff can"
 	@echo "make install      only set up .venv with the development tools"
@@ -39,6 +41,11 @@ test: install
 
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest --numprocesses $(WORKERS) --dist loadgroup $(LOWEST_TESTS) $(ARGS)
+
+# These run in one process, so that they all share the same servers.
+test-vllm: install
+	installed=$$(PYTHON=$(PYTHON) tests/vllm/rig/install $(VLLM)) && \
+		LLMPROXY_TEST_VLLM=$$installed $(BIN)/pytest tests/vllm $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
