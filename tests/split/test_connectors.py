@@ -112,7 +112,16 @@ async def test_a_prefill_server_that_is_lost_between_the_legs_costs_no_api_its_r
     assert await running.metric("llmproxy_retries_total") == 0
 
 
-async def test_mooncake_serves_a_response_whole_when_its_rank_cannot_be_pinned(fleet):
+async def test_mooncake_splits_a_response_on_a_server_with_ranks(fleet):
+    running, _, d = await fleet("mooncake", prefill_ranks=3)
+    await eventually(lambda: running.endpoint("p").vllm_version >= (0, 33))
+    for _ in range(6):
+        assert (await generate(running, Api.RESPONSES, cold()))[1] == "p"
+    assert d.model.engine.totals.external_tokens > 0.95 * d.model.engine.totals.prompt_tokens
+
+
+async def test_mooncake_serves_a_response_whole_when_its_rank_cannot_be_pinned(fleet, monkeypatch):
+    monkeypatch.setattr("llmproxy.sim.control._VERSION", "0.32.0")
     running, _, _ = await fleet("mooncake", prefill_ranks=2)
     assert (await generate(running, Api.RESPONSES, cold()))[1] is None
     assert await results(running) == {"unsupported": 1}

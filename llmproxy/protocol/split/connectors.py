@@ -27,7 +27,7 @@ class Peer(NamedTuple):
 
     host: str  # An IPv6 address is in brackets.
     bootstrap_port: int
-    rank: int | None  # None unless it is known to have several.
+    rank: int | None  # None unless it is known to have several, and to run this request on the one named.
 
 
 class Pair(NamedTuple):
@@ -74,8 +74,8 @@ class Mooncake:
             for rank, entry in directory.items()
             if rank.isdecimal() and len(rank) < 10 and (engine := as_object(entry).get("engine_id"))
         }
-        if api is Api.RESPONSES and len(engines) > 1:
-            raise Unsuitable("that server has several ranks, and a Responses request cannot be pinned to one")
+        if api is Api.RESPONSES and len(engines) > 1 and peer.rank is None:
+            raise Unsuitable("that server has several ranks, and only vLLM 0.33 and later pin Responses")
         rank = min(engines, default=0) if peer.rank is None else peer.rank
         if rank not in engines:
             raise NoBlocks(f"its bootstrap server lists no engine for rank {rank}")
