@@ -60,7 +60,6 @@ class Engine:
         self._sampling: list[Sequence] = []
         # This is the sum of all steps so far, before `speed` divides them.
         self._clock = 0.0
-        self._step_seconds = 0.0
         # This flag spares matching the head of the queue against a full cache at every step.
         self._out_of_blocks = False
 
@@ -129,21 +128,22 @@ class Engine:
         # A step that had to preempt admits nothing, since memory is short already.
         if self.totals.preemptions == preemptions:
             self._schedule_waiting(budget, started)
-        self._step_seconds = (self._clock - started) / self._settings.speed
-        return self._step_seconds
+        return (self._clock - started) / self._settings.speed
 
     def end_step(self) -> None:
         per_event = self._settings.tokens_per_event
+        now = self._clock / self._settings.speed
         sampled = self._sampling
         self._sampling = []
         for sequence in sampled:
             if sequence.output_tokens:
-                self.totals.seconds_between_tokens += self._step_seconds
+                self.totals.seconds_between_tokens += now - sequence.last_token_at
             else:
                 self.totals.first_tokens += 1
                 self.totals.prompt_tokens += sequence.prompt_tokens
                 self.totals.local_tokens += sequence.local_tokens
                 self.totals.external_tokens += sequence.external_tokens
+            sequence.last_token_at = now
             # Pooling requests ask for no tokens and end with their prefill.
             if sequence.max_tokens:
                 sequence.output_tokens += 1

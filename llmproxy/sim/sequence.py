@@ -48,6 +48,7 @@ class Sequence:
     reply: bytes = b""
     prompt_tokens: int = 0
     output_tokens: int = 0
+    last_token_at: float = 0  # This is on the engine's own clock.
     # The first admission found these tokens on the GPU, and in the offload tier or on another server.
     local_tokens: int = 0
     external_tokens: int = 0

@@ -145,7 +145,8 @@ def test_a_preempted_request_is_recomputed_and_counted_once():
     roomy_seconds, roomy = outcome(4000)
     tight_seconds, tight = outcome(2400)
     assert tight_seconds > roomy_seconds
-    assert tight == replace(roomy, preemptions=1)
+    assert tight.seconds_between_tokens > roomy.seconds_between_tokens
+    assert tight == replace(roomy, preemptions=1, seconds_between_tokens=tight.seconds_between_tokens)
 
 
 def evicted(offload_tokens):
