@@ -148,7 +148,11 @@ class Cutting:
                 assert meant.content == expected.content, f"cut after {count} events"
                 if meant.usage or not _CALL_FINISHED.search(events[count - 1]):
                     # The output is counted again from its text, in which two newlines may be one token.
-                    assert meant.usage == pytest.approx(expected.usage, abs=2), f"cut after {count} events"
+                    assert meant.usage == pytest.approx(expected.usage, abs=2), (
+                        count,
+                        meant.usage,
+                        expected.usage,
+                    )
                     assert meant.usage[0] == expected.usage[0]
             results[_part_at(events[:count]), "error" if got.is_cut else "same"] += 1
 

@@ -51,6 +51,7 @@ class Continuation(ABC):
         # `prepare` sets these for each server.
         self._traits = Traits()
         self._start = Start()
+        self._starts_in_reasoning = False
         self._seam = Seam("", "")
         self._has_new_output = False
 
@@ -75,6 +76,7 @@ class Continuation(ABC):
         if limit != 0:
             terms.check_penalties(self._traits.penalties)
         said = self._said()
+        self._starts_in_reasoning = said.is_reasoning
         if terms.stops and limit != 0:
             rest = back_up(said.open_part, terms.stops)
             said = said._replace(reasoning=rest) if said.is_reasoning else said._replace(text=rest)
@@ -195,7 +197,8 @@ class Continuation(ABC):
         return whole
 
     def _whole_output_details(self, details: Json) -> Json:
-        later = as_count(details.get("reasoning_tokens")) or 0
+        # After a prompt that has closed its reasoning, vLLM 0.32 counts the text as reasoning.
+        later = (as_count(details.get("reasoning_tokens")) or 0) if self._starts_in_reasoning else 0
         return details | {"reasoning_tokens": self._start.reasoning + later}
 
 
