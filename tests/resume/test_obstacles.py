@@ -173,6 +173,12 @@ async def test_with_stop_the_last_word_must_be_written_again(cutting, other_word
     assert got.is_cut or text_of(got.stream) == text_of(await relay.uncut(Api.CHAT, body))
 
 
+async def test_a_proper_end_with_no_finish_reason_is_an_error_if_it_cannot_go_on(cutting):
+    gateway, relay = await cutting()
+    relay.ending = lambda received: received.end_stream()
+    await assert_cut(gateway, "parameter", body_for(Api.CHAT, echo=True))
+
+
 async def test_a_resumed_response_is_known_not_to_be_stored(cutting):
     gateway, _ = await cutting()
     got = await ask(gateway, Api.RESPONSES, body_for(Api.RESPONSES), "e6")

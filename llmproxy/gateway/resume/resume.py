@@ -1,6 +1,7 @@
 """Decides whether a cut stream goes on, and makes the attempts that continue it."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from llmproxy.admission.gate import Gate
 from llmproxy.admission.ticket import Ticket
@@ -47,12 +48,19 @@ def as_cut(outcome: Outcome, reader: Reader, api: Api) -> Outcome | None:
     """If a stream that has delivered output was cut, gives what it ends with unless it is resumed."""
     if outcome.failure is None:
         # A proxy in front of an engine may end a cut stream properly. But some servers end every stream so,
-        # and therefore it passes as it is unless it can be resumed.
+        # and therefore `Resume` makes an error of it only if it knows the engine.
         return None if reader.may_end_here else outcome
     if outcome.failure is Failure.CLIENT_LEFT or not reader.has_output:
         return None
     # No SDK raises at an engine's own ending for an abort, so the client would take the reply for whole.
     return outcome._replace(is_whole=False) if outcome.failure is Failure.ABORTED else outcome
+
+
+async def _on_live_connection(send: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    """llama.cpp closes a connection after a stream. A new one is never stale, so this ends."""
+    while (outcome := await send()).failure is Failure.STALE:
+        pass
+    return outcome
 
 
 class _AttemptFailed(Exception):
@@ -69,7 +77,7 @@ class _Questions:
 
     async def ask(self, path: str, body: bytes) -> Json:
         collector = Collector()
-        outcome = await self._sender.ask(self._lease, path, body, collector)
+        outcome = await _on_live_connection(partial(self._sender.ask, self._lease, path, body, collector))
         if collector.refusal:
             raise collector.refusal
         if outcome.failure:
@@ -181,7 +189,10 @@ class Resume:
         if self._cuts:
             self.ending = outcome._replace(is_whole=False)  # The events of its failure were not kept.
         else:
-            self.ending = outcome
+            # The engines whose metrics we can read always say why a text has ended.
+            was_read = self._first.transcript.first and self._first.output_tally().events
+            lacks_finish = outcome.failure is None and lease.endpoint.metrics and was_read
+            self.ending = _unfinished(outcome) if lacks_finish else outcome
             self._weights = _weights_on(lease.endpoint, ticket.request.model)
         self._cuts += 1
         self._continuation = self._continuation or await self._begin()
@@ -228,16 +239,20 @@ class Resume:
         if body is None:
             splicer.close()
             return _LOCAL_ENDING._replace(usage=continuation.whole_usage(None))
-        for _ in range(_SAMPLES):
+
+        def send() -> Awaitable[Outcome]:
             splicer.expect_stream()
             message = sender.message(lease, body, True, continuation.path)
-            outcome = await sender.send(lease, message, reader_for(continuation.api), splicer, True)
+            return sender.send(lease, message, reader_for(continuation.api), splicer, True)
+
+        for _ in range(_SAMPLES):
+            outcome = await _on_live_connection(send)
             if splicer.has_delivered or not isinstance(splicer.refusal, OtherOverlap):
                 break
         if splicer.refusal:
             raise splicer.refusal
         if outcome.failure is None and not continuation.is_finished:
-            outcome = outcome._replace(failure=Failure.RESET, detail="the reply ended with no finish reason")
+            outcome = _unfinished(outcome)
         elif outcome.failure is None:
             splicer.close()
         return outcome._replace(usage=outcome.usage and continuation.whole_usage(outcome.usage))
@@ -259,6 +274,11 @@ def _weights_on(endpoint: Endpoint, model: str) -> str | None:
     """vLLM lists where it loaded a model from, which shows two checkpoints under one name."""
     listed = (endpoint.models or {}).get(model)
     return listed.root if listed else None
+
+
+def _unfinished(outcome: Outcome) -> Outcome:
+    detail = "the reply ended with no finish reason"
+    return outcome._replace(failure=Failure.RESET, detail=detail, is_whole=False)
 
 
 def _other_weights() -> NotResumable:
