@@ -5,7 +5,7 @@ from llmproxy.config.schema import Criticality
 from llmproxy.config.values import Duration
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Extractor, Pool
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.protocol.errors import Refused
 from llmproxy.scheduling.contracts import Filter, Scorer, scores_from_costs
 from llmproxy.scheduling.request import Request

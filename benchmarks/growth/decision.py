@@ -20,9 +20,9 @@ from llmproxy.app.plan import load_plan
 from llmproxy.app.process import tune_collector
 from llmproxy.app.proxy import Proxy
 from llmproxy.config.loading import ConfigSource
+from llmproxy.dispatch.resolve import Resolver
 from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.pool import Pool
-from llmproxy.gateway.resolve import Resolver
 from llmproxy.protocol.body import read_body
 from llmproxy.protocol.prompt import blocks_for_model
 from llmproxy.protocol.routes import Api, Route

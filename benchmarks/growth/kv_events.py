@@ -20,9 +20,9 @@ from llmproxy.config.schema import PoolConfig
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.mirror.contract import tag_of
 from llmproxy.fleet.pool import Pool
-from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.kv_events.feed import Feed
 from llmproxy.kv_events.loop_share import LoopShare
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.protocol.prompt_blocks import hash_blocks
 
 _SERVERS = 64

@@ -13,11 +13,11 @@ from llmproxy.admin.dry_run import dry_run
 from llmproxy.admin.operations import Operations
 from llmproxy.admin.registrations import MAX_REGISTRATION_BYTES, read_registration
 from llmproxy.admin.usage import usage_report
-from llmproxy.gateway.server import Gateway
-from llmproxy.gateway.workers import Workers
 from llmproxy.protocol.body import read_body
 from llmproxy.protocol.errors import Refused, quoted
 from llmproxy.protocol.routes import find_route
+from llmproxy.relay.parser_pool import Workers
+from llmproxy.relay.server import Gateway
 from llmproxy.telemetry import metrics
 from llmproxy.telemetry.recorder import Recorder
 

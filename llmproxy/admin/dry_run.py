@@ -5,10 +5,10 @@ from typing import Any
 
 from llmproxy.admin.decisions import explain
 from llmproxy.config.schema import ClientKey, Config
-from llmproxy.gateway.ids import new_id, session_id
-from llmproxy.gateway.resolve import Resolver
+from llmproxy.dispatch.resolve import Resolver
 from llmproxy.protocol.body import BodyFacts
 from llmproxy.protocol.errors import Refused, quoted
+from llmproxy.protocol.ids import new_id, session_id
 from llmproxy.protocol.routes import Route
 from llmproxy.telemetry.records import RequestRecord
 

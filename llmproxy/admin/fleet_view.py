@@ -17,7 +17,7 @@ from llmproxy.admission.queue import WaitQueue
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
-from llmproxy.gateway.server import Gateway
+from llmproxy.relay.server import Gateway
 from llmproxy.state.bus import replica_of
 from llmproxy.state.timeslice import TimeSlice
 

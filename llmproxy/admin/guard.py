@@ -10,7 +10,7 @@ from types import MappingProxyType
 
 from llmproxy.config.urls import parse_url
 from llmproxy.config.values import Address
-from llmproxy.gateway.auth import key_digest, presented_keys
+from llmproxy.dispatch.keyring import key_digest, presented_keys
 from llmproxy.protocol.errors import Refused
 
 SECURITY_HEADERS = MappingProxyType(

@@ -21,7 +21,7 @@ from llmproxy.admin.requests_view import RequestsView
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.config.schema import Config
 from llmproxy.fleet.pool import Pool
-from llmproxy.gateway.server import Gateway
+from llmproxy.relay.server import Gateway
 from llmproxy.state.deployment import Deployment
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry.printable import printable

@@ -24,7 +24,7 @@ from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.problems import problems_of
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.protocol.errors import Refused, quoted
 from llmproxy.state.tables import Table
 from llmproxy.telemetry.printable import printable

@@ -14,12 +14,12 @@ from llmproxy.admin.api import Api, is_change
 from llmproxy.admin.operations import Operations
 from llmproxy.config.schema import Admin, Config
 from llmproxy.config.values import Address
+from llmproxy.dispatch.keyring import key_digest
 from llmproxy.errors import cannot_listen
 from llmproxy.fleet.pool import Pool
-from llmproxy.gateway.app_listener import listener_for
-from llmproxy.gateway.auth import key_digest
-from llmproxy.gateway.server import Gateway
 from llmproxy.protocol.errors import Refused, error_body, quoted
+from llmproxy.relay.app_listener import listener_for
+from llmproxy.relay.server import Gateway
 from llmproxy.telemetry.recorder import Recorder
 
 log = logging.getLogger(__name__)

@@ -23,11 +23,11 @@ from llmproxy.fleet.pool import Pool, Serving
 from llmproxy.fleet.roles import decodes
 from llmproxy.protocol.engine_series import MAX_RANKS
 from llmproxy.protocol.errors import Refused
+from llmproxy.protocol.failure import Failure
 from llmproxy.scheduling.request import Request
 from llmproxy.scheduling.scheduler import Decision, Scheduler
 from llmproxy.state.sessions import Binding, Sessions
 from llmproxy.telemetry.records import Attempt
-from llmproxy.upstream.failure import Failure
 
 _RECHECK = 0.1
 

@@ -19,15 +19,15 @@ from llmproxy.clock import RunningClock
 from llmproxy.config.schema import Config
 from llmproxy.discovery.membership import Membership
 from llmproxy.discovery.shared import SharedSources
+from llmproxy.dispatch.retries import RetryBudget
+from llmproxy.dispatch.routing import Destination
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
-from llmproxy.fleet.spec import EndpointSpec
-from llmproxy.gateway.retries import RetryBudget
-from llmproxy.gateway.routing import Destination
 from llmproxy.kv_events.follower import Follower
 from llmproxy.monitor.monitor import Monitor
 from llmproxy.monitor.poller import Pollers
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.registry import type_name
 from llmproxy.scale_from_zero.lifecycle import PoolScaling, Scaling
 from llmproxy.scheduling.scheduler import Scheduler

@@ -19,10 +19,10 @@ from llmproxy.config.schema import Config
 from llmproxy.config.values import Address
 from llmproxy.discovery.contract import Discovery
 from llmproxy.discovery.shared import SharedSources
+from llmproxy.dispatch.routing import Routing
 from llmproxy.fleet.pool import Pool
-from llmproxy.gateway.routing import Routing
-from llmproxy.gateway.server import Gateway
 from llmproxy.monitor.poller import Pollers
+from llmproxy.relay.server import Gateway
 from llmproxy.scale_from_zero.lifecycle import Scaling
 from llmproxy.state.deployment import Deployment
 from llmproxy.state.machine import Machine

@@ -10,7 +10,7 @@ from llmproxy.discovery.contract import Discovery
 from llmproxy.discovery.file import FileDiscovery
 from llmproxy.discovery.static import StaticDiscovery
 from llmproxy.fleet.roles import Role, label_problems, labelled_role
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.registry import type_name
 from llmproxy.tenants.bucket import BUDGETS
 

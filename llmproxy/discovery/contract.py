@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 
 
 @dataclass(frozen=True)

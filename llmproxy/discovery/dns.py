@@ -13,7 +13,7 @@ from llmproxy.discovery.entries import Labels, Port, Scheme
 from llmproxy.discovery.polling import PollResult, poll
 from llmproxy.discovery.resolver import Answer, Resolver, as_address, local_addresses
 from llmproxy.discovery.urls import parse_host
-from llmproxy.fleet.spec import EndpointSpec, authority
+from llmproxy.protocol.endpoint_spec import EndpointSpec, authority
 
 _FAMILIES = ("A", "AAAA")
 _SHORTEST_TTL = 1.0  # A TTL of 0 must not become a busy loop.

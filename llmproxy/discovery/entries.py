@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, GetJsonSchemaHandler, field_validat
 
 from llmproxy.config.values import Section
 from llmproxy.discovery.urls import parse_endpoint
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 
 
 def _label_text(value: object) -> object:

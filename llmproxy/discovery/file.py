@@ -13,7 +13,7 @@ from llmproxy.config.values import ConfigPath, Duration
 from llmproxy.discovery.contract import DiscoveryFailure
 from llmproxy.discovery.listing import ListingError, parse_listing
 from llmproxy.discovery.polling import PollResult, poll
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 
 MAX_BYTES = 2**20  # A ConfigMap holds no more than this.
 

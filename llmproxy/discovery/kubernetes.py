@@ -8,10 +8,10 @@ from typing import Literal
 from llmproxy.config.values import ConfigPath, Name
 from llmproxy.discovery.contract import DiscoveryFailure
 from llmproxy.discovery.entries import Port, Scheme
-from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.kubernetes.api import Json, KubernetesApi
 from llmproxy.kubernetes.errors import KubernetesError
 from llmproxy.kubernetes.reflector import Reflector
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 
 _VLLM_PORT = 8000
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from llmproxy.config import reader
 from llmproxy.discovery.entries import Entry, add_once
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 
 _IPV6 = r"\[[0-9a-fA-F.]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*(?:%\w+)?\]"
 _COMMENT = re.compile(r"(?:^|\s)#.*")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from llmproxy.discovery.contract import Discovery, DiscoveryFailure
-from llmproxy.fleet.spec import EndpointSpec, authority
+from llmproxy.protocol.endpoint_spec import EndpointSpec, authority
 from llmproxy.tasks import Tasks
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import orjson
 
 from llmproxy.discovery.contract import Discovery, DiscoveryFailure
 from llmproxy.discovery.static import StaticDiscovery
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.state.machine import Machine
 
 _Found = Sequence[EndpointSpec] | DiscoveryFailure

@@ -5,7 +5,7 @@ import re
 from urllib.parse import quote
 
 from llmproxy.config.urls import PORT_ADVICE, parse_http_url
-from llmproxy.fleet.spec import EndpointSpec, authority
+from llmproxy.protocol.endpoint_spec import EndpointSpec, authority
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)

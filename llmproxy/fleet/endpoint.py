@@ -11,7 +11,7 @@ from llmproxy.fleet.generation import Generation
 from llmproxy.fleet.health import Health, State
 from llmproxy.fleet.prefill import Pace, PrefillQueue
 from llmproxy.fleet.prefix_index import PrefixIndex
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.model_list import ListedModel, base_of_adapter
 from llmproxy.protocol.version import OLDEST

@@ -17,7 +17,7 @@ from llmproxy.fleet.prefill import Pace
 from llmproxy.fleet.rank import Rank
 from llmproxy.fleet.rests import Rests
 from llmproxy.fleet.roles import decodes
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.model_list import ListedModel, base_of_adapter, possible_bases
 

@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 from llmproxy.config.schema import Split
 from llmproxy.fleet.endpoint import Endpoint
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 
 ROLE_LABEL = "llm-d.ai/role"
 BOOTSTRAP_PORT_LABEL = "bootstrap-port"

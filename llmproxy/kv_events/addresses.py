@@ -3,7 +3,7 @@
 import ipaddress
 import re
 
-from llmproxy.fleet.spec import EndpointSpec, authority
+from llmproxy.protocol.endpoint_spec import EndpointSpec, authority
 
 _TCP = re.compile(r"tcp://\[?([\w.:*-]{1,253}?)\]?:(\d{1,5})")
 _IPC = re.compile(r"ipc://[ -~]{1,200}")

@@ -4,8 +4,8 @@ import errno
 import re
 
 from llmproxy.fleet.access import DENIED
-from llmproxy.fleet.spec import EndpointSpec
-from llmproxy.upstream.failure import Failure
+from llmproxy.protocol.endpoint_spec import EndpointSpec
+from llmproxy.protocol.failure import Failure
 from llmproxy.upstream.fetch import Page
 
 NO_SUCH_PAGE = (404, 405, 501)

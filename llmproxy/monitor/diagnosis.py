@@ -15,8 +15,8 @@ from llmproxy.monitor import advice
 from llmproxy.monitor.advice import NO_SUCH_PAGE
 from llmproxy.monitor.poller import HEALTH, METRICS, MODELS
 from llmproxy.protocol.engine_metrics import EngineMetrics
+from llmproxy.protocol.failure import Failure
 from llmproxy.protocol.model_list import ListedModel
-from llmproxy.upstream.failure import Failure
 from llmproxy.upstream.fetch import Page
 
 _MODELS = "models"

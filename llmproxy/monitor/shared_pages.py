@@ -13,9 +13,9 @@ from typing import NamedTuple
 import orjson
 
 from llmproxy.protocol.engine_metrics import essential_lines
+from llmproxy.protocol.failure import Failure
 from llmproxy.state.bus import Message, Topic
 from llmproxy.state.machine import Machine
-from llmproxy.upstream.failure import Failure
 from llmproxy.upstream.fetch import Page
 
 _PAGES = Topic("pages", is_batched=True)

@@ -24,9 +24,9 @@ from llmproxy.monitor.diagnosis import Diagnosis, passes
 from llmproxy.monitor.engine_check import EngineCheck
 from llmproxy.monitor.poller import HEALTH, METRICS, MODELS, Poller
 from llmproxy.protocol.engine_metrics import EngineMetrics, parse_engine_metrics
+from llmproxy.protocol.failure import Failure
 from llmproxy.protocol.model_list import parse_model_list
 from llmproxy.protocol.version import parse_version
-from llmproxy.upstream.failure import Failure
 from llmproxy.upstream.fetch import Page
 
 IS_SLEEPING = "/is_sleeping"

@@ -8,10 +8,10 @@ from enum import StrEnum
 from itertools import chain
 
 from llmproxy.fleet.endpoint import Endpoint
+from llmproxy.protocol.failure import Failure
 from llmproxy.protocol.replies.facts import Usage
+from llmproxy.relay.inbound import Inbound
 from llmproxy.scheduling.scheduler import Decision
-from llmproxy.telemetry.inbound import Inbound
-from llmproxy.upstream.failure import Failure
 
 RECENT_REQUESTS = 1000
 CLIENT_LEFT = 499  # This is the status of a request whose client left before it got one.

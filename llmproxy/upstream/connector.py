@@ -6,11 +6,11 @@ from collections import deque
 from time import monotonic
 
 from llmproxy.config.tls import client_context
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
+from llmproxy.protocol.failure import ConnectError, Failure
 from llmproxy.upstream import descriptors
 from llmproxy.upstream.connection import Connection
 from llmproxy.upstream.descriptors import Use
-from llmproxy.upstream.failure import ConnectError, Failure
 
 # vLLM and llama.cpp close an idle connection after 5 s. Using one near that moment is a race.
 MAX_IDLE = 4.0

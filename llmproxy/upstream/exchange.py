@@ -10,10 +10,10 @@ from time import monotonic
 
 from httptools import HttpParserCallbackError, HttpParserError, HttpParserUpgrade, HttpResponseParser
 
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
+from llmproxy.protocol.failure import ConnectError, Failure
 from llmproxy.upstream.connection import Connection
 from llmproxy.upstream.connector import Connector
-from llmproxy.upstream.failure import ConnectError, Failure
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from yarl import URL
 
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
+from llmproxy.protocol.failure import Failure
 from llmproxy.upstream import descriptors
 from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.exchange import Exchange
-from llmproxy.upstream.failure import Failure
 
 _MAX_PAGE = 16 * 2**20
 _REDIRECTS = (301, 302, 303, 307, 308)

@@ -11,7 +11,7 @@ import aiohttp
 import psutil
 import pytest
 
-from llmproxy.gateway.workers import Workers
+from llmproxy.relay.parser_pool import Workers
 from tests.gateway.jobs import process_id
 from tests.gateway.wire import connected
 from tests.monitor.test_pauses import pause

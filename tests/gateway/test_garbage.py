@@ -5,10 +5,10 @@ import gc
 
 import pytest
 
-from llmproxy.gateway.attempt import Attempt
-from llmproxy.gateway.call import Call
-from llmproxy.gateway.downstream import Downstream
-from llmproxy.gateway.reply import ClientReply
+from llmproxy.dispatch.call import Call
+from llmproxy.relay.attempt import Attempt
+from llmproxy.relay.downstream import Downstream
+from llmproxy.relay.reply import ClientReply
 from tests.gateway.wire import arrived, connected, hanging, hanging_after_an_event, request, resetting
 from tests.support.backend import answer, event
 from tests.support.proxy import chat_body

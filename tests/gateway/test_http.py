@@ -12,8 +12,8 @@ from email.utils import parsedate_to_datetime
 import anthropic
 import pytest
 
-from llmproxy.gateway import listener
 from llmproxy.plugins import Refused
+from llmproxy.relay import listener
 from tests.gateway.wire import (
     Held,
     arrived,

@@ -2,7 +2,7 @@ from uuid import RFC_4122, UUID
 
 import pytest
 
-from llmproxy.gateway.ids import new_id
+from llmproxy.protocol.ids import new_id
 
 
 def test_minted_ids_are_distinct_random_uuids():

@@ -7,9 +7,9 @@ import os
 import pytest
 
 from llmproxy.config.schema import Config
-from llmproxy.gateway.workers import Workers
 from llmproxy.protocol.body import read_body
 from llmproxy.protocol.routes import find_route
+from llmproxy.relay.parser_pool import Workers
 from tests.gateway.jobs import crash, process_id
 from tests.gateway.wire import CHAT, Held, arrived, connected, error_of, exchange, read_reply, request
 from tests.support.proxy import chat_body

@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from llmproxy.gateway import pacing
+from llmproxy.relay import pacing
 from tests.support.backend import DONE, event
 from tests.support.waiting import eventually
 

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack
 
-from llmproxy.gateway.turns import Turns
+from llmproxy.relay.turns import Turns
 from llmproxy.telemetry.records import RECENT_REQUESTS, RecentRequests, RequestRecord
 from tests.gateway.test_owners import create, retrieve, vllm_store
 from tests.gateway.wire import Held, abandon, connected, error_of, hanging_after_an_event, request

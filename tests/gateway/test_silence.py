@@ -9,8 +9,8 @@ import pytest
 
 from llmproxy.config.schema import Timeouts
 from llmproxy.fleet.health import Health
-from llmproxy.gateway.deadlines import Deadlines
 from llmproxy.protocol.heartbeats import HEARTBEAT
+from llmproxy.relay.deadlines import Deadlines
 from tests.gateway.wire import IN_ORDER, NO_POLLS, ROLE, Held, hanging, hanging_after_an_event, replying
 from tests.support.backend import DONE, event, vllm_metrics
 from tests.support.fleet import make_pool

@@ -5,9 +5,9 @@ import msgspec
 import pytest
 
 from llmproxy.fleet.problems import problems_of
-from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.kv_events.addresses import reachable
 from llmproxy.kv_events.decoding import Decoder
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.protocol.kv_events import Removed, Stored
 from tests.support.backend import vllm_metrics
 from tests.support.proxy import pool_of

@@ -6,9 +6,9 @@ import pytest
 import trustme
 
 from llmproxy.fleet.problems import problems_of
-from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.monitor import advice, watcher
-from llmproxy.upstream.failure import Failure
+from llmproxy.protocol.endpoint_spec import EndpointSpec
+from llmproxy.protocol.failure import Failure
 from llmproxy.upstream.fetch import Page
 from tests.gateway.wire import STAYS_EJECTED, hanging, resetting
 from tests.support.backend import vllm_metrics

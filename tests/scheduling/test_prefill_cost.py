@@ -7,8 +7,8 @@ import pytest
 from llmproxy.config.schema import PoolConfig
 from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.pool import Pool
-from llmproxy.fleet.spec import EndpointSpec
 from llmproxy.fleet.topology import TopologyExtractor
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.model_list import ListedModel
 from llmproxy.protocol.prompt import hash_blocks

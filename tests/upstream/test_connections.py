@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.upstream import connector as connector_module
 from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.fetch import fetch

@@ -15,7 +15,7 @@ from llmproxy.config import schema
 from llmproxy.config.store_url import CLUSTER_MODE, parse_store_url
 from llmproxy.errors import CommandError
 from llmproxy.fleet.pool import Pool
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.registry import type_name
 from llmproxy.scale_from_zero.lifecycle import check_activator, find_activator, scales_from_zero
 from llmproxy.state.store import Store

@@ -8,7 +8,7 @@ from llmproxy.app.doctor.findings import Finding, Level
 from llmproxy.app.plan import PoolPlan
 from llmproxy.discovery.contract import Discovery, DiscoveryFailure
 from llmproxy.discovery.membership import Membership
-from llmproxy.fleet.spec import EndpointSpec
+from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.registry import type_name
 
 _TIMEOUT = 10.0

@@ -4,8 +4,8 @@ import asyncio
 import logging
 
 from llmproxy.config.values import Duration
+from llmproxy.protocol.failure import Failure
 from llmproxy.scale_from_zero.activators.contract import ActivationError, ActivationTarget
-from llmproxy.upstream.failure import Failure
 from llmproxy.upstream.fetch import Page, fetch
 
 log = logging.getLogger(__name__)

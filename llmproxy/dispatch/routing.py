@@ -1,0 +1,41 @@
+"""What requests are routed by. A reload makes a new one; a request keeps the one it began with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from llmproxy.admission.gate import Gate
+from llmproxy.admission.pairing import Pairing
+from llmproxy.config.schema import Config, Resume, Timeouts
+from llmproxy.dispatch.retries import RetryBudget
+from llmproxy.fleet.catalog import Catalog
+from llmproxy.fleet.topology import Place
+from llmproxy.relay.headers import NOT_RETURNED
+from llmproxy.tenants.reservation import RATE_LIMIT_HEADERS
+from llmproxy.upstream.connector import Connector
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    """All that it takes to send a request to one pool."""
+
+    gate: Gate
+    connector: Connector
+    budget: RetryBudget
+    timeouts: Timeouts
+    resume: Resume
+    is_external: bool
+    pairing: Pairing | None = None  # Only a pool with `split` has one.
+
+
+class Routing:
+    def __init__(self, config: Config, destinations: Mapping[str, Destination]) -> None:
+        self.config = config
+        self.destinations = destinations
+        pools = {name: destination.gate.pool for name, destination in destinations.items()}
+        self.catalog = Catalog(config.models, pools)
+        place = Place(**config.topology.model_dump())
+        self.place = place if any(place) else None
+        self.not_returned = NOT_RETURNED | {config.sessions.header.lower().encode()}
+        if any(key.has_budget for key in config.auth.keys):
+            # A back end's own limits would stand beside ours.
+            self.not_returned |= {name.encode() for name in RATE_LIMIT_HEADERS}
