@@ -1,11 +1,12 @@
 FROM python:3.13-slim AS build
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
 RUN python -m venv /opt/llmproxy
 WORKDIR /src
-COPY pyproject.toml constraints.txt README.md ./
+COPY pyproject.toml hatch_build.py constraints.txt README.md ./
 COPY llmproxy llmproxy
 # These are variables and not flags, so that they also pin the build back end, in old and new pip alike.
 ENV PIP_CONSTRAINT=/src/constraints.txt PIP_BUILD_CONSTRAINT=/src/constraints.txt
-RUN /opt/llmproxy/bin/pip install --no-cache-dir ".[all]"
+RUN LLMPROXY_COMPILE=1 /opt/llmproxy/bin/pip install --no-cache-dir ".[all]"
 
 FROM python:3.13-slim
 COPY --from=build /opt/llmproxy /opt/llmproxy

@@ -12,19 +12,23 @@ BIN := .venv/bin
 # These are variables and not flags, so that they also pin the build back end, in old and new pip alike.
 PINNED := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt
 # These are pinned too: what builds the package, and what .ci/run converts its test model with.
-OTHER_TOOLS := hatchling editables gguf huggingface-hub
+OTHER_TOOLS := hatchling editables setuptools gguf huggingface-hub
 LOWEST := .tools/lowest
 # Between them these use every library, and they are quick. LOWEST_TESTS=tests runs all.
-LOWEST_TESTS ?= tests/config tests/telemetry tests/discovery/test_dns.py tests/state/test_urls.py \
+LOWEST_TESTS ?= tests/config tests/telemetry tests/discovery/test_dns.py tests/cluster/test_urls.py \
 	tests/gateway/test_basics.py tests/gateway/test_http.py tests/gateway/test_limits.py \
 	tests/kv_events tests/end_to_end/test_private_authorities.py
+COMPILED := .tools/compiled
+COMPILED_TESTS ?= $(addprefix tests/,admin admission app fleet gateway protocol resume scheduling sessions split \
+	telemetry tenants upstream test_plugins.py)
 
-.PHONY: help demo test test-lowest test-vllm lint format install constraints clean
+.PHONY: help demo test test-compiled test-lowest test-vllm lint format install constraints clean
 .NOTPARALLEL:
 
 help:
 	@echo "make demo         run a simulated fleet behind the gateway (ARGS='--port 9000')"
 	@echo "make test         run the tests (ARGS='tests/gateway -k retry', WORKERS=0)"
+	@echo "make test-compiled  run those of the request path on the compiled build, with workers"
 	@echo "make test-lowest  run some of them on the lowest versions that pyproject.toml allows"
 	@echo "make test-vllm    test against real vLLM, with no GPU (VLLM=$(VLLM), ARGS='-k sleep')"
 	@echo "make lint         check format, style, types and the direction of imports"
@@ -38,6 +42,15 @@ demo: .venv/runtime-installed
 
 test: install
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
+
+# `make test` runs the source in one process, so this covers both the other build and the other shape.
+test-compiled: install
+	rm -rf $(COMPILED)
+	LLMPROXY_COMPILE=1 $(PINNED) $(BIN)/python -m pip install --quiet --no-deps --target $(COMPILED) .
+	export PYTHONSAFEPATH=1 PYTHONPATH="$(CURDIR)/$(COMPILED)" && \
+		$(BIN)/llmproxy --version | grep -F '(compiled)' && \
+		LLMPROXY_TEST_LINKED=1 $(BIN)/pytest -o pythonpath='$(COMPILED) .' \
+		--numprocesses $(WORKERS) --dist loadgroup $(COMPILED_TESTS) $(ARGS)
 
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest --numprocesses $(WORKERS) --dist loadgroup $(LOWEST_TESTS) $(ARGS)
@@ -66,7 +79,7 @@ constraints: | $(BIN)/uv
 		--universal --python-version 3.11 --no-header --no-annotate --output-file constraints.txt
 
 clean:
-	rm -rf .venv $(LOWEST) .*_cache .hypothesis dist
+	rm -rf .venv $(LOWEST) $(COMPILED) .*_cache .hypothesis dist
 
 # pip is the target because a venv that failed half-way has python but no pip.
 $(BIN)/pip:

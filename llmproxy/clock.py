@@ -8,6 +8,7 @@ import asyncio
 import math
 from time import monotonic
 
+_LAG_INTERVAL = 0.25
 _TICK = 0.1
 # A tick may be this late before the process counts as paused. So up to 0.2 s of a pause go unnoticed.
 _TOLERANCE = 0.1
@@ -37,3 +38,10 @@ class RunningClock:
                 await asyncio.sleep(_TICK)
         finally:
             self._tick_deadline = math.inf  # otherwise the rest of a shutdown would look like a pause
+
+
+async def measure_lag() -> float:
+    """Waits a moment, and gives how late the timer fired. That shows a blocked or overloaded event loop."""
+    due = monotonic() + _LAG_INTERVAL
+    await asyncio.sleep(_LAG_INTERVAL)
+    return max(monotonic() - due, 0)

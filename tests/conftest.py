@@ -4,7 +4,12 @@ import pytest
 import uvloop
 from hypothesis import settings
 
-pytest_plugins = ["tests.support.backend", "tests.support.overload", "tests.support.proxy"]
+pytest_plugins = [
+    "tests.support.backend",
+    "tests.support.linked",
+    "tests.support.overload",
+    "tests.support.proxy",
+]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

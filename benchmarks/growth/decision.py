@@ -17,8 +17,8 @@ from benchmarks.growth.rig import LARGE_FLEET, Figure, Rig
 from benchmarks.processes import BenchmarkError
 from benchmarks.report import percentile
 from llmproxy.app.plan import load_plan
-from llmproxy.app.process import tune_collector
 from llmproxy.app.proxy import Proxy
+from llmproxy.app.tuning import tune_collector
 from llmproxy.config.loading import ConfigSource
 from llmproxy.dispatch.resolve import Resolver
 from llmproxy.fleet.lease import Lease
@@ -98,13 +98,16 @@ async def _main(seconds: float, config: Path) -> list[Figure]:
     bodies = chat_bodies(_PROMPT_BYTES)
     await proxy.start()
     try:
-        await proxy.gateway.ready.wait()
+        await proxy.dispatcher.ready.wait()
         [pool] = proxy.pools
         while not all(endpoint.metrics for endpoint in pool.endpoints):
             await asyncio.sleep(0.1)
         _fill(pool, bodies)
         blocks = Figure("blocks in the indexes", sum(len(endpoint.prefixes) for endpoint in pool.endpoints))
-        return [*await _time_decisions(proxy.gateway.resolver, bodies, seconds, len(pool.endpoints)), blocks]
+        return [
+            *await _time_decisions(proxy.dispatcher.resolver, bodies, seconds, len(pool.endpoints)),
+            blocks,
+        ]
     finally:
         await proxy.close()
 

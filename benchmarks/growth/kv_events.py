@@ -15,7 +15,7 @@ import zmq
 
 from benchmarks.growth.rig import Figure, Rig
 from benchmarks.processes import HOST
-from llmproxy.app.process import tune_collector
+from llmproxy.app.tuning import tune_collector
 from llmproxy.config.schema import PoolConfig
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.mirror.contract import tag_of

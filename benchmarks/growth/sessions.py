@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import partial
 
 from benchmarks.growth.rig import KEY, Figure, Rig
-from llmproxy.app.process import tune_collector
+from llmproxy.app.tuning import tune_collector
 from llmproxy.config import schema
-from llmproxy.state.sessions import Binding, Sessions, state_key
+from llmproxy.sessions import Binding, Sessions, state_key
 
 _SESSIONS = 1_000_000
 # Binding goes on after the table is full, so that evictions and the resizes they cause are timed too.

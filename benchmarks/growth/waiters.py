@@ -13,8 +13,8 @@ from benchmarks.growth.load import chat_bodies
 from benchmarks.growth.rig import KEY, OTHER_KEY, SMALL_FLEET, Figure, Rig
 from llmproxy.admission.ticket import Ticket
 from llmproxy.app.plan import load_plan
-from llmproxy.app.process import tune_collector
 from llmproxy.app.proxy import Proxy
+from llmproxy.app.tuning import tune_collector
 from llmproxy.config.loading import ConfigSource
 from llmproxy.protocol.body import read_body
 from llmproxy.protocol.routes import Api, Route
@@ -45,13 +45,13 @@ def _tickets(proxy: Proxy, count: int) -> list[Ticket]:
     for number in range(count):
         record = RequestRecord(str(number), "POST", _CHAT.path)
         record.key_name = (KEY, OTHER_KEY)[number % 2]
-        tickets.append(proxy.gateway.resolver.resolve(record, _CHAT, {}, facts, None, str(number), True))
+        tickets.append(proxy.dispatcher.resolver.resolve(record, _CHAT, {}, facts, None, str(number), True))
     return tickets
 
 
 async def _served(proxy: Proxy, tickets: list[Ticket]) -> float:
     """Each request that ends lets the next one go."""
-    gate = proxy.gateway.resolver.routing.destinations["default"].gate
+    gate = proxy.dispatcher.resolver.routing.destinations["default"].gate
     may_end = asyncio.Event()
 
     async def call(ticket: Ticket) -> None:
@@ -104,7 +104,7 @@ async def _main(config: Path) -> list[Figure]:
     scenarios: dict[str, Scenario] = {"served": _served, "released": _released, "abandoned": _abandoned}
     figures = []
     try:
-        await proxy.gateway.ready.wait()
+        await proxy.dispatcher.ready.wait()
         for name, scenario in scenarios.items():
             short, long = [await scenario(proxy, _tickets(proxy, count)) / count for count in _LENGTHS]
             figures += [

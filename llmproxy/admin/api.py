@@ -13,11 +13,11 @@ from llmproxy.admin.dry_run import dry_run
 from llmproxy.admin.operations import Operations
 from llmproxy.admin.registrations import MAX_REGISTRATION_BYTES, read_registration
 from llmproxy.admin.usage import usage_report
+from llmproxy.dispatch.dispatcher import Dispatcher
 from llmproxy.protocol.body import read_body
 from llmproxy.protocol.errors import Refused, quoted
 from llmproxy.protocol.routes import find_route
-from llmproxy.relay.parser_pool import Workers
-from llmproxy.relay.server import Gateway
+from llmproxy.relay.parser_pool import ParserPool
 from llmproxy.telemetry import metrics
 from llmproxy.telemetry.recorder import Recorder
 
@@ -36,11 +36,11 @@ def is_change(request: web.Request) -> bool:
 
 
 class Api:
-    def __init__(self, gateway: Gateway, recorder: Recorder, operations: Operations) -> None:
-        self._gateway = gateway
+    def __init__(self, dispatcher: Dispatcher, recorder: Recorder, operations: Operations) -> None:
+        self._dispatcher = dispatcher
         self._recorder = recorder
         self._operations = operations
-        self.workers = Workers()
+        self.workers = ParserPool()
         self._dry_runs = asyncio.Semaphore(_DRY_RUNS_AT_ONCE)
 
     def routes(self) -> list[web.RouteDef]:
@@ -96,10 +96,10 @@ class Api:
         return _json(await self._operations.requests.explain(request_id))
 
     async def _usage(self, request: web.Request) -> web.Response:
-        return _json(await usage_report(self._gateway.accounts, request.query))
+        return _json(await usage_report(self._dispatcher.services.accounts, request.query))
 
     async def _keys(self, _: web.Request) -> web.Response:
-        return _json({"keys": self._gateway.accounts.describe_keys()})
+        return _json({"keys": self._dispatcher.services.accounts.describe_keys()})
 
     async def _explain(self, request: web.Request) -> web.Response:
         path = request.query.get("path", "/v1/chat/completions")
@@ -107,14 +107,14 @@ class Api:
             raise Refused(400, "unknown_route", f"{quoted(path)} is not an inference route.")
         async with self._dry_runs:
             content_type = request.headers.get("Content-Type", "")
-            limit = self._gateway.resolver.routing.config.limits.max_body
+            limit = self._dispatcher.resolver.routing.config.limits.max_body
             body = await self._body(request, limit, "limits.max_body")
             facts = await self.workers.run("", read_body, body, content_type, route)
         key_name = request.query.get("key_name", "")
-        return _json(await dry_run(self._gateway.resolver, route, request.headers, facts, key_name))
+        return _json(await dry_run(self._dispatcher.resolver, route, request.headers, facts, key_name))
 
     async def _body(self, request: web.Request, limit: int, limit_name: str) -> bytes:
-        timeout = self._gateway.resolver.routing.config.timeouts.request
+        timeout = self._dispatcher.resolver.routing.config.timeouts.request
         try:
             async with asyncio.timeout(timeout):
                 return await request.clone(client_max_size=limit).read()
@@ -142,7 +142,7 @@ class Api:
                 "history": operations.history.points,
                 "decisions": latest.decisions,
                 "failures": failed.decisions,
-                "keys": self._gateway.accounts.describe_keys(),
+                "keys": self._dispatcher.services.accounts.describe_keys(),
             }
         )
 

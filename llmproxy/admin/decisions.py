@@ -8,7 +8,7 @@ from llmproxy.admission.hold.policy import HoldPolicy
 from llmproxy.registry import type_name
 from llmproxy.scheduling.filters.nearest import Nearest
 from llmproxy.scheduling.scheduler import Decision
-from llmproxy.telemetry.records import Attempt, RequestRecord, SplitRecord
+from llmproxy.telemetry.records import AttemptRecord, RequestRecord, SplitRecord
 
 
 def summarize(record: RequestRecord) -> dict[str, Any]:
@@ -66,11 +66,11 @@ def explain(record: RequestRecord, cached: dict[str, int] | None = None) -> dict
     return {**summarize(record), "attempts": attempts}
 
 
-def _attempt(attempt: Attempt, cached: dict[str, int], leg: str | None) -> dict[str, Any]:
+def _attempt(attempt: AttemptRecord, cached: dict[str, int], leg: str | None) -> dict[str, Any]:
     return {**_decision(attempt.decision, cached), "failure": attempt.failure or None, "leg": leg}
 
 
-def _cached_on_chosen(prefill: Attempt) -> dict[str, int]:
+def _cached_on_chosen(prefill: AttemptRecord) -> dict[str, int]:
     chosen = prefill.decision.chosen
     return {chosen.engine_name: prefill.cached} if chosen and prefill.cached is not None else {}
 

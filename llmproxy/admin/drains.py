@@ -1,4 +1,4 @@
-"""The operator's drains. They are kept in a shared table, and every process holds its own endpoints by it."""
+"""The operator's drains. They are kept in a shared table, and every replica holds its own endpoints by it."""
 
 import logging
 from collections.abc import Mapping
@@ -7,21 +7,22 @@ from functools import partial
 from llmproxy.admin.entries import Disuse, Entries, EntryId
 from llmproxy.admin.fleet import OPERATOR
 from llmproxy.admin.inquiry import Inquiries
+from llmproxy.cluster.tables import Table
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
-from llmproxy.state.tables import Table
 
 log = logging.getLogger(__name__)
 
-# An endpoint that this process has never had may only be waiting for discovery to work.
+# An endpoint that this replica has never had may only be waiting for discovery to work.
 _UNSEEN_FOR = 600.0
 
 
 class Drains:
-    """A drain lasts until its endpoint is restored, or has left the pool in every process.
+    """The endpoints that the operator has drained.
 
-    So a new server that is given the address of one that was drained and removed starts afresh.
+    A drain lasts until its endpoint is restored, or has left the pool in every replica. So a new server that
+    is given the address of one that was drained and removed starts afresh.
     """
 
     def __init__(self, table: Table, inquiries: Inquiries) -> None:
@@ -63,8 +64,8 @@ class Drains:
             is_drained = self.entries.get(entry) is not None
             if is_drained:
                 self._applied.add(entry)
-            if is_drained != (OPERATOR in endpoint.holds):
-                pool.hold(endpoint, OPERATOR, State.DRAINING if is_drained else None)
+            if is_drained != (OPERATOR in endpoint.overrides):
+                pool.override(endpoint, OPERATOR, State.DRAINING if is_drained else None)
 
     def _judge(self, entry: EntryId, endpoint: Endpoint | None) -> Disuse | None:
         if endpoint:

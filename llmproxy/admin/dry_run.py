@@ -30,7 +30,7 @@ async def dry_run(
         await gate.pre_schedule(ticket)
         gate.dry_run(ticket)
     except Refused as refusal:
-        would_wait = refusal.code == "no_endpoint" and request.pool.phase not in ("", "awake")
+        would_wait = refusal.code == "no_endpoint" and request.pool.is_dormant
         if would_wait:
             message = f"The pool is {request.pool.phase}: a real request would wait for it to wake."
         else:

@@ -8,7 +8,6 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -16,10 +15,11 @@ from pydantic import TypeAdapter
 
 from llmproxy.admin import fleet
 from llmproxy.admin.inquiry import Inquiries
+from llmproxy.cluster.tables import MAX_KEYS, Table, TableFull
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
 from llmproxy.protocol.errors import Refused
-from llmproxy.state.tables import MAX_KEYS, Table, TableFull
+from llmproxy.waiting import move_on_after
 
 log = logging.getLogger(__name__)
 
@@ -92,9 +92,8 @@ class Entries:
 
     async def review_forever(self, may_judge: Callable[[], bool]) -> None:
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_REVIEW_INTERVAL):
-                    await self._review_due.wait()
+            async with move_on_after(_REVIEW_INTERVAL):
+                await self._review_due.wait()
             self._review_due.clear()
             if self._table.values and may_judge() and (due := self._find_due()):
                 await self._lapse(due)

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class Failures:
+    """The records of the last `KEPT_FAILURES` failed requests, by kind."""
+
     def __init__(self) -> None:
         # The kind that failed last comes last. Within a kind, the newest failure comes first.
         self._by_kind: dict[Hashable, deque[RequestRecord]] = {}
@@ -56,7 +58,7 @@ def has_failed(record: RequestRecord) -> bool:
 
 
 def choose_failures(summaries: Iterable[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
-    """Chooses among the summaries of several processes' failures, and gives the newest first."""
+    """Chooses among the summaries of several replicas' failures, and gives the newest first."""
     # A summary's time is rounded, so failures with equal times keep the order in which they were given.
     ordered = sorted(summaries, key=lambda summary: summary["time"], reverse=True)
     places_by_kind: dict[Hashable, list[int]] = {}

@@ -42,7 +42,7 @@ def describe_endpoint(pool: Pool, endpoint: Endpoint, history: History) -> dict[
         "health_reason": endpoint.health.reason or None,
         "problems": problems_of(endpoint),
         "misconfigured": is_misconfigured(endpoint),
-        "drained": OPERATOR in endpoint.holds,
+        "drained": OPERATOR in endpoint.overrides,
         "saturated": endpoint.saturated,
         "in_flight": endpoint.in_flight,
         "peer_in_flight": endpoint.peer_in_flight,
@@ -73,8 +73,8 @@ def _describe_rank(rank: Endpoint) -> dict[str, Any]:
 
 
 def _reason(endpoint: Endpoint) -> str:
-    if endpoint.holds:
-        return f"held by {' and '.join(endpoint.holds)}"
+    if endpoint.overrides:
+        return f"held by {' and '.join(endpoint.overrides)}"
     if is_misconfigured(endpoint) and endpoint.state is State.READY:
         return "misconfigured"
     return "on trial" if endpoint.health.on_trial else endpoint.health.reason

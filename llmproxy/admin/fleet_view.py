@@ -1,6 +1,6 @@
-"""Pools and endpoints as all of the gateway's processes see them, merged into one answer.
+"""Pools and endpoints as all replicas see them, merged into one answer.
 
-Counts of requests are summed. Each process judges an endpoint's health by itself, so the answer has the state
+Counts of requests are summed. Each replica judges an endpoint's health by itself, so the answer has the state
 that most of them see, and every problem that any of them sees. The result does not depend on who asks.
 """
 
@@ -14,12 +14,11 @@ from llmproxy.admin import fleet
 from llmproxy.admin.history import History
 from llmproxy.admin.inquiry import Coverage, Inquiries
 from llmproxy.admission.queue import WaitQueue
+from llmproxy.dispatch.dispatcher import Dispatcher
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
-from llmproxy.relay.server import Gateway
-from llmproxy.state.bus import replica_of
-from llmproxy.state.timeslice import TimeSlice
+from llmproxy.waiting import TimeSlice
 
 _SUBJECT = "admin.fleet"
 _MAX_PROBLEMS = 10  # of one endpoint
@@ -31,7 +30,7 @@ _Id = tuple[str, str, str]
 
 
 class _Row(NamedTuple):
-    """This is all that a process says of a sound endpoint which the asker also finds sound."""
+    """This is all that a replica says of a sound endpoint which the asker also finds sound."""
 
     pool: str
     name: str
@@ -70,7 +69,6 @@ class _Report(BaseModel):
     rows: list[_Row]
     endpoints: list[_Endpoint]
     problems: list[str]
-    draining: bool = False  # The process is shutting down.
 
 
 _QUESTION = TypeAdapter(set[_Id])
@@ -78,20 +76,22 @@ _REPORT = TypeAdapter(_Report)
 
 
 class FleetView:
+    """Gives the answer to `GET /api/endpoints`, and our part of it to the replicas that ask."""
+
     def __init__(
         self,
         inquiries: Inquiries,
         queue: WaitQueue,
         history: History,
         own_problems: Callable[[], list[str]],
-        gateway: Gateway,
+        dispatcher: Dispatcher,
     ) -> None:
         self.pools: Mapping[str, Pool] = {}
         self._inquiries = inquiries
         self._queue = queue
         self._history = history
         self._own_problems = own_problems
-        self._gateway = gateway
+        self._dispatcher = dispatcher
         inquiries.answer(_SUBJECT, _QUESTION, self._answer)
 
     async def describe(self) -> dict[str, Any]:
@@ -101,14 +101,12 @@ class FleetView:
         reports = [report for _, report in sorted({**others, self._inquiries.member: own}.items())]
         endpoints = await _merge_endpoints(own, reports, coverage)
         problems = dict.fromkeys(problem for report in reports for problem in report.problems)
-        replica = replica_of(self._inquiries.member)
-        siblings = [report for member, report in others.items() if replica_of(member) == replica]
         fields = coverage.fields()
         return {
             "pools": _merge_pools(own, reports, endpoints),
             "endpoints": endpoints,
             "problems": [*problems, fields["partial"]] if coverage.gaps else list(problems),
-            "draining": all(report.draining for report in (own, *siblings)),
+            "draining": self._dispatcher.is_draining,
             **fields,
         }
 
@@ -122,8 +120,8 @@ class FleetView:
         return {**found, "partial": described["partial"], "coverage": described["coverage"]}
 
     async def _answer(self, sound: set[_Id]) -> dict[str, Any]:
-        # A process that has yet to poll the endpoints has no requests on them, and no opinion of them.
-        endpoints = await self._describe_endpoints() if self._gateway.ready.is_set() else []
+        # A replica that has yet to poll the endpoints has no requests on them, and no opinion of them.
+        endpoints = await self._describe_endpoints() if self._dispatcher.ready.is_set() else []
         return self._report(endpoints, sound)
 
     async def _describe_endpoints(self) -> list[dict[str, Any]]:
@@ -145,7 +143,6 @@ class FleetView:
                 or not _is_sound(each["state"], each["problems"])
             ],
             "problems": self._own_problems(),
-            "draining": self._gateway.draining,
         }
 
 
@@ -195,7 +192,7 @@ async def _merge_endpoints(own: _Report, reports: list[_Report], coverage: Cover
 def _merge_endpoint(rows: list[_Row], views: list[_Endpoint]) -> dict[str, Any]:
     votes = Counter(row.state for row in rows)
     if votes[State.EJECTED]:
-        # A process that began after the server died has it starting, which is the same news.
+        # A replica that began after the server died has it starting, which is the same news.
         votes[State.EJECTED] += votes.pop(State.STARTING, 0)
     # In a tie, bad news wins. Among the views of one state, the one with most to say does.
     typical = max(views, key=lambda view: (votes[view.state], view.state != State.READY, len(view.problems)))
@@ -215,7 +212,7 @@ def _merge_endpoint(rows: list[_Row], views: list[_Endpoint]) -> dict[str, Any]:
 
 
 def _unaccounted(own: _Endpoint | None, rows: list[_Row]) -> int:
-    """Gives the requests that processes which did not answer have reported with their load."""
+    """Gives the requests that replicas which did not answer have reported with their load."""
     if own is None:
         return 0
     return max(own.in_flight + own.peer_in_flight - sum(row.in_flight for row in rows), 0)

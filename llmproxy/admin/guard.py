@@ -10,8 +10,8 @@ from types import MappingProxyType
 
 from llmproxy.config.urls import parse_url
 from llmproxy.config.values import Address
-from llmproxy.dispatch.keyring import key_digest, presented_keys
 from llmproxy.protocol.errors import Refused
+from llmproxy.protocol.keys import key_digest, presented_keys
 
 SECURITY_HEADERS = MappingProxyType(
     {

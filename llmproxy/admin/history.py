@@ -1,6 +1,6 @@
 """The last minutes of traffic, for the dashboard's charts and each endpoint's time to first token.
 
-Requests are counted in steps of the wall clock. Tallies of one step add up, so a process that is given the
+Requests are counted in steps of the wall clock. Tallies of one step add up, so a replica that is given the
 others' tallies has the history of the whole gateway, and keeps it when one of them dies.
 """
 
@@ -57,6 +57,8 @@ class _CacheCounts(NamedTuple):
 
 
 class History:
+    """The tallies of the last few minutes, and the figures that are drawn from them."""
+
     def __init__(
         self, endpoints: Callable[[], Iterable[Endpoint]], clock: Callable[[], float] = time.time
     ) -> None:
@@ -86,7 +88,7 @@ class History:
                 _observe(tally.first_tokens_by_url.setdefault(endpoint.url, {}), attempt.first_token)
 
     def merge(self, tally: Tally) -> None:
-        """Adds another process's tally. If that machine's clock is off, it counts for the step just ended."""
+        """Adds another replica's tally. If that machine's clock is off, it counts for the step just ended."""
         latest = self._step_now() - 1
         self._add_to_step(tally.step if abs(tally.step - latest) <= 1 else latest, tally)
 
@@ -94,7 +96,7 @@ class History:
         return list(self._tallies.values())
 
     def adopt_past(self, tallies: Iterable[Tally]) -> None:
-        """Takes from another process the steps that ended before this one began."""
+        """Takes from another replica the steps that ended before this one began."""
         for tally in tallies:
             if self._first_step - _POINTS <= tally.step < self._first_step:
                 self._tallies[tally.step] = tally
@@ -129,7 +131,7 @@ class History:
             await asyncio.sleep(STEP - self._clock() % STEP)
 
     def end_step(self) -> Tally:
-        """Gives our own tally of the step, for the other processes."""
+        """Gives our own tally of the step, for the other replicas."""
         ended = self._own
         now = self._step_now()
         self._own = Tally(step=now)

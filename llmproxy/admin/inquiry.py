@@ -1,4 +1,4 @@
-"""Asks the gateway's other processes, and says how much of the gateway an answer covers."""
+"""Asks the other replicas, and says how much of the gateway an answer covers."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,15 +7,17 @@ from typing import Any, NamedTuple, TypeVar
 import orjson
 from pydantic import TypeAdapter
 
-from llmproxy.state.deployment import Deployment
+from llmproxy.cluster.replica import Replica
+from llmproxy.cluster.store import Store
 
 T = TypeVar("T")
 
 
 class Coverage(NamedTuple):
-    answered: int  # These are processes, and this one is among them.
+    """How many of the replicas an answer speaks for."""
+
+    answered: int  # This replica is among them.
     silent: int
-    older: int  # These replicas are of a release that takes no part in the admin API.
     store_is_down: bool
     gaps: tuple[str, ...]  # It says in sentences what is missing.
 
@@ -26,16 +28,18 @@ class Coverage(NamedTuple):
             "coverage": {
                 "answered": self.answered,
                 "silent": self.silent,
-                "older": self.older,
+                "older": 0,  # The field is part of the API. A replica that takes no questions is silent.
                 "store_is_down": self.store_is_down,
             },
         }
 
 
 class Inquiries:
-    def __init__(self, deployment: Deployment) -> None:
-        self.member = deployment.group.member
-        self._deployment = deployment
+    """Questions and answers in JSON. Without a store there is nobody to ask, and every answer is whole."""
+
+    def __init__(self, replica: Replica | None) -> None:
+        self.member = replica.store.replica_id if replica else ""
+        self._replica = replica
 
     def answer(
         self, subject: str, question: TypeAdapter[T], answerer: Callable[[T], Awaitable[object]]
@@ -43,13 +47,16 @@ class Inquiries:
         async def answer(data: bytes) -> bytes:
             return orjson.dumps(await answerer(question.validate_json(data)))
 
-        self._deployment.group.answer(subject, answer)
+        if self._replica:
+            self._replica.group.answer(subject, answer)
 
     async def ask(
         self, subject: str, question: object, answer: TypeAdapter[T]
     ) -> tuple[dict[str, T], Coverage]:
         """Gives the others' answers by member. It waits at most a second for one that is slow or dead."""
-        answers = await self._deployment.group.ask(subject, orjson.dumps(question))
+        if not self._replica:
+            return {}, Coverage(answered=1, silent=0, store_is_down=False, gaps=())
+        answers = await self._replica.group.ask(subject, orjson.dumps(question))
         silent = len(answers.silent)
         by_member = {}
         for member, data in answers.by_member.items():
@@ -58,25 +65,19 @@ class Inquiries:
             except ValueError:
                 silent += 1
             await asyncio.sleep(0)  # Many large answers would hold up the streams.
-        return by_member, self._coverage(len(by_member) + 1, silent)
+        return by_member, _coverage(self._replica.store, len(by_member) + 1, silent)
 
-    def _coverage(self, answered: int, silent: int) -> Coverage:
-        gaps = []
-        store = self._deployment.store
-        store_is_down = store is not None and not store.up
-        if store and store_is_down:
-            gaps.append(
-                "Other replicas are left out, and get no drain or registration from here, because the store "
-                f"is down: {store.cause.rstrip('.')}."
-            )
-        if silent:
-            gaps.append(
-                f"{silent} of the gateway's {answered + silent} processes did not answer in time, "
-                "so their requests are left out."
-            )
-        if older := self._deployment.count_older_replicas():
-            gaps.append(
-                f"Replicas of an older release ({older}) are left out, and no drain reaches them; "
-                "use their own admin listeners."
-            )
-        return Coverage(answered, silent, older, store_is_down, tuple(gaps))
+
+def _coverage(store: Store, answered: int, silent: int) -> Coverage:
+    gaps = []
+    if not store.up:
+        gaps.append(
+            "Other replicas are left out, and get no drain or registration from here, because the store "
+            f"is down: {store.cause.rstrip('.')}."
+        )
+    if silent:
+        gaps.append(
+            f"{silent} of the gateway's {answered + silent} processes did not answer in time, "
+            "so their requests are left out."
+        )
+    return Coverage(answered, silent, not store.up, tuple(gaps))

@@ -1,7 +1,7 @@
-"""Each process's part in operating the gateway as one.
+"""What the admin API shows and changes.
 
-It runs in every worker and replica, also where there is no admin listener, because the process that has one
-asks all others about their requests, and its drains and registrations must take effect in all.
+It runs in every replica, also where there is no admin listener, because the replica that has one asks all
+others about their requests, and its drains and registrations must take effect in all.
 """
 
 from collections.abc import Mapping
@@ -19,38 +19,44 @@ from llmproxy.admin.inquiry import Inquiries
 from llmproxy.admin.registrations import Registrations
 from llmproxy.admin.requests_view import RequestsView
 from llmproxy.admission.queue import WaitQueue
+from llmproxy.cluster.replica import Replica
+from llmproxy.cluster.tables import Table
 from llmproxy.config.schema import Config
+from llmproxy.dispatch.dispatcher import Dispatcher
 from llmproxy.fleet.pool import Pool
-from llmproxy.relay.server import Gateway
-from llmproxy.state.deployment import Deployment
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry.printable import printable
 from llmproxy.telemetry.recorder import Recorder
+from llmproxy.waiting import move_on_after
 
 _LONGEST_PROBLEM = 2000
 _MEMBERS_TRIED = 8
+_LAST_TALLY_TIMEOUT = 1.0
 _TALLIES = TypeAdapter(list[Tally])
 
 
 class Operations:
+    """This replica's part in the views, the history, the drains and the registrations."""
+
     def __init__(
-        self, deployment: Deployment, gateway: Gateway, recorder: Recorder, queue: WaitQueue
+        self, replica: Replica | None, dispatcher: Dispatcher, recorder: Recorder, queue: WaitQueue
     ) -> None:
         self.pools: Mapping[str, Pool] = {}
-        self._group = deployment.group
-        self._gateway = gateway
+        self._replica = replica
+        self._dispatcher = dispatcher
         self._recorder = recorder
         self._tasks = Tasks()
-        inquiries = Inquiries(deployment)
+        inquiries = Inquiries(replica)
         failures = Failures()
         self.history = History(lambda: (endpoint for _, endpoint in fleet.members(self.pools.values())))
-        self.fleet = FleetView(inquiries, queue, self.history, self._problems, gateway)
+        self.fleet = FleetView(inquiries, queue, self.history, self._problems, dispatcher)
         self.requests = RequestsView(inquiries, recorder.recent, failures)
-        self.drains = Drains(deployment.tables["drains"], inquiries)
-        self.registrations = Registrations(deployment.tables["registrations"], inquiries)
+        self.drains = Drains(replica.tables["drains"] if replica else Table(), inquiries)
+        self.registrations = Registrations(replica.tables["registrations"] if replica else Table(), inquiries)
         recorder.on_end += (self.history.add, failures.add)
-        self._group.listen("admin.tally", lambda _, data: self.history.merge(Tally.model_validate_json(data)))
-        self._group.answer("admin.past", self._give_past)
+        if replica:
+            replica.group.listen("admin.tally", self._receive_tally)
+            replica.group.answer("admin.past", self._give_past)
 
     def configure(self, config: Config, pools: Mapping[str, Pool]) -> None:
         self.pools = pools
@@ -60,27 +66,30 @@ class Operations:
 
     async def start(self) -> None:
         self._tasks.keep_running(self._sample_forever)
-        self._tasks.start(self._fetch_past())
+        if self._replica:
+            self._tasks.start(self._fetch_past(self._replica))
         for entries in (self.drains.entries, self.registrations.entries):
             self._tasks.keep_running(partial(entries.review_forever, self._knows_the_fleet))
 
     async def close(self) -> None:
         await self._tasks.close()
-        await self._tell_tally(self.history.end_step())  # The others keep what we served in our last moments.
+        # The others keep what we served in our last moments, unless the store hangs.
+        async with move_on_after(_LAST_TALLY_TIMEOUT):
+            await self._tell_tally(self.history.end_step())
 
     def _knows_the_fleet(self) -> bool:
-        """A process that shuts down empties its pools, which must not make their drains lapse."""
-        return self._gateway.ready.is_set() and not self._gateway.draining
+        """A replica that shuts down empties its pools, which must not make their drains lapse."""
+        return self._dispatcher.ready.is_set() and not self._dispatcher.is_draining
 
     def _problems(self) -> list[str]:
-        """Gives what is wrong with this process as a whole, in sentences."""
+        """Gives what is wrong with this replica as a whole, in sentences."""
         problems = []
         if error := self._recorder.counts.reload_error:
             problems.append(
                 "The last reload was rejected, so the old config is still in force, with all of its keys: "
                 + printable(error[:_LONGEST_PROBLEM])
             )
-        if lockout := self._gateway.keyring.lockout:
+        if lockout := self._dispatcher.keyring.lockout:
             problems.append(lockout)
         return problems
 
@@ -90,16 +99,19 @@ class Operations:
             await self._tell_tally(self.history.end_step())
 
     async def _tell_tally(self, tally: Tally) -> None:
-        if tally.requests and self._group.buses:
-            await self._group.tell("admin.tally", tally.model_dump_json().encode())
+        if tally.requests and self._replica:
+            await self._replica.group.tell("admin.tally", tally.model_dump_json().encode())
+
+    def _receive_tally(self, data: bytes) -> None:
+        self.history.merge(Tally.model_validate_json(data))
 
     async def _give_past(self, _: bytes) -> bytes:
         return _TALLIES.dump_json(self.history.past(), exclude_defaults=True)
 
-    async def _fetch_past(self) -> None:
-        """One that has just started itself has no past to give, so a few are tried in turn."""
-        for member in self._group.others[:_MEMBERS_TRIED]:
-            answers = await self._group.ask("admin.past", members=[member])
+    async def _fetch_past(self, replica: Replica) -> None:
+        """Takes over the history of another replica. One that is new has none, so a few are tried."""
+        for member in list(replica.members)[:_MEMBERS_TRIED]:
+            answers = await replica.group.ask("admin.past", members=[member])
             with suppress(ValueError):
                 if past := _TALLIES.validate_json(answers.by_member.get(member, b"")):
                     self.history.adopt_past(past)

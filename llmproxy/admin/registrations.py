@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from llmproxy.admin.entries import Disuse, Entries, EntryId
 from llmproxy.admin.inquiry import Inquiries
+from llmproxy.cluster.tables import Table
 from llmproxy.config.errors import ConfigError, validate
 from llmproxy.config.values import Context
 from llmproxy.discovery.api import ApiDiscovery, Registered
@@ -26,7 +27,6 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.problems import problems_of
 from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.protocol.errors import Refused, quoted
-from llmproxy.state.tables import Table
 from llmproxy.telemetry.printable import printable
 
 log = logging.getLogger(__name__)
@@ -192,7 +192,7 @@ class Registrations:
         if source is None or endpoint is None:
             return Disuse(_WITHOUT_SOURCE_FOR, "its pool takes no registrations")
         self._note_state(entry.pool, endpoint)
-        is_meant_to_be_down = self.entries.pools[entry.pool].phase not in ("", "awake")
+        is_meant_to_be_down = self.entries.pools[entry.pool].is_dormant
         if endpoint.health.state is State.READY or is_meant_to_be_down:
             return None
         if entry in self._has_served:

@@ -1,4 +1,4 @@
-"""The recent requests and failures of all of the gateway's processes. Each keeps its own, and is asked."""
+"""The recent requests and failures of all replicas. Each keeps its own, and is asked."""
 
 import heapq
 import re
@@ -48,6 +48,8 @@ class Listing(NamedTuple):
 
 
 class RequestsView:
+    """Gives the answers to `GET /api/decisions`, and our part of them to the replicas that ask."""
+
     def __init__(self, inquiries: Inquiries, recent: RecentRequests, failures: Failures) -> None:
         self._inquiries = inquiries
         self._recent = recent
@@ -57,7 +59,7 @@ class RequestsView:
         inquiries.answer("admin.explain", _ID, self._own_explanations)
 
     async def latest(self, limit: int) -> Listing:
-        """Of two requests with one id, it lists only the later."""
+        """Lists the latest requests. Of two with one id, it has only the later."""
         lists, coverage = await self._gather("admin.latest", limit, self._own_latest)
         by_id: dict[str, Summary] = {}
         for summary in heapq.merge(*lists, key=lambda each: each["time"], reverse=True):

@@ -1,7 +1,6 @@
 """The admin listener: its socket, its guard and the dashboard's files."""
 
 import logging
-import socket
 from collections.abc import Mapping
 from importlib.resources import files
 from types import MappingProxyType
@@ -14,12 +13,12 @@ from llmproxy.admin.api import Api, is_change
 from llmproxy.admin.operations import Operations
 from llmproxy.config.schema import Admin, Config
 from llmproxy.config.values import Address
-from llmproxy.dispatch.keyring import key_digest
+from llmproxy.dispatch.dispatcher import Dispatcher
 from llmproxy.errors import cannot_listen
 from llmproxy.fleet.pool import Pool
 from llmproxy.protocol.errors import Refused, error_body, quoted
+from llmproxy.protocol.keys import key_digest
 from llmproxy.relay.app_listener import listener_for
-from llmproxy.relay.server import Gateway
 from llmproxy.telemetry.recorder import Recorder
 
 log = logging.getLogger(__name__)
@@ -35,18 +34,15 @@ class AdminServer:
     def __init__(
         self,
         config: Admin,
-        gateway: Gateway,
+        dispatcher: Dispatcher,
         recorder: Recorder,
         operations: Operations,
-        sock: socket.socket | None = None,
     ) -> None:
-        """`sock` is bound to the address already. Workers share one."""
         assert config.listen
         self._address = config.listen
-        self._sock = sock
         self._key_digest = key_digest(config.key.get_secret_value()) if config.key else None
-        self._keyring = gateway.keyring
-        self._api = Api(gateway, recorder, operations)
+        self._dispatcher = dispatcher
+        self._api = Api(dispatcher, recorder, operations)
         self._files = _read_static_files()
         app = web.Application(middlewares=[self._guard])
         app.add_routes([*self._api.routes(), *(web.get(path, self._serve_file) for path in self._files)])
@@ -67,8 +63,7 @@ class AdminServer:
     async def start(self) -> None:
         self._runner = web.ServerRunner(await listener_for(self._app), shutdown_timeout=0.5)
         await self._runner.setup()
-        runner = self._runner
-        site = web.SockSite(runner, self._sock) if self._sock else web.TCPSite(runner, *self._address)
+        site = web.TCPSite(self._runner, *self._address)
         try:
             await site.start()
         except OSError as error:
@@ -86,6 +81,7 @@ class AdminServer:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             self._check_access(request)
+            await self._dispatcher.catch_up()
             response = await handler(request)
         except Refused as refusal:
             response = _error_response(refusal)
@@ -113,7 +109,7 @@ class AdminServer:
         if not self._authorized(request):
             raise Refused(401, "invalid_admin_key", "Send the admin key as `Authorization: Bearer`.")
         # An operator who asks clients for keys does not trust everyone who can reach loopback.
-        if self._key_digest is None and not self._keyring.is_open and is_change(request):
+        if self._key_digest is None and not self._dispatcher.keyring.is_open and is_change(request):
             message = (
                 "This gateway has client keys, so a change needs an admin key. Set admin.key or --admin-key."
             )

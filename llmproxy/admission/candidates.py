@@ -48,7 +48,7 @@ def with_room(request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endp
     cap = request.pool.max_in_flight
     if cap is None or (request.pinned and not request.computes):
         return candidates
-    return [endpoint for endpoint in candidates if endpoint.in_flight + endpoint.worker_in_flight < cap]
+    return [endpoint for endpoint in candidates if endpoint.in_flight < cap]
 
 
 def with_slow_start(

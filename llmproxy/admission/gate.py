@@ -26,8 +26,7 @@ from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.failure import Failure
 from llmproxy.scheduling.request import Request
 from llmproxy.scheduling.scheduler import Decision, Scheduler
-from llmproxy.state.sessions import Binding, Sessions
-from llmproxy.telemetry.records import Attempt
+from llmproxy.sessions import Binding, Sessions
 
 _RECHECK = 0.1
 
@@ -89,6 +88,7 @@ class Gate:
             ticket.record.attempts[-1].failure = Failure.UNREACHABLE
             lease.turned_down()
             lease.release()
+            ticket.lease = None
             lease = await self.admit(ticket)
         return lease
 
@@ -107,11 +107,11 @@ class Gate:
             message = "The pre-schedule plugin failed; see the proxy's log."
             raise Refused(500, "plugin_error", message) from None
         finally:
-            ticket.record.queued += monotonic() - started
+            ticket.note_wait(monotonic() - started)
 
     async def admit(self, ticket: Ticket) -> Lease:
-        ticket.lease = None
-        while ticket.lease is None:
+        """Takes a ticket that has been pre-scheduled, and holds no lease."""
+        while True:
             try:
                 if self._policy and self._policy.is_watching:
                     await self._hold(ticket, self._policy)
@@ -121,7 +121,8 @@ class Gate:
                 if refusal.code != "no_endpoint" or not self._may_wait_again(ticket):
                     raise
                 await self.pre_schedule(ticket)
-        return ticket.lease
+            if lease := ticket.lease:
+                return lease
 
     def untried(self, ticket: Ticket) -> list[Endpoint]:
         """The endpoints that a retry could go to, and on which the request has not failed."""
@@ -138,7 +139,7 @@ class Gate:
         return any(each.state is State.READY and each is not current for each in usable(ticket))
 
     def dry_run(self, ticket: Ticket) -> None:
-        """Records the decision that `admit` would make now, and sends and counts nothing."""
+        """Records the decision that `enter` would make now, and sends and counts nothing."""
         request = ticket.request
         candidates = candidates_for(ticket, monotonic())
         policy = self._policy if self._policy and self._policy.is_engaged and _may_be_held(request) else None
@@ -153,7 +154,7 @@ class Gate:
 
     def _may_wait_again(self, ticket: Ticket) -> bool:
         hook = getattr(self.plugin, "may_wait_again", None)
-        ticket.request.waited = ticket.record.queued
+        ticket.request.waited = ticket.waited
         # Nothing was offered if the plugin gave up, or was passed over.
         return bool(hook and ticket.offered and hook(ticket.request))
 
@@ -226,7 +227,7 @@ class Gate:
             seconds = now - ticket.held_since
             ticket.held_for[ticket.hold_reason] = ticket.held_for.get(ticket.hold_reason, 0) + seconds
             record.held += seconds
-            record.queued += seconds
+            ticket.note_wait(seconds)
         ticket.hold_reason = str(reason or "")
         ticket.held_since = now
         if reason:
@@ -248,7 +249,7 @@ class Gate:
                 request, lambda: None if self._try_lease(ticket) else wants, wants, timeout
             )
         finally:
-            ticket.record.queued += monotonic() - started
+            ticket.note_wait(monotonic() - started)
         if not admitted:
             raise Refused(429, "queue_timeout", f"No endpoint had room within {timeout:g} s.", retry_after=1)
 
@@ -276,22 +277,22 @@ class Gate:
     # Scheduling.
 
     def _filter(self, ticket: Ticket, candidates: Sequence[Endpoint]) -> tuple[Decision, Sequence[Endpoint]]:
-        request, record = ticket.request, ticket.record
+        request = ticket.request
         request.now = monotonic()
         self._find_session(ticket, request.now)
         if self.pool.returning:
-            candidates = with_slow_start(request, candidates, is_first_attempt=not record.attempts)
+            candidates = with_slow_start(request, candidates, ticket.is_first_attempt)
         decision = Decision(candidates)
         if request.pinned and not request.computes:
             return decision, candidates  # No filter may shed a cancel, which frees the engine.
         try:
             return decision, self.scheduler.narrow(request, decision)
         except Refused:
-            record.attempts.append(Attempt(decision))
+            ticket.note_decision(decision)
             raise
 
     def _pick(self, ticket: Ticket, decision: Decision, kept: Sequence[Endpoint]) -> Endpoint:
-        ticket.record.attempts.append(Attempt(decision))
+        ticket.note_decision(decision)
         ticket.record.pinned = bool(ticket.request.pinned)
         return self.scheduler.choose(ticket.request, decision, kept)
 
@@ -304,7 +305,7 @@ class Gate:
         record.predicted_cached = ticket.lease.predicted_tokens
         # Binding at the pick keeps a new session's concurrent requests together. A retry binds anew.
         if request.computes:
-            binding = Binding(request.label, self.pool.name, record.target, endpoint.engine_name)
+            binding = Binding(request.label, self.pool.name, request.target, endpoint.engine_name)
             earlier = with_version(ticket.bindings, request.model, endpoint)
             self._sessions.bind(
                 ticket.session_key, binding, earlier, ticket.minted, request.now, request.key_name
@@ -319,7 +320,7 @@ class Gate:
             ticket.bindings = self._sessions.bindings(ticket.session_key, now)
             _set_home(ticket.request, _home(ticket.bindings, ticket.request))
             ticket.request.version = session_version(ticket.bindings, ticket.request)
-            if not ticket.record.attempts:
+            if ticket.is_first_attempt:
                 ticket.record.session_endpoint = ticket.request.session_endpoint
 
 

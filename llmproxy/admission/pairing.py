@@ -25,7 +25,7 @@ from llmproxy.scheduling.contracts import Filter
 from llmproxy.scheduling.filters.nearest import Nearest
 from llmproxy.scheduling.request import Request
 from llmproxy.scheduling.scheduler import Decision, Scheduler, WeightedScorer
-from llmproxy.telemetry.records import Attempt, SplitRecord, SplitResult
+from llmproxy.telemetry.records import AttemptRecord, SplitRecord, SplitResult
 
 
 class NotSplit(Exception):
@@ -105,7 +105,7 @@ class Pairing:
         if prefill.pool.returning:
             candidates = self._with_slow_start(prefill, candidates)
         decision = Decision(candidates)
-        record.prefills.append(Attempt(decision))
+        record.prefills.append(AttemptRecord(decision))
         try:
             return self._scheduler.pick(prefill, decision)
         except Refused:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.lease import Lease
 from llmproxy.scheduling.request import Request
-from llmproxy.state.sessions import Binding
-from llmproxy.telemetry.records import RequestRecord
+from llmproxy.scheduling.scheduler import Decision
+from llmproxy.sessions import Binding
+from llmproxy.telemetry.records import AttemptRecord, RequestRecord
 
 # A stream that kills an engine does so again within a few tokens of where it is resumed. One that runs on for
 # this many seconds did not cause the earlier crashes.
@@ -30,6 +31,16 @@ class Ticket:
         self.held_since = 0.0
         self.held_for: dict[str, float] = {}  # Seconds by reason, over all its attempts.
         self.has_arrived = False  # The hold policy has counted it.
+        self.waited = 0.0  # Seconds, over all its attempts.
+        self.is_first_attempt = True
+
+    def note_wait(self, seconds: float) -> None:
+        self.waited += seconds
+        self.record.queued += seconds
+
+    def note_decision(self, decision: Decision) -> None:
+        self.is_first_attempt = False
+        self.record.attempts.append(AttemptRecord(decision))
 
     def note_attempt(self, lease: Lease | None) -> None:
         """Takes an attempt that has been judged."""

@@ -6,7 +6,7 @@ The version is stored among the session's bindings, as one that has no pool and 
 from llmproxy.fleet.adapters import version_in
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.scheduling.request import Request
-from llmproxy.state.sessions import Binding
+from llmproxy.sessions import Binding
 
 _PREFIX = "\0version of "
 

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from llmproxy.admission.contracts import PreSchedule
+from llmproxy.app.certificate import load_certificate
 from llmproxy.config.errors import ConfigError, suggest, under, validate
 from llmproxy.config.loading import ConfigSource
-from llmproxy.config.schema import Config, PoolConfig, SchedulerConfig, Split, Tls
+from llmproxy.config.schema import Config, PoolConfig, SchedulerConfig, Split
 from llmproxy.config.tls import client_context
 from llmproxy.config.values import Section
 from llmproxy.discovery.contract import Discovery
@@ -52,7 +53,7 @@ class PoolPlan:
     pre_schedule: Built[PreSchedule]
     scheduler: Built[Stages]
     prefill_scheduler: Built[Stages]  # It is empty in a pool without `split`.
-    tls: ssl.SSLContext | None
+    authorities: str  # The content of the file `ca`, or empty.
 
     @property
     def api_key(self) -> str | None:
@@ -90,7 +91,7 @@ def load_plan(source: ConfigSource) -> Plan:
                 with under("pre_schedule"):
                     check_plugins(pools[name].pre_schedule.plugins, config)
         with under("tls"):
-            return Plan(config, pools, _listener_tls(config.tls) if config.tls else None)
+            return Plan(config, pools, load_certificate(config.tls) if config.tls else None)
     except ConfigError as error:
         error.source = str(source.path or "")
         raise
@@ -104,7 +105,7 @@ def _plan_pool(config: PoolConfig, folder: Path) -> PoolPlan:
             return Built(spec, make(builder, spec), builder.built)
 
     with under("ca"):
-        tls = _upstream_tls(config.ca) if config.ca else None
+        authorities = _read_authorities(config.ca) if config.ca else ""
     return PoolPlan(
         config=config,
         discovery=build_key("discovery", lambda build, specs: _build_all(build, "discovery", specs)).value,
@@ -112,7 +113,7 @@ def _plan_pool(config: PoolConfig, folder: Path) -> PoolPlan:
         pre_schedule=build_key("pre_schedule", lambda build, spec: build("pre_schedule", spec)),
         scheduler=build_key("scheduler", build_stages),
         prefill_scheduler=_plan_prefill(config.split, folder),
-        tls=tls,
+        authorities=authorities,
     )
 
 
@@ -150,19 +151,9 @@ def build_stages(build: Builder, spec: object) -> Stages:
     return Stages(filters, scorers)
 
 
-def _upstream_tls(ca: Path) -> ssl.SSLContext:
+def _read_authorities(ca: Path) -> str:
     try:
-        return client_context(ca)
+        client_context(ca)
+        return ca.read_text("ascii", errors="ignore")  # Only a comment can have other characters.
     except OSError as error:
         raise ConfigError(f"cannot load {ca} ({error.strerror}); name a file of PEM certificates") from None
-
-
-def _listener_tls(files: Tls) -> ssl.SSLContext:
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        # The empty password keeps OpenSSL from prompting for one.
-        context.load_cert_chain(files.cert, files.key, password=b"")
-    except OSError as error:
-        fix = "name a PEM certificate and its unencrypted key"
-        raise ConfigError(f"cannot load {files.cert} and {files.key} ({error.strerror}); {fix}") from None
-    return context

@@ -17,9 +17,9 @@ from llmproxy.app.plan import Built, PoolPlan
 from llmproxy.app.plugin_host import PluginHost
 from llmproxy.clock import RunningClock
 from llmproxy.config.schema import Config
+from llmproxy.contract import PoolSettings
 from llmproxy.discovery.membership import Membership
-from llmproxy.discovery.shared import SharedSources
-from llmproxy.dispatch.retries import RetryBudget
+from llmproxy.dispatch.retry_budget import RetryBudget
 from llmproxy.dispatch.routing import Destination
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
@@ -31,9 +31,8 @@ from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.registry import type_name
 from llmproxy.scale_from_zero.lifecycle import PoolScaling, Scaling
 from llmproxy.scheduling.scheduler import Scheduler
-from llmproxy.state.sessions import Sessions
+from llmproxy.sessions import Sessions
 from llmproxy.telemetry.recorder import Recorder
-from llmproxy.upstream.connector import Connector
 
 log = logging.getLogger(__name__)
 
@@ -49,20 +48,17 @@ class PoolRunner:
         scaling: Scaling,
         clock: RunningClock,
         pollers: Pollers,
-        sources: SharedSources | None,
         sessions: Sessions,
         recorder: Recorder,
     ) -> None:
         self._plan = plan
         self._recorder = recorder
-        self._sources = sources
         self.pool = Pool(name, plan.config)
         self.monitor = Monitor(self.pool, clock, pollers)
         self._scaling = PoolScaling(scaling, self.pool, self.monitor, self.first_poll)
         self._gate = Gate(self.pool, queue, sessions, self._plugin_failed)
         self._membership = Membership(name, self._set_members, self._discovery_failed)
         self._kv_events = Follower(self.pool, self.monitor.connector)
-        self._connector = Connector()
         self._budget = RetryBudget()
         self._plugin_host = PluginHost(self.pool, self._plugin_failed)
         self.pool.on_state.append(self._state_changed)
@@ -78,7 +74,7 @@ class PoolRunner:
         )
         self._plan = plan
         config = plan.config
-        self.monitor.connector.configure(plan.api_key, plan.tls, config.monitor.timeout)
+        self.monitor.connector.configure(plan.api_key, plan.authorities, config.monitor.timeout)
         self.monitor.set_external(config.external)
         self._scaling.prepare(plan.pre_schedule.plugins)
         await self._plugin_host.start(plan.plugins)
@@ -88,10 +84,7 @@ class PoolRunner:
             self._kv_events.scraped,
         ]
         self.pool.stage()
-        sources = list(zip(config.discovery, plan.discovery, strict=True))
-        if shared := self._sources:
-            sources = [(spec, shared.share(self.pool.name, spec, source)) for spec, source in sources]
-        self._membership.set_sources(sources)
+        self._membership.set_sources(list(zip(config.discovery, plan.discovery, strict=True)))
 
     async def first_poll(self) -> None:
         """Returns once every source has been asked, and every endpoint polled, with whatever result."""
@@ -101,8 +94,6 @@ class PoolRunner:
     def switch(self, config: Config) -> Destination:
         """Puts the prepared plan to work, in one step."""
         plan = self._plan
-        timeouts = config.timeouts_of(plan.config)
-        self._connector.configure(plan.api_key, plan.tls, timeouts.connect)
         self._gate.plugin = plan.pre_schedule.value
         self._gate.on_pick = self._plugin_host.hooks(plan.first_pass_plugins, "picked")
         self._gate.scheduler = Scheduler(*plan.scheduler.value, self._plugin_failed)
@@ -111,10 +102,16 @@ class PoolRunner:
         self.pool.configure(plan.config)
         self._kv_events.stop_unwanted()
         self._membership.retire_replaced()
-        resume = config.resume_of(plan.config)
-        return Destination(
-            self._gate, self._connector, self._budget, timeouts, resume, plan.config.external, self._pairing()
+        pool = plan.config
+        settings = PoolSettings(
+            plan.api_key,
+            plan.authorities,
+            config.timeouts_of(pool),
+            config.resume_of(pool),
+            pool.split,
+            pool.external,
         )
+        return Destination(self._gate, self.monitor.connector, self._budget, settings, self._pairing())
 
     def _pairing(self) -> Pairing | None:
         split, built = self._plan.config.split, self._plan.prefill_scheduler
@@ -140,7 +137,6 @@ class PoolRunner:
         await self.monitor.close()
         await self._kv_events.close()
         self._remove_endpoints()
-        self._connector.close()
 
     def _remove_endpoints(self) -> None:
         self.pool.on_state.clear()  # The whole pool is going, so its endpoints are not logged one by one.

@@ -2,41 +2,39 @@
 
 import asyncio
 import logging
-import socket
-import ssl
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol
 
 from prometheus_client import Metric
 
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.app.plan import Plan
 from llmproxy.app.pool_runner import PoolRunner
-from llmproxy.app.port import OwnPort, Port
+from llmproxy.app.relays import LocalRelay, Relays
+from llmproxy.app.workers.pool import WorkerPool
 from llmproxy.clock import RunningClock
+from llmproxy.cluster.replica import Replica
 from llmproxy.config.schema import Config
 from llmproxy.config.values import Address
 from llmproxy.discovery.contract import Discovery
-from llmproxy.discovery.shared import SharedSources
+from llmproxy.dispatch.dispatcher import Dispatcher
 from llmproxy.dispatch.routing import Routing
+from llmproxy.dispatch.services import Services
 from llmproxy.fleet.pool import Pool
 from llmproxy.monitor.poller import Pollers
-from llmproxy.relay.server import Gateway
 from llmproxy.scale_from_zero.lifecycle import Scaling
-from llmproxy.state.deployment import Deployment
-from llmproxy.state.machine import Machine
-from llmproxy.state.sessions import Sessions
+from llmproxy.sessions import Sessions
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry import metrics
 from llmproxy.telemetry.logs import Logs
 from llmproxy.telemetry.recorder import Recorder
 from llmproxy.tenants.accounts import Accounts
+from llmproxy.waiting import move_on_after
 
 log = logging.getLogger(__name__)
 
 _FIRST_POLL_TIMEOUT = 30.0
-NEED_A_RESTART = ("listen", "reuse_port", "state", "tracing")
+_NEED_A_RESTART = ("listen", "reuse_port", "state", "tracing")
 
 
 class Service(Protocol):
@@ -50,22 +48,10 @@ class Service(Protocol):
     async def close(self) -> None: ...
 
 
-class Seat(NamedTuple):
-    """What a proxy is given when it is one of several workers."""
-
-    machine: Machine
-    port: Port
-    admin_socket: socket.socket | None
-    until_all_polled: Callable[[], Awaitable[None]]
-
-
 class Proxy:
     address: Address  # It has the port that was really bound, which differs if the config says 0.
 
-    def __init__(self, plan: Plan, logs: Logs, seat: Seat | None = None) -> None:
-        machine = seat.machine if seat else None
-        self._seat = seat
-        self._port = seat.port if seat else OwnPort()
+    def __init__(self, plan: Plan, logs: Logs, workers: int = 1) -> None:
         self.plan = plan
         self._startup_plan = plan  # It still decides the settings that need a restart.
         self._logs = logs
@@ -74,41 +60,42 @@ class Proxy:
         self.queue = WaitQueue(plan.config.queue)
         self._clock = RunningClock()
         self.accounts = Accounts(self.queue.charge)
-        self.gateway = Gateway(self.sessions, self.accounts, self.recorder, self._clock)
-        self._pollers = Pollers(machine)
-        self._sources = SharedSources(machine) if machine else None
+        self.dispatcher = Dispatcher(Services(self.sessions, self.accounts, self.recorder))
+        self.relays = self._new_relays(workers)
+        self._pollers = Pollers()
         self.runners: dict[str, PoolRunner] = {}
         self._tasks = Tasks()
         self.recorder.page.sources.append(self._metrics)
-        self.deployment = Deployment(plan.config.state, machine)
+        state = plan.config.state
+        self.replica = Replica(state, self.sessions, self.accounts) if state.url else None
+        if self.replica:
+            self.recorder.page.sources.append(self.replica.metrics)
         # Each is given every pool's sources of a new plan, before they start.
         self._before_discovery: list[Callable[[Mapping[str, Sequence[Discovery]]], None]] = []
         self.services = list(self._optional_services(plan.config))
-        self.scaling = Scaling(self.queue, self.deployment)
+        self.scaling = Scaling(self.queue, self.replica)
+
+    def _new_relays(self, workers: int) -> Relays:
+        if workers == 1:
+            return LocalRelay(self.dispatcher, self._clock)
+        return WorkerPool(workers, self.dispatcher, self._clock, self.recorder.counts.loop_lag)
 
     def _optional_services(self, config: Config) -> Iterator[Service]:
-        """Each is imported only when it is used, because two need extras and all would slow the start."""
-        if self.deployment.buses:
-            from llmproxy.state.replica import Replica
-
-            yield Replica(
-                config.state, self.deployment, self.sessions, self.accounts, self.recorder, self.queue.waiting
-            )
+        """Each is imported only when it is used, because one needs an extra and all would slow the start."""
         if config.tracing:
             from llmproxy.telemetry.tracing import Tracer
 
             yield Tracer(config.tracing, self.recorder)
-        if config.admin.listen or self.deployment.buses:
+        if config.admin.listen or self.replica:
             from llmproxy.admin.operations import Operations
 
-            operations = Operations(self.deployment, self.gateway, self.recorder, self.queue)
+            operations = Operations(self.replica, self.dispatcher, self.recorder, self.queue)
             self._before_discovery.append(operations.registrations.prepare)
             yield operations
             if config.admin.listen:
                 from llmproxy.admin.server import AdminServer
 
-                shared_socket = self._seat.admin_socket if self._seat else None
-                yield AdminServer(config.admin, self.gateway, self.recorder, operations, shared_socket)
+                yield AdminServer(config.admin, self.dispatcher, self.recorder, operations)
 
     @property
     def url(self) -> str:
@@ -119,81 +106,64 @@ class Proxy:
         return [runner.pool for runner in self.runners.values()]
 
     async def start(self) -> None:
-        """Returns once it listens. `gateway.ready` tells when the back ends were first polled."""
+        """Returns once it listens. `dispatcher.ready` tells when the back ends were first polled."""
         self._logs.configure(self.plan.config.log)
-        await self._listen()
+        self.address = await self.relays.listen(self.plan)
         self._tasks.keep_running(self._clock.tick_forever)
-        await self.deployment.start()
+        if self.replica:
+            await self.replica.connect()
         self._switch(self.plan, await self._prepare(self.plan))
+        if self.replica:
+            await self.replica.start()
         for service in self.services:
             await service.start()
         await self.scaling.start()
-        await self._port.start_serving(self.url)
+        await self.relays.start()
+        log.info("Listening on %s", self.url)
         self._tasks.keep_running(self.sessions.sweep_forever)
         self._tasks.keep_running(self.accounts.post_forever)
         self._tasks.keep_running(self.recorder.measure_lag_forever)
         self._tasks.start(self._become_ready())
 
     async def reload(self, plan: Plan) -> None:
-        await self.finish_reload(plan, await self.prepare_reload(plan))
-
-    async def prepare_reload(self, plan: Plan) -> dict[str, PoolRunner]:
         """New endpoints are polled before the switch, so that no request meets a pool that is not up."""
         for key in _changes_that_need_a_restart(self._startup_plan, plan):
             log.warning("The change of `%s` takes effect only after a restart", key)
-        self.gateway.admit_by(plan.config.auth)  # A revoked key must not wait for slow endpoints.
+        self.dispatcher.admit_by(plan.config.auth)  # A revoked key must not wait for slow endpoints.
         runners = await self._prepare(plan)
         await _first_poll(runners)
-        return runners
-
-    async def finish_reload(self, plan: Plan, runners: dict[str, PoolRunner]) -> None:
         previous = self.runners
         self._switch(plan, runners)
+        await self.dispatcher.catch_up()
         for name, runner in previous.items():
             if name in runners:
                 await runner.close_replaced()
             else:
                 await runner.close()
-        if self._sources:
-            await self._sources.forget_removed()
 
     async def drain(self, grace: bool = True) -> None:
         """Fails `/health` at once, but takes requests until load balancers have had time to notice."""
         timeouts = self.plan.config.timeouts
-        self.gateway.draining = True
+        self.dispatcher.is_draining = True
         self.scaling.drain()
         log.info("Draining for up to %g s; a second signal stops at once", timeouts.drain)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeouts.drain):
-                await asyncio.sleep(timeouts.grace if grace else 0)
-                self.gateway.stop_accepting()
-                if self._startup_plan.config.reuse_port:
-                    # Otherwise the kernel would go on sending us our share of new connections.
-                    self._port.close()
-                while self.gateway.busy:
-                    await asyncio.sleep(0.05)
+        if self._startup_plan.config.reuse_port:
+            # Otherwise the kernel would go on sending us our share of new connections.
+            asyncio.get_running_loop().call_later(timeouts.grace if grace else 0, self.relays.stop_listening)
+        async with move_on_after(timeouts.drain):
+            await self.relays.drain(grace)
 
     async def close(self) -> None:
-        self.gateway.draining = True
-        self._port.close()
+        self.dispatcher.is_draining = True
+        await self.relays.close()
         await self._tasks.close()
-        await self.gateway.close()
+        await self.dispatcher.close()
         await asyncio.gather(*(runner.close() for runner in self.runners.values()))
         await self.scaling.close()
         for service in self.services:
             await service.close()
-        await self.deployment.close()
-
-    async def _listen(self) -> None:
-        tls = self.plan.tls
-        if tls:
-            tls.sni_callback = self._use_current_certificate
-        self.address = await self._port.open(self.plan.config, self.gateway.server, tls)
-
-    def _use_current_certificate(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
-        """The listener keeps its first TLS context, so a reloaded one is swapped in at each handshake."""
-        if self.plan.tls:
-            connection.context = self.plan.tls
+        if self.replica:
+            await self.replica.close()
 
     async def _prepare(self, plan: Plan) -> dict[str, PoolRunner]:
         runners = {
@@ -205,7 +175,6 @@ class Proxy:
                 self.scaling,
                 self._clock,
                 self._pollers,
-                self._sources,
                 self.sessions,
                 self.recorder,
             )
@@ -228,22 +197,26 @@ class Proxy:
         self.sessions.configure(config.sessions)
         self.queue.limits = config.queue
         destinations = {name: runner.switch(config) for name, runner in runners.items()}
-        self.gateway.route_by(Routing(config, destinations))
+        self.relays.switch(plan)
+        # A worker that starts later must be like the others, so TLS stays on or off.
+        tls = (config.tls or self._startup_plan.config.tls) if self._startup_plan.tls else None
+        self.dispatcher.route_by(Routing(config.model_copy(update={"tls": tls}), destinations))
+        pools = {name: runner.pool for name, runner in runners.items()}
+        if self.replica:
+            self.replica.configure(pools)
         for service in self.services:
-            service.configure(config, {name: runner.pool for name, runner in runners.items()})
+            service.configure(config, pools)
         self.scaling.configure(config)
-        if lockout := self.gateway.keyring.lockout:
+        if lockout := self.dispatcher.keyring.lockout:
             log.warning("%s", lockout)
-        elif self.gateway.keyring.is_open and not self.address.is_loopback:
+        elif self.dispatcher.keyring.is_open and not self.address.is_loopback:
             log.warning(
                 "Anyone who can reach %s can use the back ends; set --api-key or auth.keys", self.address
             )
 
     async def _become_ready(self) -> None:
         await _first_poll(self.runners)
-        if self._seat:
-            await self._seat.until_all_polled()
-        self.gateway.ready.set()
+        self.dispatcher.ready.set()
 
     def _metrics(self) -> Iterator[Metric]:
         yield from metrics.pool_metrics(self.pools, self.queue.waiting)
@@ -251,10 +224,12 @@ class Proxy:
         yield from metrics.request_metrics(self.pools, self.recorder.counts)
         yield from self.accounts.metrics()
         yield from metrics.process_metrics(self.recorder.counts, len(self.sessions), self._logs.dropped)
+        yield from metrics.resource_metrics(self.relays.pids)
+        yield from self.relays.metrics()
 
 
 def _changes_that_need_a_restart(running: Plan, new: Plan) -> list[str]:
-    keys = [key for key in NEED_A_RESTART if getattr(new.config, key) != getattr(running.config, key)]
+    keys = [key for key in _NEED_A_RESTART if getattr(new.config, key) != getattr(running.config, key)]
     # A certificate can be replaced, but TLS cannot be turned on or off.
     if (new.tls is None) != (running.tls is None):
         keys.append("tls")
@@ -262,6 +237,5 @@ def _changes_that_need_a_restart(running: Plan, new: Plan) -> list[str]:
 
 
 async def _first_poll(runners: dict[str, PoolRunner]) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_FIRST_POLL_TIMEOUT):
-            await asyncio.gather(*(runner.first_poll() for runner in runners.values()))
+    async with move_on_after(_FIRST_POLL_TIMEOUT):
+        await asyncio.gather(*(runner.first_poll() for runner in runners.values()))

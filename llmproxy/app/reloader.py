@@ -27,7 +27,7 @@ class Reloader:
     def request_reload(self) -> None:
         self._requested.set()
 
-    async def run(self, apply: Apply, counts: Counts, on_done: Callable[[], None] = lambda: None) -> None:
+    async def run(self, apply: Apply, counts: Counts) -> None:
         interval = _POLL_INTERVAL if self._source.path else None  # With no file, there is nothing to poll.
         previous = self._last_loaded
         while True:
@@ -41,7 +41,6 @@ class Reloader:
                 self._requested.clear()
                 self._last_loaded = content
                 await self._reload(apply, counts)
-                on_done()
 
     def _read(self) -> bytes | None:
         try:

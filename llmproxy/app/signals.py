@@ -1,4 +1,4 @@
-"""The signals that stop and reload a gateway, whether it is one process or a supervisor with workers."""
+"""The signals that stop a gateway."""
 
 import asyncio
 import signal
@@ -6,12 +6,13 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
+from llmproxy.waiting import first_of
+
 
 class StopSignals:
     def __init__(self) -> None:
         # The first signal starts the drain and the second cuts it short, so further ones need no room.
         self._received = asyncio.Queue[int](maxsize=2)
-        self.came = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._receive, number)
 
@@ -22,18 +23,5 @@ class StopSignals:
         await first_of(drain(grace), self._received.get())
 
     def _receive(self, number: int) -> None:
-        self.came.set()
         with suppress(asyncio.QueueFull):
             self._received.put_nowait(number)
-
-
-async def first_of(*work: Coroutine[Any, Any, object]) -> None:
-    """Returns or raises as the first to end does, and cancels the rest."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-    for task in done:
-        task.result()

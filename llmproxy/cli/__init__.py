@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 from llmproxy import __version__
 from llmproxy.cli import check, demo, doctor, drain, explain, key, restore, serve, status, usage
@@ -43,9 +44,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
 
 
+def _version() -> str:
+    is_compiled = find_spec("llmproxy._compiled__mypyc") is not None
+    return f"llmproxy {__version__} ({'compiled' if is_compiled else 'not compiled'})"
+
+
 def _run(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="llmproxy", description="A cache- and load-aware gateway for vLLM.")
-    parser.add_argument("--version", action="version", version=f"llmproxy {__version__}")
+    parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module, summary in _COMMANDS:
         # Flags cannot be abbreviated, because a later flag could make an abbreviation ambiguous.

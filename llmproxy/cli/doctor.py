@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     from llmproxy.app.doctor.checkup import examine
     from llmproxy.app.doctor.findings import Level
     from llmproxy.app.plan import load_plan
-    from llmproxy.app.process import raise_file_limit
+    from llmproxy.app.tuning import raise_file_limit
 
     with configured(args, os.environ) as source:
         plan = load_plan(source)

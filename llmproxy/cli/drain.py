@@ -60,14 +60,14 @@ def _obstacles(args: argparse.Namespace, drained: dict[str, Any]) -> str:
     """Says who has requests on the endpoint, or may yet send it some. The result is empty when nobody may."""
     name = drained["name"]
     fleet = _poll(args)
-    unknown = list(_unknowns(fleet.get("coverage", {})))
+    unknown = list(_unknowns(fleet["coverage"]))
     wanted = (drained["pool"], drained["url"])
     endpoint = next((each for each in fleet["endpoints"] if (each["pool"], each["url"]) == wanted), None)
     if endpoint is None:
         return ", ".join(unknown)  # One that has left discovery is listed until its last request ends.
     if not endpoint["drained"]:
         raise CommandError(f"{name} is no longer drained: it was restored, or the gateway restarted")
-    if pending := endpoint.get("drain_pending"):
+    if pending := endpoint["drain_pending"]:
         unknown.append(f"the drain has not reached {pending} of the gateway's processes")
     left = ", ".join(
         [*(f"{count} {source}" for source, count in _counts(endpoint).items() if count), *unknown]
@@ -78,7 +78,7 @@ def _obstacles(args: argparse.Namespace, drained: dict[str, Any]) -> str:
 
 
 def _poll(args: argparse.Namespace) -> Any:
-    """A worker may die under one poll, and another answers the next."""
+    """Retries, because a replica may stop under one poll, and another at its address answer the next."""
     for _ in range(_POLL_RETRIES):
         try:
             return call_admin(args, "GET", "/api/endpoints")
@@ -88,16 +88,15 @@ def _poll(args: argparse.Namespace) -> Any:
 
 
 def _unknowns(coverage: dict[str, Any]) -> Iterator[str]:
-    """A replica of an older release never answers, so only the load that it reports is waited for."""
-    if silent := coverage.get("silent"):
+    if silent := coverage["silent"]:
         yield f"no answer from {silent} of the gateway's processes"
-    if coverage.get("store_is_down"):
+    if coverage["store_is_down"]:
         yield "the store is down, so other replicas may not know of the drain"
 
 
 def _counts(endpoint: dict[str, Any]) -> dict[str, int]:
     ours = endpoint["in_flight"]
-    peers = endpoint.get("peer_in_flight", 0)  # An older gateway does not say.
+    peers = endpoint["peer_in_flight"]
     # The engine's gauges also show other clients, and replicas that share no state with this one.
     on_engine = (endpoint["running"] or 0) + (endpoint["waiting"] or 0)
     return {

@@ -21,12 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     fleet = call_admin(args, "GET", "/api/endpoints")
     endpoints = fleet["endpoints"]
-    # An older gateway reports neither problems nor held requests.
-    for problem in fleet.get("problems", ()):
+    for problem in fleet["problems"]:
         print(f"Warning: {printable(problem)}", end="\n\n")
     print(table([_POOL_COLUMNS, *(_pool_row(pool, endpoints) for pool in fleet["pools"])]), end="\n\n")
     print(_endpoint_table(endpoints) if endpoints else "No endpoints.")
-    if ranks := [_rank_row(each, rank) for each in endpoints for rank in each.get("ranks", ())]:
+    if ranks := [_rank_row(each, rank) for each in endpoints for rank in each["ranks"]]:
         print("\n" + table([_RANK_COLUMNS, *ranks]))
     if problems := list(_problem_lines(endpoints)):
         print("\nProblems:", *problems, sep="\n")
@@ -36,11 +35,11 @@ def run(args: argparse.Namespace) -> int:
 def _endpoint_table(endpoints: list[dict[str, Any]]) -> str:
     """A column that would say the same dull thing for every endpoint is left out."""
     extra = {}
-    if any(each.get("first_token_p50") is not None for each in endpoints):
+    if any(each["first_token_p50"] is not None for each in endpoints):
         extra["FIRST TOKEN"] = [duration(each["first_token_p50"]) for each in endpoints]
-    if any(each.get("role") for each in endpoints):
+    if any(each["role"] for each in endpoints):
         extra["ROLE"] = [each["role"] for each in endpoints]
-    if any(each.get("cache_source") == "events" for each in endpoints):
+    if any(each["cache_source"] == "events" for each in endpoints):
         extra["CACHE SOURCE"] = [each["cache_source"] for each in endpoints]
     rows = [(*_endpoint_row(each), *cells) for each, *cells in zip(endpoints, *extra.values(), strict=True)]
     return table([(*_ENDPOINT_COLUMNS, *extra), *rows])
@@ -50,7 +49,7 @@ def _problem_lines(endpoints: list[dict[str, Any]]) -> Iterator[str]:
     """A problem that many endpoints of a pool share is printed once."""
     names_of: dict[tuple[str, str], list[str]] = {}
     for endpoint in endpoints:
-        for problem in endpoint.get("problems", ()):
+        for problem in endpoint["problems"]:
             names_of.setdefault((endpoint["pool"], problem), []).append(endpoint["name"])
     for (pool, problem), names in names_of.items():
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
@@ -74,7 +73,7 @@ def _pool_row(pool: dict[str, Any], endpoints: list[dict[str, Any]]) -> tuple[ob
     total = sum(endpoint["pool"] == pool["name"] for endpoint in endpoints)
     more = pool["model_count"] - len(pool["models"])
     models = ", ".join(pool["models"]) + (f" and {more} more" if more else "")
-    held = ", ".join(f"{count} for {reason}" for reason, count in pool.get("held", {}).items() if count)
+    held = ", ".join(f"{count} for {reason}" for reason, count in pool["held"].items() if count)
     return (
         pool["name"],
         f"{pool['ready']}/{total}",
@@ -89,7 +88,7 @@ def _pool_row(pool: dict[str, Any], endpoints: list[dict[str, Any]]) -> tuple[ob
 
 def _endpoint_row(endpoint: dict[str, Any]) -> tuple[object, ...]:
     note = endpoint["reason"] or ("saturated" if endpoint["saturated"] else "")
-    if endpoint["drained"] and endpoint.get("health", "ready") != "ready":
+    if endpoint["drained"] and endpoint["health"] != "ready":
         note += f"; also {endpoint['health']}"
     return (
         endpoint["pool"],

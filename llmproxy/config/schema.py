@@ -169,6 +169,10 @@ class Timeouts(PoolTimeouts):
     grace: DurationOrZero = 3
     drain: DurationOrZero = 300
 
+    @property
+    def idle_is_default(self) -> bool:
+        return "idle" not in self.model_fields_set
+
 
 class Retries(Section):
     attempts: Count = 3

@@ -9,6 +9,11 @@ def client_context(authorities: Path | str | None = None) -> ssl.SSLContext:
     return _with_our_rules(ssl.create_default_context(cafile=authorities))
 
 
+def client_context_for(certificates: str) -> ssl.SSLContext:
+    """Trusts these PEM certificates, or the system's if there are none. It may read files, so it blocks."""
+    return _with_our_rules(ssl.create_default_context(cadata=certificates or None))
+
+
 def empty_client_context() -> ssl.SSLContext:
     """Trusts nobody until the caller loads authorities into it."""
     return _with_our_rules(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))

@@ -15,13 +15,13 @@ import uvloop
 from llmproxy.admin.server import AdminServer
 from llmproxy.app.plan import Plan, load_plan
 from llmproxy.app.proxy import Proxy
-from llmproxy.app.signals import first_of
 from llmproxy.config.loading import ConfigSource, Overrides
 from llmproxy.demo.fleet import MODEL, SERVERS, Fleet
 from llmproxy.demo.outages import cause_outages
 from llmproxy.demo.traffic import send_traffic
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry.logs import Logs
+from llmproxy.waiting import first_of
 
 _WELCOME = """
 llmproxy is serving the model "{model}" at {url}/v1, from {count} simulated vLLM servers.
@@ -89,7 +89,7 @@ async def _run(flags: Overrides, logs: Logs) -> None:
         proxy = Proxy(_plan(fleet.pools(), flags), logs)
         await proxy.start()
         stack.push_async_callback(proxy.close)
-        await proxy.gateway.ready.wait()
+        await proxy.dispatcher.ready.wait()
         admin = next(service.url for service in proxy.services if isinstance(service, AdminServer))
         links = {"url": proxy.url, "admin_url": admin, "admin_address": admin.removeprefix("http://")}
         print(_WELCOME.format(model=MODEL, count=len(SERVERS), **links), flush=True)

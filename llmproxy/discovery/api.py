@@ -25,8 +25,6 @@ class Registered:
 
 
 class ApiDiscovery:
-    is_local = True  # Every worker has the list, so each runs the source for itself.
-
     def __init__(self, lapse_after: DurationOrZero = 300, start_within: DurationOrZero = 3600) -> None:
         """An entry lapses when its server has been down for `lapse_after`.
 

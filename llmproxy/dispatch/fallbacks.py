@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from time import monotonic
 
-from llmproxy.contract import Outcome
-
 from llmproxy.admission.aftermath import CRASHES_ENGINES, MODEL_NOT_FOUND, has_crashed
+from llmproxy.admission.gate import Gate
+from llmproxy.admission.ticket import Ticket
+from llmproxy.contract import Outcome
 from llmproxy.dispatch.faults import Cause, cause_of, is_targets_fault, turns_all_away
 from llmproxy.fleet.catalog import Fallback, Resolution, can_serve
 from llmproxy.fleet.lease import Lease
@@ -60,8 +61,19 @@ class Fallbacks:
             self._is_open(each.resolution) for each in self._others
         )
 
+    async def admit(self, gate: Gate, ticket: Ticket) -> Lease:
+        """As `Gate.enter`, but it refuses when another model had better take the request."""
+        if not self.is_better_elsewhere:
+            try:
+                async with self._until_due():
+                    return await gate.enter(ticket)
+            except TimeoutError:
+                if ticket.lease:
+                    return ticket.lease  # Its turn came in the same instant.
+        raise Refused(503, "no_endpoint", "No endpoint can serve the model now.", retry_after=2)
+
     @asynccontextmanager
-    async def until_due(self) -> AsyncIterator[None]:
+    async def _until_due(self) -> AsyncIterator[None]:
         """Raises `TimeoutError` at `due_at`, which moves as fallbacks come and go."""
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle

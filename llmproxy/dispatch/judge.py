@@ -7,11 +7,10 @@ Likewise, a 401 or a 404 is the client's own until another endpoint has served t
 
 from time import monotonic
 
-from llmproxy.contract import Outcome
-
 from llmproxy.config.schema import PoolConfig
+from llmproxy.contract import Outcome, Progress
 from llmproxy.dispatch.faults import Cause, cause_of, replacement
-from llmproxy.fleet.access import DENIED, Doubt
+from llmproxy.fleet.access import DENIED, Suspicion
 from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.problems import REFUSALS, report, tracking_access
 from llmproxy.fleet.roles import decodes
@@ -70,9 +69,9 @@ class Judge:
         if not outcome.is_success:
             _note_failure(lease, outcome)
         if failure is None and status < 400:
-            health.succeeded(now)
-            self._served_by(lease, now)
-        elif failure is Failure.BUSY or status == 429:
+            self.served(lease)
+            return
+        if failure is Failure.BUSY or status == 429:
             lease.pool.pass_over(lease.endpoint, now + _BUSY_FOR)
         elif lease.lacked_adapter:
             pass  # It listed the adapter, so its key and its path are right.
@@ -85,21 +84,28 @@ class Judge:
         elif failure is Failure.NO_SUCH_RANK and outcome.error:
             lease.pool.limit_ranks(lease.endpoint, min(outcome.error.rank_count, lease.pinned_rank or 0), now)
         elif needs_second_opinion(outcome):
-            self._suspect_of(lease, outcome, now)
+            self._suspect_error(lease, outcome, now)
         elif failure not in _NOT_ITS_FAULT and not lease.predates_trial:
-            _blame(lease, outcome, now)
+            _judge_failure(lease, outcome, now)
         lease.pool.refresh(lease.endpoint)
-        if failure is None and status < 400:
-            self.convict_suspect()
 
-    def convict_suspect(self) -> None:
+    def served(self, lease: Lease) -> None:
+        now = monotonic()
+        lease.endpoint.health.succeeded(now)
+        self._served_by(lease, now)
+        lease.pool.refresh(lease.endpoint)
+        self.confirm_server_error()
+
+    def first_token(self, lease: Lease, at: float) -> None:
+        lease.first_token(at)
+        lease.endpoint.health.progressed(at)
+        self.confirm_server_error()
+
+    def confirm_server_error(self) -> None:
         """Another endpoint serves the request, so the fault was the server's."""
         if self._suspect:
             (lease, detail), self._suspect = self._suspect, None
-            now = monotonic()
-            if not lease.predates_trial:
-                lease.endpoint.health.failed(detail, now)
-                lease.pool.refresh(lease.endpoint)
+            blame(lease, detail)
 
     def _served_by(self, lease: Lease, now: float) -> None:
         lease.pool.rests.served(lease.model, lease.path)
@@ -112,7 +118,7 @@ class Judge:
         for refuser, status in self._refusals:
             # A fallback's pool has other keys and models, so its reply proves nothing.
             if refuser.pool is lease.pool and not _lacks_only_the_route(refuser, status):
-                _convict_of_refusing(refuser, status, now)
+                _confirm_refusal(refuser, status, now)
         self._refusals = ()
 
     def _refused_by(self, lease: Lease, outcome: Outcome, now: float) -> None:
@@ -120,13 +126,27 @@ class Judge:
         with tracking_access(lease.pool, lease.endpoint) as access:
             access.postpone_trial(now)
 
-    def _suspect_of(self, lease: Lease, outcome: Outcome, now: float) -> None:
+    def _suspect_error(self, lease: Lease, outcome: Outcome, now: float) -> None:
         health = lease.endpoint.health
         health.server_error_at = now
         self._suspect = lease, outcome.detail
         may_be_bad_request = outcome.error is not None and outcome.error.may_be_bad_request
         if _is_alone(lease) and not may_be_bad_request and not lease.predates_trial:
             health.record_5xx(outcome.detail, now)  # No second opinion can ever be had.
+
+
+def record_progress(lease: Lease, progress: Progress) -> None:
+    """A stream's tokens show that its engine computes."""
+    health = lease.endpoint.health
+    if progress.streams and progress.has_output and progress.heard_at > health.progress_at:
+        health.progressed(progress.heard_at)
+
+
+def blame(lease: Lease, detail: str) -> None:
+    """Counts a failure that has turned out to be the endpoint's."""
+    if not lease.predates_trial:
+        lease.endpoint.health.failed(detail, monotonic())
+        lease.pool.refresh(lease.endpoint)
 
 
 def _note_failure(lease: Lease, outcome: Outcome) -> None:
@@ -151,11 +171,11 @@ def _is_alone(lease: Lease) -> bool:
 
 def _lacks_only_the_route(lease: Lease, status: int) -> bool:
     """A list of models proves the path, and engines differ in all but their most basic routes."""
-    is_listing = lease.endpoint.health.access.doubt is Doubt.NONE
+    is_listing = lease.endpoint.health.access.suspicion is Suspicion.NONE
     return status not in DENIED and is_listing and lease.path not in _BASIC_ROUTES
 
 
-def _convict_of_refusing(lease: Lease, status: int, now: float) -> None:
+def _confirm_refusal(lease: Lease, status: int, now: float) -> None:
     with tracking_access(lease.pool, lease.endpoint) as access:
         access.refused(lease.started_at, now)
     if access.is_refusing:
@@ -170,7 +190,7 @@ def _refusal_problem(status: int) -> str:
     return f"It answered with status {status} to a request that another endpoint then served. {cure}."
 
 
-def _blame(lease: Lease, outcome: Outcome, now: float) -> None:
+def _judge_failure(lease: Lease, outcome: Outcome, now: float) -> None:
     endpoint, health = lease.endpoint, lease.endpoint.health
     failure, detail, heard_at = outcome.failure, outcome.detail, outcome.heard_at
     if failure is Failure.CLIENT_LEFT:
@@ -195,14 +215,3 @@ def private_failure(lease: Lease, outcome: Outcome) -> Refused | None:
     status, config = outcome.reported_status, lease.pool.config
     cause = cause_of(status, outcome.error, config)
     return replacement(status, cause, config, lease.is_fallback) if cause else None
-
-
-def explain(outcome: Outcome) -> Refused:
-    """The error that a client gets for an attempt which left no whole reply to pass on."""
-    if outcome.failure is Failure.TIMEOUT:
-        return Refused(504, "upstream_timeout", f"The back end was silent for too long: {outcome.detail}.")
-    if outcome.failure is Failure.EXHAUSTED:
-        message = "The proxy cannot open another connection now."
-        return Refused(503, "out_of_descriptors", message, retry_after=1)
-    message = f"The back end failed: {outcome.detail}."
-    return Refused(502, f"upstream_{outcome.failure}", message, retry_after=1)

@@ -3,21 +3,19 @@
 from functools import partial
 from time import monotonic
 
-from llmproxy.contract import Outcome
-
 from llmproxy.config.schema import ClientKey
+from llmproxy.contract import Outcome
 from llmproxy.dispatch.background import Background, Ending, Followed
-from llmproxy.dispatch.calibration import Calibration, PromptCount
+from llmproxy.dispatch.calibration import MAX_BODY, Calibration, PromptCount
+from llmproxy.dispatch.services import CatchUp
 from llmproxy.fleet.generation import Generated
 from llmproxy.fleet.lease import Lease
 from llmproxy.protocol.body import BodyFacts
 from llmproxy.protocol.failure import Failure
 from llmproxy.protocol.replies.facts import Usage
-from llmproxy.protocol.replies.reader import Reader
+from llmproxy.protocol.replies.reader import Reading
 from llmproxy.protocol.replies.tally import OutputTally
 from llmproxy.protocol.routes import Api, Route
-from llmproxy.relay.downstream import Downstream
-from llmproxy.relay.sending import Sender
 from llmproxy.scheduling.request import USUAL_OUTPUT, Request
 from llmproxy.telemetry.records import RequestRecord
 from llmproxy.tenants.accounts import Accounts
@@ -58,31 +56,34 @@ class Meter:
         self._prefill: Usage | None = None  # What the prefill server reported, if the attempt is split.
         self._estimates = self._accounts.estimates_for(request)
 
-    async def reserve(self, key: ClientKey, client: Downstream) -> None:
+    async def reserve(self, key: ClientKey, catch_up: CatchUp | None) -> None:
         """Refuses or demotes a request that is over its key's limits."""
         reservation = self._reservation = self._accounts.reservation_for(key)
         if reservation is None:
             return
-        try:
-            if self._route.computes:
-                await reservation.take(*self._expected_tokens())
-            else:
-                await reservation.take_place()
-        finally:
-            client.own_headers += reservation.header_lines()
+        tokens, guessed_tokens = self._expected_tokens() if self._route.computes else (0, 0)
+        if catch_up and not reservation.has_room_for(tokens + guessed_tokens):
+            await catch_up()  # What stands in its way may have ended on another worker.
+        await (reservation.take(tokens, guessed_tokens) if self._route.computes else reservation.take_place())
         if reservation.is_demoted:
             self._request.demote()
 
-    def calibrate(self, calibration: Calibration, sender: Sender, lease: Lease, body: bytes) -> None:
-        """Call it before each attempt whose reply will report no usage."""
-        self._count = PromptCount(self._estimates, self._request.key_name, self._facts.prompt)
-        calibration.count_if_due(self._count, sender, lease, body)
+    def header_lines(self) -> str:
+        return self._reservation.header_lines() if self._reservation else ""
+
+    def calibrate(self, calibration: Calibration, lease: Lease) -> int:
+        """For an attempt whose reply will report no usage, gives the number of the count to ask for, or 0."""
+        prompt = self._facts.prompt
+        self._count = PromptCount(self._estimates, self._request.key_name, prompt, monotonic())
+        # Other servers have no `/tokenize`, or mean something else by it.
+        can_count = prompt.plain and self._request.size <= MAX_BODY and lease.endpoint.vllm_model
+        return calibration.begin_if_due(self._count) if can_count else 0
 
     def take_prefill(self, usage: Usage | None) -> None:
         """A prefill leg is not charged for. It tells the prompt's size, and how much of it was cached."""
         self._prefill = usage
 
-    def add(self, lease: Lease, reader: Reader, outcome: Outcome, is_prefill: bool = False) -> None:
+    def add(self, lease: Lease, reading: Reading, outcome: Outcome, is_prefill: bool = False) -> None:
         """Takes an attempt at the whole reply, however it ended. It replaces those before it."""
         failure, usage, error = outcome.failure, outcome.usage, outcome.error
         has_left = failure is Failure.CLIENT_LEFT
@@ -91,29 +92,29 @@ class Meter:
         self._has_failed = (failure is not None and not has_left) or status == 429
         if not self._route.computes:
             return
-        runs_on = reader.runs_in_background and not reader.finished
-        self._running_on = (reader.id, lease) if runs_on else None
+        runs_on = reading.runs_in_background and not reading.finished
+        self._running_on = (reading.id, lease) if runs_on else None
         made = _NOTHING_MADE
-        if failure and not (runs_on or is_prefill or reader.finished):
+        if failure and not (runs_on or is_prefill or reading.finished):
             made = self._made_until(failure, lease, monotonic())
         if self._has_failed and not (outcome.has_output or made.tokens >= 1 or runs_on):
             return
-        is_whole = failure is None and not error and (reader.may_end_here or not outcome.has_output)
+        is_whole = failure is None and not error and (reading.may_end_here or not outcome.has_output)
         if (status >= 300 or made.is_queued) and not outcome.has_output:
             self._usage = _NO_TOKENS
-        elif usage and not runs_on and (is_whole or (reader.finished and usage.output)):
+        elif usage and not runs_on and (is_whole or (reading.finished and usage.output)):
             self._usage = self._with_prefills_hit(usage)
             self._is_estimated = False
-            self._estimates.observe(self._request.key_name, self._facts.prompt, reader, usage)
+            self._estimates.observe(self._request.key_name, self._facts.prompt, reading.tally, usage)
             if not lease.engine.generation.is_counted:
                 self._estimates.observe_pace(usage.output / lease.sequences, monotonic() - lease.started_at)
         elif outcome.heard_at or not has_left:  # Otherwise the client left before anything was sent.
-            self._usage = self._estimate(lease, reader, usage, made.tokens)
+            self._usage = self._estimate(lease, reading, usage, made.tokens)
             self._is_estimated = True
 
     def add_continuation(self, outcome: Outcome, delivered: OutputTally) -> None:
         """Takes an attempt at the rest of a cut stream. Its usage and `delivered` cover the whole reply."""
-        self.take_ending(outcome)
+        self.take_ending(has_failed=outcome.failure not in (None, Failure.CLIENT_LEFT))
         if outcome.usage and outcome.failure is None:
             # The continuation finds the prompt cached because this same request has computed it.
             hit = (self._usage and self._usage.cached) or 0
@@ -124,9 +125,9 @@ class Meter:
             output = max(self._usage.output, self._estimates.output.estimate(delivered))
             self._usage = self._usage._replace(output=min(output, self._facts.max_tokens or output))
 
-    def take_ending(self, outcome: Outcome) -> None:
+    def take_ending(self, has_failed: bool) -> None:
         """A resumed stream that lacked only its last events ends well, though its last attempt failed."""
-        self._has_failed = outcome.failure not in (None, Failure.CLIENT_LEFT)
+        self._has_failed = has_failed
 
     def settle(self, background: Background, connector: Connector) -> None:
         """A background response keeps its reservation, and is settled when it ends."""
@@ -223,29 +224,29 @@ class Meter:
             return self._estimates.prompt_tokens(self._request.key_name, self._facts.prompt)
         return self._request.prompt_tokens
 
-    def _estimate(self, lease: Lease, reader: Reader, reported: Usage | None, made: float) -> Usage:
+    def _estimate(self, lease: Lease, reading: Reading, reported: Usage | None, made: float) -> Usage:
         """`reported` is what the engine had said when the reply broke off. `made` follows from its pace."""
-        prompt = reader.audio_seconds * _TOKENS_PER_AUDIO_SECOND or self._prompt_tokens()
+        prompt = reading.audio_seconds * _TOKENS_PER_AUDIO_SECOND or self._prompt_tokens()
         prompt, output, cached = reported or (prompt, 0, None)
         if self._prefill:
             cached = self._prefill.cached
         elif cached is None and self._estimates.reports_cached:
             cached = int(prompt * lease.cached_tokens / self._request.prompt_tokens)
-        output = max(output, self._output_tokens(reader))
+        output = max(output, self._output_tokens(reading))
         if not output or made > output * _HIDDEN_FACTOR + _HIDDEN_TOKENS:
             output = max(output, self._within_limit(int(made)))
         return Usage(prompt, output, cached)
 
-    def _output_tokens(self, reader: Reader) -> int:
+    def _output_tokens(self, reading: Reading) -> int:
         facts = self._facts
         limit = facts.max_tokens * facts.sequences
-        tally = reader.output_tally()
+        tally = reading.tally
         output = self._estimates.output.estimate(tally)
         if tally.events > _MOST_EVENTS_PER_TOKEN * limit:
             limit = 0  # The engine has not kept to it, so it says nothing about the output.
         # A reply that ran into its limit has just that many tokens, however they were sent. The limit of
         # the model's context ends a reply in the same way, but long before a high `max_tokens`.
-        if reader.choices_at_limit == facts.sequences and 0 < limit <= _MOST_TOKENS_PER_EVENT * output:
+        if reading.choices_at_limit == facts.sequences and 0 < limit <= _MOST_TOKENS_PER_EVENT * output:
             return limit
         return min(output, limit or output)
 

@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from time import monotonic
 
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import ClientKey, Criticality
@@ -14,11 +15,11 @@ from llmproxy.fleet.catalog import UNLISTED, Resolution
 from llmproxy.fleet.topology import parse_place
 from llmproxy.protocol.body import BodyFacts
 from llmproxy.protocol.errors import Refused, quoted
+from llmproxy.protocol.header_names import RANK
 from llmproxy.protocol.prompt import blocks_for_model
 from llmproxy.protocol.routes import Route
-from llmproxy.relay.headers import RANK
 from llmproxy.scheduling.request import Request
-from llmproxy.state.sessions import Binding, Sessions, state_key
+from llmproxy.sessions import Binding, Sessions, state_key
 from llmproxy.telemetry.records import RequestRecord
 from llmproxy.tenants.separation import cache_of
 
@@ -51,12 +52,13 @@ class Resolver:
         session: str,
         minted: bool,
     ) -> Ticket:
-        session_key = state_key(record.key_name, session)
+        key_name = key.name if key else ""
+        session_key = state_key(key_name, session)
         response = route.stored_response or facts.previous_response
-        owner = self._owner(response, record, key) if response else None
+        owner = self._owner(response, key) if response else None
         # Without a session, a conversation keeps its weighted target by its opening.
         identity = (minted and facts.prompt.conversation) or int.from_bytes(session_key[-8:])
-        found = self._model(facts.model, route, owner, session_key, identity, record, key)
+        found = self._model(facts.model, route, owner, session_key, identity, key)
         pool, target, criticality, label = found
         record.model = label
         record.pool = pool.name
@@ -73,7 +75,7 @@ class Resolver:
             stream=facts.stream,
             prompt_tokens=record.prompt_tokens,
             max_tokens=facts.max_tokens,
-            key_name=record.key_name,
+            key_name=key_name,
             label=label,
             blocks=self._blocks(facts, found, key),
             place=(place and parse_place(place[:_MAX_TOPOLOGY_KEY])) or self.routing.place,
@@ -87,6 +89,21 @@ class Resolver:
         if owner and owner.pool == pool.name:
             request.pinned = owner.endpoint
         return Ticket(request, record, session_key, minted)
+
+    def implied_model(self, key: ClientKey | None) -> str:
+        """Gives the model for a GET that names none, if all that the key may use are in one pool.
+
+        Any other choice would be a guess, and another model's voices or tokenizer would pass for right.
+        """
+        catalog, allowed = self._catalog, key.models if key else None
+        if allowed is None and catalog.resolve(""):
+            return ""
+        names = list(catalog.entries(allowed))
+        if len({found.pool.name for name in names if (found := catalog.resolve(name))}) == 1:
+            return names[0]
+        raise Refused(
+            400, "model_required", f"{catalog.not_found('', allowed)} Add `?model=NAME` to the URL."
+        )
 
     def fallbacks(self, request: Request, facts: BodyFacts, key: ClientKey | None) -> Fallbacks | None:
         # Only the endpoint that holds a stored response can continue it.
@@ -106,7 +123,8 @@ class Resolver:
         request.is_underway = request.is_parked = request.was_held = request.has_queued = False
         request.is_fallback = True
         redirected = Ticket(request, record, ticket.session_key, ticket.minted)
-        redirected.broken = ticket.broken
+        redirected.broken, redirected.waited = ticket.broken, ticket.waited
+        redirected.is_first_attempt = ticket.is_first_attempt
         redirected.note_attempt(ticket.lease)
         return redirected
 
@@ -116,9 +134,9 @@ class Resolver:
         cache = cache_of(self.routing.config.auth, key)
         return blocks_for_model(facts.prompt, f"{model}\0{cache}" if cache else model)
 
-    def _owner(self, response: str, record: RequestRecord, key: ClientKey | None) -> Binding | None:
+    def _owner(self, response: str, key: ClientKey | None) -> Binding | None:
         """Without client keys an unknown id is sent on, for the back end to judge."""
-        owner = self._sessions.response_owner(state_key(record.key_name, response), record.started)
+        owner = self._sessions.response_owner(state_key(key.name if key else "", response), monotonic())
         if owner:
             if owner.endpoint == NOT_STORED:
                 raise _no_response(response, "Its server failed while it streamed, so it was not stored.")
@@ -136,7 +154,6 @@ class Resolver:
         owner: Binding | None,
         session_key: bytes,
         identity: int,
-        record: RequestRecord,
         key: ClientKey | None,
     ) -> Resolution:
         if owner and not name:
@@ -146,7 +163,7 @@ class Resolver:
         if key:
             self._catalog.check_allowed(name, key.models)
         if owner or self._catalog.is_weighted(name):
-            bindings = [owner] if owner else self._sessions.bindings(session_key, record.started)
+            bindings = [owner] if owner else self._sessions.bindings(session_key, monotonic())
             drawn = next((f"{b.pool}/{b.target}" for b in bindings if b.model == name), "")
             # The draw comes from a hash, so a session's concurrent first requests agree, on every replica.
             found = self._catalog.resolve(name, drawn, identity % 2**48 / 2**48, owner is not None)

@@ -2,17 +2,15 @@
 
 from time import monotonic
 
-from llmproxy.contract import Outcome
-
-from llmproxy.admission.gate import Gate
 from llmproxy.admission.ticket import Ticket
+from llmproxy.config.schema import Config
+from llmproxy.contract import Outcome
 from llmproxy.dispatch.judge import may_be_misconfigured, needs_second_opinion, refuses_our_key
+from llmproxy.dispatch.routing import Destination
 from llmproxy.fleet.health import State
 from llmproxy.fleet.lease import Lease
 from llmproxy.protocol.failure import OUTDATED, Failure
 
-_FIRST_TOKENS = 20.0
-_MAX_TOKENS = 100.0
 _NEVER_SENT = (Failure.REFUSED, Failure.UNREACHABLE)
 _FINAL = (None, Failure.CLIENT_LEFT, Failure.EXHAUSTED, Failure.OVERDUE)
 _RECENT = 1.0
@@ -21,33 +19,13 @@ _MISCONFIGURED = "misconfigured"
 _NO_SUCH_ADAPTER = "no_such_adapter"
 
 
-class RetryBudget:
-    """A pool's allowance. Each request adds a fraction of a retry, and a retry that helps is paid back.
-
-    So a sick fleet gets only that fraction more than its traffic, while retries that work cost nothing.
-    """
-
-    def __init__(self) -> None:
-        self._tokens = _FIRST_TOKENS
-
-    def deposit(self, tokens: float) -> None:
-        if self._tokens < _MAX_TOKENS:
-            self._tokens += tokens
-
-    def withdraw(self) -> bool:
-        if self._tokens < 1:
-            return False
-        self._tokens -= 1
-        return True
-
-
 class Retries:
     """Grants the retries of one request in one pool."""
 
-    def __init__(self, attempts: int, budget: RetryBudget, gate: Gate, ticket: Ticket) -> None:
-        self._attempts_left = attempts
-        self._budget = budget
-        self._gate = gate
+    def __init__(self, destination: Destination, ticket: Ticket, config: Config) -> None:
+        self._attempts_left = config.retries.attempts
+        self._budget = destination.budget
+        self._gate = destination.gate
         self._ticket = ticket
         self._was_charged = False
         self._had_second_opinion = False

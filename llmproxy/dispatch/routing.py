@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 from llmproxy.admission.gate import Gate
 from llmproxy.admission.pairing import Pairing
-from llmproxy.config.schema import Config, Resume, Timeouts
-from llmproxy.dispatch.retries import RetryBudget
+from llmproxy.config.schema import Config
+from llmproxy.contract import PoolSettings
+from llmproxy.dispatch.retry_budget import RetryBudget
 from llmproxy.fleet.catalog import Catalog
 from llmproxy.fleet.topology import Place
-from llmproxy.relay.headers import NOT_RETURNED
-from llmproxy.tenants.reservation import RATE_LIMIT_HEADERS
 from llmproxy.upstream.connector import Connector
 
 
@@ -19,11 +18,9 @@ class Destination:
     """All that it takes to send a request to one pool."""
 
     gate: Gate
-    connector: Connector
+    connector: Connector  # It is the monitor's, for what the dispatcher itself asks the endpoints.
     budget: RetryBudget
-    timeouts: Timeouts
-    resume: Resume
-    is_external: bool
+    settings: PoolSettings
     pairing: Pairing | None = None  # Only a pool with `split` has one.
 
 
@@ -35,7 +32,3 @@ class Routing:
         self.catalog = Catalog(config.models, pools)
         place = Place(**config.topology.model_dump())
         self.place = place if any(place) else None
-        self.not_returned = NOT_RETURNED | {config.sessions.header.lower().encode()}
-        if any(key.has_budget for key in config.auth.keys):
-            # A back end's own limits would stand beside ours.
-            self.not_returned |= {name.encode() for name in RATE_LIMIT_HEADERS}

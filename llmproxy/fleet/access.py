@@ -1,9 +1,9 @@
 """Whether requests get in to an endpoint, which they do not if its key or its path is wrong.
 
-Polls only raise a doubt, because a server may keep its pages from us and still serve. Requests settle it.
+Polls only raise a suspicion, because a server may keep its pages from us and still serve. Requests settle it.
 An endpoint that is set aside lets the others go first, and still gets what no other can serve.
 
-| What happens | Standing afterwards |
+| What happens | State afterwards |
 |---|---|
 | It lists its models | SOUND |
 | Its pages give a slight doubt | UNKNOWN |
@@ -23,7 +23,7 @@ DENIED = (401, 403)
 WRONG_PATH = (404, 405)
 
 
-class Doubt(IntEnum):
+class Suspicion(IntEnum):
     """What the polls say."""
 
     NONE = auto()  # It lists its models.
@@ -32,7 +32,7 @@ class Doubt(IntEnum):
     CERTAIN = auto()  # It refuses the pool's key. The polls will show when that ends, so it needs no trials.
 
 
-class Standing(Enum):
+class AccessState(Enum):
     SOUND = auto()
     UNKNOWN = auto()  # It gets its share, but is no reason to set a suspect aside.
     SUSPECT = auto()  # It is set aside if another is sound. A pool whose servers are all alike is unaffected.
@@ -40,10 +40,10 @@ class Standing(Enum):
 
 
 class Access:
-    """Only keeps the books. Whoever changes the `standing` then tells the pool."""
+    """What is known of whether an endpoint lets us in. Whoever changes its `state` then tells the pool."""
 
     def __init__(self) -> None:
-        self.doubt = Doubt.NONE
+        self.suspicion = Suspicion.NONE
         self.has_served = False  # It has served a request since the doubt last changed.
         self.is_refusing = False
         self._trial_at = -math.inf
@@ -51,22 +51,22 @@ class Access:
         self._cleared_at = -math.inf  # What happened before this moment is not held against it.
 
     @property
-    def standing(self) -> Standing:
+    def state(self) -> AccessState:
         if self.is_refusing:
-            return Standing.UNKNOWN if self._is_trial_due else Standing.REFUSING
-        if self.doubt is Doubt.NONE:
-            return Standing.SOUND
-        if self.doubt is Doubt.SLIGHT or self.has_served or self._is_trial_due:
-            return Standing.UNKNOWN
-        return Standing.REFUSING if self.doubt is Doubt.CERTAIN else Standing.SUSPECT
+            return AccessState.UNKNOWN if self._is_trial_due else AccessState.REFUSING
+        if self.suspicion is Suspicion.NONE:
+            return AccessState.SOUND
+        if self.suspicion is Suspicion.SLIGHT or self.has_served or self._is_trial_due:
+            return AccessState.UNKNOWN
+        return AccessState.REFUSING if self.suspicion is Suspicion.CERTAIN else AccessState.SUSPECT
 
-    def polled(self, doubt: Doubt, now: float) -> None:
-        if doubt is not self.doubt:
-            self.doubt = doubt
+    def polled(self, suspicion: Suspicion, now: float) -> None:
+        if suspicion is not self.suspicion:
+            self.suspicion = suspicion
             self.forget_requests(now)
             self.postpone_trial(now)
-        is_set_aside = self.is_refusing or doubt is Doubt.STRONG
-        self._is_trial_due = is_set_aside and doubt is not Doubt.CERTAIN and now >= self._trial_at
+        is_set_aside = self.is_refusing or suspicion is Suspicion.STRONG
+        self._is_trial_due = is_set_aside and suspicion is not Suspicion.CERTAIN and now >= self._trial_at
 
     def forget_requests(self, now: float) -> None:
         """For a server that may have been started with other settings."""
@@ -94,13 +94,13 @@ class Access:
         """Whether a client error could come of the key or the path."""
         if self.has_served:
             # Its path is right. Its key may have changed, and only open pages would fail to show that.
-            return status in DENIED and is_repeated and self.doubt is Doubt.NONE
-        is_in_doubt = self.doubt is not Doubt.NONE or self.is_refusing or is_repeated
+            return status in DENIED and is_repeated and self.suspicion is Suspicion.NONE
+        is_in_doubt = self.suspicion is not Suspicion.NONE or self.is_refusing or is_repeated
         return status in DENIED + WRONG_PATH and is_in_doubt
 
     def is_likelier_than(self, other: "Access") -> bool:
         """Whether a request that the other turned away has a better chance here."""
-        return self.has_served or (self.doubt, self.is_refusing) < (other.doubt, other.is_refusing)
+        return self.has_served or (self.suspicion, self.is_refusing) < (other.suspicion, other.is_refusing)
 
 
 class _Health(Protocol):
@@ -117,8 +117,12 @@ T = TypeVar("T", bound=_Member)
 
 
 def without_set_aside(endpoints: Sequence[T]) -> list[T]:
-    """Never gives none of some."""
-    standings = [endpoint.health.access.standing for endpoint in endpoints]
-    set_aside = (Standing.SUSPECT, Standing.REFUSING) if Standing.SOUND in standings else (Standing.REFUSING,)
-    kept = [each for each, standing in zip(endpoints, standings, strict=True) if standing not in set_aside]
+    """Drops the endpoints that are set aside, unless that would leave none."""
+    states = [endpoint.health.access.state for endpoint in endpoints]
+    set_aside = (
+        (AccessState.SUSPECT, AccessState.REFUSING)
+        if AccessState.SOUND in states
+        else (AccessState.REFUSING,)
+    )
+    kept = [each for each, state in zip(endpoints, states, strict=True) if state not in set_aside]
     return kept or list(endpoints)

@@ -51,14 +51,13 @@ class Endpoint:
         self.attributes: Mapping[str, str] = {}
         self.health = Health(config.ejection)
         # States that were imposed from outside, by who imposed them. They win over health.
-        self.holds: dict[str, State] = {}
+        self.overrides: dict[str, State] = {}
         self.state = State.STARTING  # `Pool.refresh` keeps it up to date.
         # None when the list cannot be read. The endpoint is then taken to serve any model.
         self.models: Mapping[str, ListedModel] | None = {}
         self.pool_models: Mapping[str, ListedModel] = {}  # What the whole pool lists.
         self.lost_adapters = LostAdapters()
         self.in_flight = 0
-        self.worker_in_flight = 0  # The other workers' requests, which count towards `max_in_flight`.
 
         # Counters live here so that their series go when the endpoint does.
         self.requests = defaultdict[tuple[str, int], int](int)  # By model and status.
@@ -125,7 +124,7 @@ class Endpoint:
     @property
     def full(self) -> bool:
         cap = self.config.max_in_flight
-        return cap is not None and self.in_flight + self.worker_in_flight >= cap
+        return cap is not None and self.in_flight >= cap
 
     @property
     def saturated(self) -> bool:
@@ -143,6 +142,12 @@ class Endpoint:
     def survival(self) -> float:
         """The chance that a prompt which we took to be evicted is cached after all."""
         return self.capacity.survival if self.counts_hits and self.cache_tokens else 0.0
+
+    @property
+    def vllm_model(self) -> ListedModel | None:
+        """Its base model, if it is vLLM with the Python front end. The Rust one names another owner."""
+        first = next(iter(self.models.values()), None) if self.models else None
+        return first if first and first.entry.get("owned_by") == "vllm" else None
 
     def serves(self, model: str) -> bool:
         models = self.models

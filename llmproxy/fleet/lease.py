@@ -91,7 +91,6 @@ class Lease:
         """Only a stream shows this moment."""
         # Time spent behind another replica's prompts would make the endpoint look slow.
         self.engine.prefill.done(self._prefill, now, timed=not self._behind_peers)
-        self.endpoint.health.progressed(now)
         self.pool.rests.served(self.model, self.path)
 
     def renew(self, older_than: float, now: float) -> None:

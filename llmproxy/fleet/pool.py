@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from llmproxy.config.schema import PoolConfig
-from llmproxy.fleet.access import Standing, without_set_aside
+from llmproxy.fleet.access import AccessState, without_set_aside
 from llmproxy.fleet.adapters import cache_name
 from llmproxy.fleet.cache_view import CacheView
 from llmproxy.fleet.checks import Checks
@@ -22,7 +22,7 @@ from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.model_list import ListedModel, base_of_adapter, possible_bases
 
 _LEFT, _RELOAD = "discovery", "reload"
-_STRONGEST_HOLD_FIRST = (State.DRAINING, State.ASLEEP, State.STARTING)
+_STRONGEST_OVERRIDE_FIRST = (State.DRAINING, State.ASLEEP, State.STARTING)
 _MAX_CACHED_MODELS = 1024
 _RANK_LIMIT_LASTS = 300.0  # Nothing else shows that the server has scaled up again.
 
@@ -64,6 +64,7 @@ class Pool:
         self.last_resort = True  # whether ejected endpoints get work when none is ready
         # With scale-from-zero: starting, asleep, queued, waking, awake, unready, draining or stopping.
         self.phase = ""
+        self.is_dormant = False  # Scale from zero has it down or changing, so requests wait for it.
         self.busy_until = 0.0  # the latest of its endpoints'
         self.returning: tuple[Endpoint, ...] = ()
         # Called when an endpoint's state has changed, with the state before.
@@ -88,7 +89,7 @@ class Pool:
         if self.config.accept_unlisted or not self._merged.is_any_listed:
             return self.config.accept_unlisted or bool(self._serving_any_model)
         # Beside servers that list their models, one that refuses our key must not draw all other names.
-        return any(each.health.access.standing is not Standing.REFUSING for each in self._serving_any_model)
+        return any(each.health.access.state is not AccessState.REFUSING for each in self._serving_any_model)
 
     def base_of_adapter(self, name: str) -> str | None:
         """The listed model that `name` asks for, if it is a `base:adapter` that an endpoint takes."""
@@ -118,7 +119,7 @@ class Pool:
     def can_serve(self, model: str) -> bool:
         """A pool that scales from zero can also serve after a wait."""
         serving = self.serving(model)
-        return (bool(serving) and serving[0].state is State.READY) or self.phase not in ("", "awake")
+        return (bool(serving) and serving[0].state is State.READY) or self.is_dormant
 
     def usable(self, endpoints: Iterable[Endpoint], model: str) -> list[Endpoint]:
         able = [endpoint for endpoint in endpoints if endpoint.serves(model) and decodes(endpoint)]
@@ -176,7 +177,7 @@ class Pool:
         self._staging = False
         for endpoint in self.endpoints:
             endpoint.config, endpoint.health.rules = config, config.ejection
-            self.hold(endpoint, _RELOAD, None)
+            self.override(endpoint, _RELOAD, None)
         self.changed()
 
     def set_members(self, specs: Iterable[EndpointSpec], attributes: Extractor) -> None:
@@ -187,7 +188,7 @@ class Pool:
             endpoint.spec, endpoint.name, endpoint.attributes = spec, spec.name, attributes.extract(spec)
             self.by_name[spec.name] = endpoint
         for endpoint in before.values():
-            endpoint.holds[_LEFT] = State.DRAINING
+            endpoint.overrides[_LEFT] = State.DRAINING
             self._merged.update(endpoint, None)
             self._serving_any_model.discard(endpoint)
             if endpoint.in_flight:
@@ -206,7 +207,7 @@ class Pool:
         endpoint = Endpoint(spec, self.config, self.pace)
         endpoint.pool_models = self.models
         if self._staging:
-            endpoint.holds[_RELOAD] = State.STARTING
+            endpoint.overrides[_RELOAD] = State.STARTING
         return endpoint
 
     def _rejoin(self, spec: EndpointSpec) -> Endpoint | None:
@@ -214,21 +215,21 @@ class Pool:
         for endpoint in self.leaving:
             if endpoint.url == spec.url:
                 self.leaving.remove(endpoint)
-                del endpoint.holds[_LEFT]
+                del endpoint.overrides[_LEFT]
                 endpoint.config, endpoint.health.rules = self.config, self.config.ejection
                 return endpoint
         return None
 
-    def hold(self, endpoint: Endpoint, by: str, state: State | None) -> None:
-        """Keeps an endpoint draining or asleep, until the same holder passes None."""
+    def override(self, endpoint: Endpoint, by: str, state: State | None) -> None:
+        """Keeps an endpoint draining or asleep, until the same party passes None."""
         if state is None:
-            endpoint.holds.pop(by, None)
+            endpoint.overrides.pop(by, None)
         else:
-            endpoint.holds[by] = state
+            endpoint.overrides[by] = state
         self.refresh(endpoint)
 
     def refresh(self, endpoint: Endpoint) -> None:
-        """Takes in a change of the endpoint's health or holds, if there was one."""
+        """Takes in a change of the endpoint's health or overrides, if there was one."""
         earlier = _settle(endpoint)
         returning_changed = endpoint.health.returning != (endpoint in self.returning)
         if returning_changed:
@@ -268,7 +269,7 @@ class Pool:
         return self._merged.names(self.by_name.values())
 
     def _may_forget_models(self) -> bool:
-        if self.phase not in ("", "awake"):
+        if self.is_dormant:
             # Its endpoints leave and come back one by one, and each model must still be able to wake it.
             return self._merged.is_any_listed and len(self._merged.unlisted) >= _MAX_CACHED_MODELS
         endpoints = self.by_name.values()
@@ -290,9 +291,9 @@ class Pool:
 
 def _settle(endpoint: Endpoint) -> State:
     """Brings `state` up to date, and gives the earlier one."""
-    earlier, holds = endpoint.state, endpoint.holds
-    if holds:
-        endpoint.state = min(holds.values(), key=_STRONGEST_HOLD_FIRST.index)
+    earlier, overrides = endpoint.state, endpoint.overrides
+    if overrides:
+        endpoint.state = min(overrides.values(), key=_STRONGEST_OVERRIDE_FIRST.index)
     else:
         endpoint.state = endpoint.health.state
     return earlier

@@ -38,11 +38,11 @@ def report(pool: Pool, endpoint: Endpoint, topic: str, sentence: str | None, *, 
 def tracking_access(pool: Pool, endpoint: Endpoint) -> Iterator[Access]:
     """Every change to an endpoint's access is made inside this, so that its pool and its problems follow."""
     access = endpoint.health.access
-    standing = access.standing
+    standing = access.state
     yield access
     if not access.is_refusing:
         report(pool, endpoint, REFUSALS, None)
-    if access.standing is not standing:
+    if access.state is not standing:
         pool.changed()
 
 

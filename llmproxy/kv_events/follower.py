@@ -17,6 +17,7 @@ from llmproxy.tasks import Tasks
 from llmproxy.upstream import descriptors
 from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.fetch import fetch
+from llmproxy.waiting import Backoff
 
 TOPIC = "kv events"
 _TAGS_TOPIC = "kv event tags"
@@ -83,10 +84,9 @@ class Follower:
                 group.create_task(_follow_engine(engine, source, self._share, partial(say, engine)))
 
     async def _until_listed(self, endpoint: Endpoint) -> Mapping[Endpoint, Source]:
-        delay = _FIRST_RETRY_DELAY
+        backoff = Backoff(_FIRST_RETRY_DELAY, _MAX_RETRY_DELAY)
         while (sources := await list_sources(endpoint, self._connector)) is None:
-            await asyncio.sleep(delay)
-            delay = min(delay * 2, _MAX_RETRY_DELAY)
+            await backoff.sleep()
         return sources
 
 
@@ -130,7 +130,7 @@ async def _follow_engine(
         return
     replay_address = reachable(source.replay_address or "", engine.spec)
     feed = Feed(engine, address, replay_address, share)
-    delay = _FIRST_RETRY_DELAY
+    backoff = Backoff(_FIRST_RETRY_DELAY, _MAX_RETRY_DELAY)
     while True:
         # A subscription holds four descriptors for good, and a large fleet's would leave none for clients.
         await descriptors.until_room(descriptors.Use.OPTIONAL, "some engines' KV events are not followed")
@@ -144,6 +144,6 @@ async def _follow_engine(
         except NoTags:
             say(advice.NO_TAGS)
             return
-        has_lasted = monotonic() - started > _MAX_RETRY_DELAY
-        delay = _FIRST_RETRY_DELAY if has_lasted else min(delay * 2, _MAX_RETRY_DELAY)
-        await asyncio.sleep(delay)
+        if monotonic() - started > _MAX_RETRY_DELAY:
+            backoff.reset()
+        await backoff.sleep()

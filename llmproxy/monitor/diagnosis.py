@@ -6,7 +6,7 @@ It fetches nothing. The watcher and `llmproxy doctor` hand it the pages, in any 
 from collections.abc import Mapping
 from time import monotonic
 
-from llmproxy.fleet.access import DENIED, Doubt
+from llmproxy.fleet.access import DENIED, Suspicion
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
@@ -65,7 +65,7 @@ class Diagnosis:
         was_ready = state is State.EJECTED
         sentence = None if is_expected else advice.down(endpoint.spec, target, page, was_ready=was_ready)
         # An ejection has its own line in the log, and a drained server is often stopped on purpose.
-        report(self._pool, endpoint, DOWN, sentence, quiet=was_ready or bool(endpoint.holds))
+        report(self._pool, endpoint, DOWN, sentence, quiet=was_ready or bool(endpoint.overrides))
 
     def listed(self, page: Page, *, is_readable: bool) -> None:
         """A listing is a part of a probe, whose end reviews it."""
@@ -84,7 +84,7 @@ class Diagnosis:
     def forget(self) -> None:
         self._withdraw((DOWN, *_OF_A_RUNNING_SERVER))
         with tracking_access(self._pool, self._endpoint) as access:
-            access.polled(Doubt.NONE, monotonic())
+            access.polled(Suspicion.NONE, monotonic())
             access.forget_requests(monotonic())
 
     def review(self) -> None:
@@ -102,20 +102,24 @@ class Diagnosis:
         is_caching_off = self._metrics is not None and not self._metrics.prefix_caching
         self._report(_CACHING, advice.NO_PREFIX_CACHING if is_caching_off else None)
 
-    def _doubt(self, health: Page) -> tuple[Doubt, str | None]:
+    def _doubt(self, health: Page) -> tuple[Suspicion, str | None]:
         """Also gives the problem, if the doubt is strong enough to set the endpoint aside."""
         models = self._bad_models
         if denial := self._denial():
             target, page = denial
             if not self._has_key:
-                return Doubt.STRONG, advice.missing_key(target, page)
+                return Suspicion.STRONG, advice.missing_key(target, page)
             # A 403 may also come from a proxy that lets only inference through.
-            return Doubt.CERTAIN if page.status == 401 else Doubt.STRONG, advice.wrong_key(target, page)
+            return Suspicion.CERTAIN if page.status == 401 else Suspicion.STRONG, advice.wrong_key(
+                target, page
+            )
         if models is None or (self._endpoint.models and models.status not in NO_SUCH_PAGE):
-            return Doubt.NONE, None
+            return Suspicion.NONE, None
         if models.status in NO_SUCH_PAGE and health.status in NO_SUCH_PAGE and self._metrics is None:
-            return Doubt.STRONG, advice.wrong_path(self._endpoint.spec, f"{MODELS} and no {HEALTH}", models)
-        return Doubt.SLIGHT, None
+            return Suspicion.STRONG, advice.wrong_path(
+                self._endpoint.spec, f"{MODELS} and no {HEALTH}", models
+            )
+        return Suspicion.SLIGHT, None
 
     def _denial(self) -> tuple[str, Page] | None:
         """Gives the page that is guarded as inference is, if it was denied to us."""

@@ -56,7 +56,7 @@ class EngineCheck:
             return True  # A server that does not answer at all is for the probes to judge.
         self._lacks_route = page.status in NO_SUCH_PAGE
         health.halt = read_halt(page)
-        if health.halt and State.ASLEEP not in endpoint.holds.values():
+        if health.halt and State.ASLEEP not in endpoint.overrides.values():
             health.eject(health.halt, monotonic())
             self._pool.refresh(endpoint)
         return True

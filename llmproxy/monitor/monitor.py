@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from llmproxy.clock import RunningClock
 from llmproxy.fleet.checks import Checks
@@ -15,6 +14,7 @@ from llmproxy.monitor.poller import Poller, Pollers
 from llmproxy.monitor.watcher import ProbeOptions, Watcher
 from llmproxy.tasks import Tasks
 from llmproxy.upstream.connector import Connector
+from llmproxy.waiting import move_on_after
 
 # Past this many endpoints the polls come further apart, so that their total cost stays the same.
 _FULL_RATE_ENDPOINTS = 64
@@ -70,19 +70,17 @@ class Monitor:
         """Returns once every present endpoint has been probed and scraped, with whatever result."""
         watchers = list(self._watchers.values())
         # An endpoint that leaves meanwhile never reports, so the waits need limits.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(2 * self._pool.config.monitor.timeout):
-                for watcher in watchers:
-                    await watcher.first_probe_done.wait()
+        async with move_on_after(2 * self._pool.config.monitor.timeout):
+            for watcher in watchers:
+                await watcher.first_probe_done.wait()
             async with asyncio.timeout(_FIRST_SCRAPE_TIMEOUT):
                 for watcher in watchers:
                     await watcher.first_scrape_done.wait()
 
     async def poll_now(self) -> None:
         """Returns after a new probe of every endpoint, unless one is slow to answer."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_POLL_NOW_TIMEOUT):
-                await asyncio.gather(*(watcher.poll_now() for watcher in self._watchers.values()))
+        async with move_on_after(_POLL_NOW_TIMEOUT):
+            await asyncio.gather(*(watcher.poll_now() for watcher in self._watchers.values()))
 
     def set_fast_polling(self, enabled: bool) -> None:
         """Sets `ProbeOptions.fast`. The first fast poll begins at once."""

@@ -1,14 +1,10 @@
-"""Fetches an endpoint's pages. A server is asked once for all pools that have it, and for all workers."""
+"""Fetches an endpoint's pages. A server is asked once for all pools that have it."""
 
 import asyncio
-from functools import partial
-from hashlib import blake2b
 
 from llmproxy.clock import RunningClock
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
-from llmproxy.monitor.shared_pages import PageId, SharedPages
-from llmproxy.state.machine import Machine
 from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.fetch import Page, fetch
 
@@ -20,20 +16,13 @@ _REPEAT_DELAY = 0.01
 
 
 class Pollers:
-    """All pools' pollers. A worker has a `machine`."""
+    """All pools' pollers."""
 
-    def __init__(self, machine: Machine | None = None) -> None:
+    def __init__(self) -> None:
         self.by_url: dict[str, list[Poller]] = {}
-        self.of_workers = SharedPages(machine, self._offer) if machine else None
 
-    def alike(self, url: str, access: str) -> list["Poller"]:
+    def alike(self, url: str, access: tuple[object, ...]) -> list["Poller"]:
         return [poller for poller in self.by_url.get(url, ()) if poller.access == access]
-
-    def _offer(self, page_id: PageId, page: Page) -> None:
-        offer: asyncio.Future[Page | None] = asyncio.Future()
-        offer.set_result(page)
-        for poller in self.alike(page_id.url, page_id.access):
-            poller.receive(page_id.target, offer)
 
 
 class Poller:
@@ -65,8 +54,6 @@ class Poller:
     async def get(self, target: str) -> Page:
         if target not in (HEALTH, METRICS, MODELS, IS_SLEEPING):
             return await self._fetch(target, self._pool.config.monitor.timeout)
-        if self._pollers.of_workers:
-            self._pollers.of_workers.catch_up()
         while offer := self.offers.pop(target, None):
             if target in self.due:
                 self.due[target].clear()  # The offer may have set it since the caller's wait ended.
@@ -75,10 +62,9 @@ class Poller:
         return await self._fetch_for_all(target)
 
     @property
-    def access(self) -> str:
+    def access(self) -> tuple[object, ...]:
         """Pools that differ in this may get different answers."""
-        parts = self._endpoint.spec.host_header, self._connector.authorization, self._pool.config.ca
-        return blake2b(repr(parts).encode(), digest_size=8).hexdigest()
+        return self._endpoint.spec.host_header, self._connector.authorization, self._pool.config.ca
 
     def receive(self, target: str, offer: "asyncio.Future[Page | None]") -> None:
         if target == HEALTH:
@@ -88,8 +74,7 @@ class Poller:
             self.due[target].set()
 
     async def _fetch_for_all(self, target: str) -> Page:
-        page_id = PageId(self._endpoint.url, self.access, target)
-        alike = self._pollers.alike(page_id.url, page_id.access)
+        alike = self._pollers.alike(self._endpoint.url, self.access)
         if target == HEALTH:
             self.offers.pop(IS_SLEEPING, None)
         offer: asyncio.Future[Page | None] = asyncio.Future()
@@ -97,11 +82,9 @@ class Poller:
             if poller is not self:
                 poller.receive(target, offer)
         timeout = max(poller._pool.config.monitor.timeout for poller in alike)
-        fetch_here = partial(self._fetch, target, timeout)
-        of_workers = self._pollers.of_workers
         page = None
         try:
-            page = await (of_workers.get(page_id, timeout, fetch_here) if of_workers else fetch_here())
+            page = await self._fetch(target, timeout)
             return page
         finally:
             offer.set_result(page)

@@ -28,11 +28,12 @@ from llmproxy.protocol.failure import Failure
 from llmproxy.protocol.model_list import parse_model_list
 from llmproxy.protocol.version import parse_version
 from llmproxy.upstream.fetch import Page
+from llmproxy.waiting import move_on_after
 
 IS_SLEEPING = "/is_sleeping"
 # An engine says that it sleeps through a gauge or through `/is_sleeping`. Each has its own hold.
-_SLEEP_GAUGE_HOLD = "engine"
-_SLEEP_ROUTE_HOLD = "is_sleeping"
+_SLEEP_GAUGE_OVERRIDE = "engine"
+_SLEEP_ROUTE_OVERRIDE = "is_sleeping"
 
 _FAST_INTERVAL = 0.05
 _MISSING_PAGE_INTERVAL = 5.0
@@ -102,13 +103,17 @@ class Watcher:
 
     @property
     def is_up(self) -> bool:
-        holds = self._endpoint.holds
-        return self.passed_probe and _SLEEP_GAUGE_HOLD not in holds and _SLEEP_ROUTE_HOLD not in holds
+        overrides = self._endpoint.overrides
+        return (
+            self.passed_probe
+            and _SLEEP_GAUGE_OVERRIDE not in overrides
+            and _SLEEP_ROUTE_OVERRIDE not in overrides
+        )
 
     def skip_wait(self) -> None:
         """Starts the next probe now, and the next scrape too if only a scrape can show the engine wake."""
         self._probe_due.set()
-        if _SLEEP_GAUGE_HOLD in self._endpoint.holds:
+        if _SLEEP_GAUGE_OVERRIDE in self._endpoint.overrides:
             self._scrape_due.set()
 
     async def poll_now(self) -> None:
@@ -156,7 +161,7 @@ class Watcher:
             interval = await self._scrape()
             self._report_liveness()
             self.first_scrape_done.set()
-            fast = self._options.fast and _SLEEP_GAUGE_HOLD in self._endpoint.holds
+            fast = self._options.fast and _SLEEP_GAUGE_OVERRIDE in self._endpoint.overrides
             await self._wait(self._scrape_due, interval, fast=fast)
 
     def close(self) -> None:
@@ -168,7 +173,7 @@ class Watcher:
         """For an endpoint that stays in its pool, though nothing will be heard from it any more."""
         self._endpoint.forget_metrics()
         self._endpoint.health.halt = None
-        self._pool.hold(self._endpoint, _SLEEP_GAUGE_HOLD, None)
+        self._pool.override(self._endpoint, _SLEEP_GAUGE_OVERRIDE, None)
         self._record_sleep(None)
         self._diagnosis.forget()
 
@@ -180,9 +185,8 @@ class Watcher:
         if fast:
             interval = min(interval, _FAST_INTERVAL)
         jitter = random.uniform(0.9, 1.1)  # It keeps a fleet's polls from arriving together.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(interval * self._interval_factor() * jitter):
-                await due.wait()
+        async with move_on_after(interval * self._interval_factor() * jitter):
+            await due.wait()
 
     def _report_liveness(self) -> None:
         liveness = (self.passed_probe, self.is_up)
@@ -260,9 +264,10 @@ class Watcher:
     def _record_sleep(self, asleep: bool | None) -> None:
         """Takes the answer of `/is_sleeping`, or None if there is none."""
         self._has_sleep_route = asleep is not None
-        self._pool.hold(self._endpoint, _SLEEP_ROUTE_HOLD, State.ASLEEP if asleep else None)
+        self._pool.override(self._endpoint, _SLEEP_ROUTE_OVERRIDE, State.ASLEEP if asleep else None)
         if self._has_sleep_route:
-            self._pool.hold(self._endpoint, _SLEEP_GAUGE_HOLD, None)  # The gauge lags behind the route.
+            # The gauge lags behind the route.
+            self._pool.override(self._endpoint, _SLEEP_GAUGE_OVERRIDE, None)
 
     async def _list_models(self) -> None:
         endpoint = self._endpoint
@@ -323,7 +328,7 @@ class Watcher:
         if self._is_stalled():
             endpoint.health.stalled(now)
         asleep = metrics.asleep and not self._has_sleep_route
-        self._pool.hold(endpoint, _SLEEP_GAUGE_HOLD, State.ASLEEP if asleep else None)
+        self._pool.override(endpoint, _SLEEP_GAUGE_OVERRIDE, State.ASLEEP if asleep else None)
         self._cancel_expiry()
         fresh_for = max(interval, _MIN_EXPIRY_INTERVAL) * self._interval_factor() * _EXPIRY_INTERVALS
         self._expire_at(self._scraped_at + fresh_for)
@@ -355,7 +360,7 @@ class Watcher:
             self._expiry = asyncio.get_running_loop().call_later(remaining, self._expire_at, deadline)
         else:
             self._endpoint.forget_metrics()
-            self._pool.hold(self._endpoint, _SLEEP_GAUGE_HOLD, None)
+            self._pool.override(self._endpoint, _SLEEP_GAUGE_OVERRIDE, None)
 
 
 def parse_is_sleeping(page: Page) -> bool | None:

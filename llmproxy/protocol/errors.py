@@ -69,3 +69,11 @@ def error_event(error: Refused, api: Api) -> bytes:
         fields = _openai_fields(error)
         return b"event: error\ndata: %b\n\n" % orjson.dumps({**fields, "type": "error", "error": fields})
     return b"data: %b\n\n" % error_body(error)
+
+
+def shutting_down() -> Refused:
+    return Refused(503, "shutting_down", "The proxy is shutting down.", retry_after=1)
+
+
+def internal_error() -> Refused:
+    return Refused(500, "internal_error", "The proxy failed; see its log.")

@@ -1,3 +1,5 @@
+"""The ways in which an exchange with an endpoint fails."""
+
 from enum import StrEnum
 
 
@@ -28,3 +30,8 @@ class ConnectError(Exception):
     def __init__(self, failure: Failure, detail: str) -> None:
         super().__init__(detail)
         self.failure = failure
+
+
+def ran_out(limit: str, seconds: float) -> str:
+    """Gives the detail of a TIMEOUT."""
+    return f"timeouts.{limit} ({seconds:g} s) ran out"

@@ -124,7 +124,13 @@ def _read_completion(body: dict[str, Any], api: Api) -> Prompt:
 
 
 def _sample(content: Sequence[bytes], size: int) -> bytes:
-    return b"".join(content)[:: size // _SAMPLE_SIZE | 1]
+    """Takes bytes at even steps through all of the content."""
+    step, start = size // _SAMPLE_SIZE | 1, 0
+    pieces = []
+    for piece in content:
+        pieces.append(piece[start::step])
+        start = (start - len(piece)) % step
+    return b"".join(pieces)
 
 
 def _encode_prompts(prompt: Any) -> list[bytes]:

@@ -7,6 +7,9 @@ from types import MappingProxyType
 
 from llmproxy.protocol.version import OLDEST, Version
 
+MODELS_PATH = "/v1/models"
+RESPONSES_PATH = "/v1/responses"
+
 
 class Api(StrEnum):
     """The shape of a route's bodies and events."""

@@ -1,1 +1,1 @@
-"""Client-facing HTTP: routes, access, the handler and the relay."""
+"""Moves bytes between clients and endpoints, as the dispatcher orders. It knows no fleet, queue or limit."""

@@ -5,13 +5,13 @@ It does not know who called it, or what will follow.
 
 from collections.abc import Callable
 from time import monotonic
-from typing import NamedTuple
+from typing import Protocol
 
-from llmproxy.fleet.lease import Lease
+from llmproxy.contract import Abort, Outcome
 from llmproxy.protocol.compression import CODINGS, Decoder
 from llmproxy.protocol.failure import Failure
 from llmproxy.protocol.replies.document import Document
-from llmproxy.protocol.replies.facts import EngineError, Event, Kind, Usage
+from llmproxy.protocol.replies.facts import Event, Kind
 from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.replies.stream import EventStream
 from llmproxy.relay.deadlines import Deadlines
@@ -25,47 +25,38 @@ _MAX_DECODED_PIECE = 16 * 2**20
 _SIZE_LINES = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(1, 2048)}
 
 
-class Outcome(NamedTuple):
-    failure: Failure | None
-    detail: str  # The failure in words.
-    status: int  # 0 when no head came.
-    is_whole: bool  # The back end ended its reply properly, though the reply may report a failure.
-    has_output: bool
-    heard_at: float  # When the endpoint last sent anything that was not a keep-alive.
-    usage: Usage | None
-    error: EngineError | None
+class Watcher(Protocol):
+    """Whoever an attempt tells how it is getting on."""
 
-    @property
-    def is_success(self) -> bool:
-        return self.failure is None and self.status < 300 and not self.error
+    def first_token(self, attempt: "Attempt", at: float) -> None: ...
 
-    @property
-    def reported_status(self) -> int:
-        """A stream begins with 200, so the status of its error is in an event."""
-        return self.error.status if self.error and self.status < 300 else self.status
+    def progress(self, attempt: "Attempt", at: float) -> None:
+        """Whatever the endpoint sent before `at` has been read."""
 
 
 class Attempt(Exchange):
     def __init__(
         self,
-        lease: Lease,
+        rank: int | None,
         reader: Reader,
         sink: Sink,
         deadlines: Deadlines,
         watchdog: Watchdog,
         pacer: Pacer,
-        on_first_token: Callable[[float], None],
+        watcher: Watcher,
     ) -> None:
+        """`rank` is the data-parallel rank that we asked for, if any."""
         super().__init__()
         self.heard_at = 0.0
         self.check_at = 0.0
-        self._lease = lease
+        self._rank = rank
         self._reader = reader
         self._sink = sink
-        self._deadlines = deadlines
+        self.deadlines = deadlines
         self._watchdog = watchdog
         self._pacer = pacer
-        self._on_first_token: Callable[[float], None] | None = on_first_token
+        self._watcher = watcher
+        self._awaits_first_token = True
         self._decoder: Decoder | None = None
         self._stream: EventStream | None = None
         self._document: Document | None = None
@@ -83,8 +74,8 @@ class Attempt(Exchange):
         is_whole = failure is None and not reader.aborted
         if lacks_rank:
             # A rank that the client named is the client's mistake, so that error is passed on.
-            if is_whole and self._lease.pinned_rank is not None:
-                failure, detail = Failure.NO_SUCH_RANK, f"it has no rank {self._lease.pinned_rank}"
+            if is_whole and self._rank is not None:
+                failure, detail = Failure.NO_SUCH_RANK, f"it has no rank {self._rank}"
         elif failure is not Failure.CLIENT_LEFT:
             failure, detail = _reported_failure(self.status, reader) or (failure, detail)
         return Outcome(
@@ -98,10 +89,14 @@ class Attempt(Exchange):
             reader.error,
         )
 
+    def abort(self, abort: Abort) -> None:
+        if self.heard_at <= abort.heard_at and not self.deadlines.paused_at:
+            self.end(abort.failure, abort.detail)
+
     # The exchange's side.
 
     def on_sent(self) -> None:
-        self.heard_at = self._deadlines.sent_at = self.sent_at
+        self.heard_at = self.deadlines.sent_at = self.sent_at
         self.check_at = self.sent_at + TICK
         self._watchdog.watched.add(self)
         self._sink.attach(self)
@@ -123,7 +118,7 @@ class Attempt(Exchange):
         elif not is_opaque and not media_type.startswith(b"audio/"):
             self._document = Document()
         self._reader.read_head(fields)
-        self._deadlines.streams |= is_event_stream
+        self.deadlines.streams |= is_event_stream
         if self.status >= 500:
             self._expect_end()
         self._sink.write_head(
@@ -179,23 +174,26 @@ class Attempt(Exchange):
             return
         self._body_size += len(piece)
         if self._stream and self._stream.is_readable:
-            self._pass_events(self._stream.feed(piece))
-            if not self._stream.is_readable:
-                self._sink.write_body(self._stream.give_up())
+            self._read_events(self._stream, piece)
             return
         self.heard_at = monotonic()
-        self._deadlines.has_output = True
+        self.deadlines.has_output = True
         if self._document:
             self._document.feed(piece)
         self._sink.write_body(piece)
 
+    def _read_events(self, stream: EventStream, piece: bytes) -> None:
+        self._pass_events(stream.feed(piece))
+        if not stream.is_readable:
+            self._sink.write_body(stream.give_up())
+
     def _pass_events(self, events: list[Event]) -> None:
         if any(event.kind is not Kind.KEEP_ALIVE for event in events):
             self.heard_at = monotonic()
-        if self._reader.has_output and self._on_first_token:
-            self._deadlines.has_output = True
-            self._on_first_token(self.heard_at)
-            self._on_first_token = None
+        if self._reader.has_output and self._awaits_first_token:
+            self.deadlines.has_output = True
+            self._awaits_first_token = False
+            self._watcher.first_token(self, self.heard_at)
             self._pacer.add(self)
         if self._reader.failed or self._reader.error:
             self._expect_end()
@@ -203,7 +201,7 @@ class Attempt(Exchange):
             self._sink.write_events(events)
 
     def _expect_end(self) -> None:
-        self._deadlines.expect_end()
+        self.deadlines.expect_end()
         self.check_at = 0.0
 
     def on_message_end(self) -> Failure | None:
@@ -227,7 +225,8 @@ class Attempt(Exchange):
 
     def on_end(self) -> None:
         self._pass_text_events()
-        self._write_chunk = self._on_first_token = None
+        self._write_chunk = None
+        self._awaits_first_token = False
         self._sink.attach(None)
         self._watchdog.watched.discard(self)
         self._pacer.discard(self)
@@ -237,12 +236,12 @@ class Attempt(Exchange):
 
     def pause(self) -> None:
         if not self.connection.closed:
-            self._deadlines.paused_at = monotonic()
+            self.deadlines.paused_at = monotonic()
             self.connection.transport.pause_reading()
 
     def resume(self) -> None:
-        if self._deadlines.paused_at and not self.connection.closed:
-            self._deadlines.paused_at = 0.0
+        if self.deadlines.paused_at and not self.connection.closed:
+            self.deadlines.paused_at = 0.0
             self.heard_at = monotonic()
             self.connection.transport.resume_reading()
 
@@ -255,25 +254,25 @@ class Attempt(Exchange):
     # The pacer's side.
 
     def pace(self, may_read: bool) -> None:
-        if not self._deadlines.paused_at:
+        if not self.deadlines.paused_at:
             self.connection.set_reading(may_read)
 
     # The watchdog's side.
 
     def check_time(self, now: float) -> None:
-        health = self._lease.endpoint.health
         if self._reader.has_output and not self._reader.transcript.is_wanted:
             self._reader.transcript.forget()
-        if self._stream and self._reader.has_output and self.heard_at > health.progress_at:
-            health.progressed(self.heard_at)
-        if expired := self._deadlines.expired(min(now, self._pacer.read_up_to), self.heard_at, health):
+        read_up_to = min(now, self._pacer.read_up_to)
+        if expired := self.deadlines.expired(read_up_to, self.heard_at):
             self.end(*expired)
-        else:
-            self.check_at = self._deadlines.next_check(now, self.heard_at)
+            return
+        self.check_at = self.deadlines.next_check(now, self.heard_at)
+        if not self.deadlines.paused_at:
+            self._watcher.progress(self, read_up_to)
 
     def postpone(self, seconds: float, now: float) -> None:
         self.heard_at = min(self.heard_at + seconds, now)
-        self._deadlines.postpone(seconds, now)
+        self.deadlines.postpone(seconds, now)
 
 
 def _reported_failure(status: int, reader: Reader) -> tuple[Failure, str] | None:

@@ -2,20 +2,19 @@
 
 from collections.abc import Mapping
 
-from llmproxy.config.schema import Config
-from llmproxy.tenants.reservation import RATE_LIMIT_HEADERS
+from llmproxy.contract import Settings
 
 _EXPOSED = ", ".join(
     (
         *("X-Request-Id", "request-id", "X-LLMProxy-Endpoint", "X-LLMProxy-Model", "X-LLMProxy-Pool"),
-        *("X-LLMProxy-Prefill-Endpoint", "Retry-After", "x-should-retry", *RATE_LIMIT_HEADERS),
+        *("X-LLMProxy-Prefill-Endpoint", "Retry-After", "x-should-retry"),
     )
 )
 
 
-def cors_headers(config: Config, headers: Mapping[str, str], preflight: bool) -> str:
+def cors_headers(settings: Settings, headers: Mapping[str, str], preflight: bool) -> str:
     origin = headers.get("Origin", "")
-    if not origin or not any(allowed.rstrip("/") in ("*", origin) for allowed in config.cors.origins):
+    if not origin or not any(allowed.rstrip("/") in ("*", origin) for allowed in settings.cors_origins):
         return "Vary: Origin\r\n"
     lines = f"Vary: Origin\r\nAccess-Control-Allow-Origin: {origin}\r\n"
     if preflight:
@@ -25,5 +24,5 @@ def cors_headers(config: Config, headers: Mapping[str, str], preflight: bool) ->
         )
         lines += "Access-Control-Max-Age: 600\r\n"
     else:
-        lines += f"Access-Control-Expose-Headers: {config.sessions.header}, {_EXPOSED}\r\n"
+        lines += f"Access-Control-Expose-Headers: {', '.join(settings.exposed_headers)}, {_EXPOSED}\r\n"
     return lines

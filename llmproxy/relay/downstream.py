@@ -25,24 +25,6 @@ _LONGEST_RETRY = 60
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-class AlreadySent(web.StreamResponse):
-    """Tells aiohttp that the reply has gone out, and whether the connection may be kept."""
-
-    def __init__(self, keep_alive: bool) -> None:
-        super().__init__()
-        self._may_be_kept = keep_alive
-
-    @property
-    def keep_alive(self) -> bool:
-        return self._may_be_kept
-
-    async def prepare(self, request: web.BaseRequest) -> None:
-        pass
-
-    async def write_eof(self, data: bytes = b"") -> None:
-        pass
-
-
 class Downstream:
     def __init__(self, request: web.BaseRequest) -> None:
         self.request = request
@@ -54,8 +36,9 @@ class Downstream:
         self.query = mark + query
         self.is_http11 = request.version >= HttpVersion11
         # What follows an offer of a WebSocket is not HTTP.
-        self.offers_websocket = self.headers.get("Upgrade", "").lower() == "websocket"
-        self.keep_alive = request.keep_alive and not self.offers_websocket
+        offers_websocket = self.headers.get("Upgrade", "").lower() == "websocket"
+        self.is_websocket_handshake = offers_websocket and self.method == "GET"
+        self.keep_alive = request.keep_alive and not offers_websocket
         self.own_headers = ""  # The header lines that any reply to this request carries.
         self.sent_status = 0
         self.hang_up_after_reply = False  # Otherwise aiohttp first reads what is left of the body.

@@ -1,60 +1,65 @@
-"""Changes a request before it is sent on. A large body is edited in a worker, off the event loop."""
+"""Edits a client's body for a back end. A large one is edited in a parser process, off the event loop."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from functools import partial
 
+from llmproxy.contract import Edits
 from llmproxy.protocol.body import BodyFacts
+from llmproxy.protocol.keys import salt_for
 from llmproxy.protocol.media_ids import rename_media
 from llmproxy.protocol.multipart import boundary_of
 from llmproxy.protocol.rewrite import add_members, edit_members, set_form_model
 from llmproxy.protocol.split.foreign import without_foreign_parameters
 from llmproxy.relay.downstream import Downstream
-from llmproxy.relay.intake import Body
-from llmproxy.relay.parser_pool import Workers
+from llmproxy.relay.parser_pool import ParserPool
 from llmproxy.relay.query import with_model
+
+_NO_EDITS = Edits({}, "")
 
 
 class BodyEditor:
+    """The edits of one attempt. Each starts from the client's own body, so a fallback has nothing to undo."""
+
     def __init__(
-        self, body: Body, client: Downstream, facts: BodyFacts, workers: Workers, key_name: str
+        self,
+        client: Downstream,
+        facts: BodyFacts,
+        parsers: ParserPool,
+        key_name: str,
+        edits: Edits | None,
+        drops_transfers: bool,
     ) -> None:
-        self._body = body
         self._client = client
         self._facts = facts
-        self._absent = facts.absent
-        self._workers = workers
+        self._parsers = parsers
         self._key_name = key_name
+        self._edits = edits or _NO_EDITS
+        self._drops_transfers = drops_transfers
 
-    async def set_members(self, members: dict[str, object]) -> None:
-        """Sets members in one pass, and removes those whose value is None.
+    async def edit(self, body: bytes, more: Mapping[str, object] | None = None) -> bytes:
+        """`more` are the members of one leg of a split request."""
+        facts, parsers, key_name = self._facts, self._parsers, self._key_name
+        members = {**self._edits.members, **more} if more else self._edits.members
+        if not facts.is_json:
+            model = members.get("model")
+            return await self._set_model(body, model) if isinstance(model, str) else body
+        if self._drops_transfers:
+            body = await parsers.run(key_name, without_foreign_parameters, body)
+        if self._edits.media_salt:
+            body = await parsers.run(key_name, rename_media, body, partial(salt_for, self._edits.media_salt))
+        if not members:
+            return body
+        if facts.absent.issuperset(members) and None not in members.values():
+            return add_members(body, members)  # It is one copy, and handing it to a parser would take two.
+        present = [
+            name for name, value in (("model", facts.model), ("cache_salt", facts.cache_salt)) if value
+        ]
+        return await parsers.run(key_name, edit_members, body, members, present, facts.absent)
 
-        A form or a query string has only its `model` to set.
-        """
-        body, client = self._body, self._client
-        if self._facts.is_json:
-            if members := {n: v for n, v in members.items() if v is not None or n not in self._absent}:
-                body.replace(await self.edited(members))
-                self._absent = self._absent.difference(members)
-        elif isinstance(model := members.get("model"), str):
-            if body.data and (boundary := boundary_of(client.headers.get("Content-Type", ""))):
-                body.replace(
-                    await self._workers.run(self._key_name, set_form_model, body.data, boundary, model)
-                )
-            else:
-                client.query = with_model(client.query, model)
-
-    async def edited(self, members: dict[str, object]) -> bytes:
-        """Gives what `set_members` would make of a JSON body, and leaves the body as it is."""
-        data, absent, facts = self._body.data, self._absent, self._facts
-        if absent.issuperset(members) and None not in members.values():
-            return add_members(data, members)  # It is one copy, and handing it to a worker would take two.
-        present = ["model"] if facts.model else []
-        if facts.cache_salt:
-            present.append("cache_salt")
-        return await self._workers.run(self._key_name, edit_members, data, members, present, absent)
-
-    async def rename_media(self, rename: Callable[[str], str]) -> None:
-        self._body.replace(await self._workers.run(self._key_name, rename_media, self._body.data, rename))
-
-    async def remove_foreign_parameters(self) -> None:
-        body = self._body
-        body.replace(await self._workers.run(self._key_name, without_foreign_parameters, body.data))
+    async def _set_model(self, body: bytes, model: str) -> bytes:
+        """A form or a query string has nothing else to edit."""
+        client = self._client
+        if body and (boundary := boundary_of(client.headers.get("Content-Type", ""))):
+            return await self._parsers.run(self._key_name, set_form_model, body, boundary, model)
+        client.query = with_model(client.query, model)
+        return body

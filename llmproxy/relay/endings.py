@@ -1,10 +1,11 @@
 """Holds back the end of a response from vLLM until it is known not to have been aborted."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 
 import orjson
 
-from llmproxy.fleet.lease import Lease
+from llmproxy.contract import Send
+from llmproxy.protocol.body import BodyFacts
 from llmproxy.protocol.errors import Refused, error_event
 from llmproxy.protocol.replies.document import Document, parse_object
 from llmproxy.protocol.replies.facts import Event, Json, Kind, as_object
@@ -20,7 +21,7 @@ from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.replies.responses import CLOSING, ResponsesReader
 from llmproxy.protocol.replies.stream import MAX_EVENT
 from llmproxy.protocol.rewrite import add_members, edit_members
-from llmproxy.protocol.routes import Api
+from llmproxy.protocol.routes import Api, Route
 from llmproxy.relay.sink import Feed, Head, Sink
 from llmproxy.upstream.fetch import Page
 
@@ -38,13 +39,10 @@ class _ServerGone(Exception):
 class Endings:
     """Checks the endings of one request's attempts. `terms` is None if it retrieves a stored response."""
 
-    def __init__(self, terms: EndingTerms | None, token_texts: TokenTexts) -> None:
+    def __init__(self, terms: EndingTerms | None, tokenizer: Hashable, token_texts: TokenTexts) -> None:
         self._terms = terms
+        self._tokenizer = tokenizer
         self._token_texts = token_texts
-
-    def applies_to(self, lease: Lease) -> bool:
-        """vLLM's Rust front end, which refuses to list tokens, names another owner."""
-        return _base_model(lease).get("owned_by") == "vllm"
 
     def asking_for_tokens(self, body: bytes) -> bytes:
         terms = self._terms
@@ -52,7 +50,7 @@ class Endings:
             return body
         return add_members(body, {ASK_FOR_TOKENS: True})
 
-    async def conclude(self, held: "HeldEnding", lease: Lease, reader: Reader, ask: Ask) -> None:
+    async def conclude(self, held: "HeldEnding", reader: Reader, ask: Ask) -> None:
         """Passes on what was held, or tells the reader of the abort."""
         terms, is_event = self._terms, held.closing is not None
         original = held.closing.raw if held.closing else bytes(held.body)
@@ -60,14 +58,14 @@ class Endings:
         response = as_object(held.closing.data.get("response")) if held.closing else _outline(reply)
         # A response that was not made in the background has been checked already when it is retrieved.
         is_in_doubt = response.get("status") == "completed" and (terms or response.get("background"))
-        if not (generated and is_in_doubt and await self._was_aborted(generated, lease, ask)):
+        if not (generated and is_in_doubt and await self._was_aborted(generated, ask)):
             held.release(original if terms and terms.wants_messages else reply)
         elif terms:
             reader.aborted, reader.finished = True, False
         else:
             held.release(error_event(_ABORTED, Api.RESPONSES) if is_event else edit_members(reply, _FAILED))
 
-    async def _was_aborted(self, generated: Generated, lease: Lease, ask: Ask) -> bool:
+    async def _was_aborted(self, generated: Generated, ask: Ask) -> bool:
         async def detokenize(tokens: list[int]) -> str | None:
             page = await ask("/detokenize", orjson.dumps({"tokens": tokens}))
             if page.failure or page.status >= 500:
@@ -75,14 +73,19 @@ class Endings:
             text = (parse_object(page.body) or {}).get("prompt")
             return text if type(text) is str else None
 
-        tokenizer = lease.pool.name, str(_base_model(lease).get("root"))
         try:
-            last = await self._token_texts.text_of(tokenizer, generated.tokens[-1], detokenize)
+            last = await self._token_texts.text_of(self._tokenizer, generated.tokens[-1], detokenize)
             terms = self._terms or EndingTerms()
             return last is not None and await was_aborted(generated, last, terms, detokenize)
         except _ServerGone:
             # A server that stops is the commonest cause of an abort, and resuming a whole reply does no harm.
             return self._terms is not None
+
+
+def endings_for(route: Route, facts: BodyFacts, send: Send, token_texts: TokenTexts) -> Endings | None:
+    if not (facts.ending_terms or route.stored_response):
+        return None
+    return Endings(facts.ending_terms, (send.pool, send.target.vllm_checkpoint), token_texts)
 
 
 class HeldEnding:
@@ -159,11 +162,6 @@ class HeldEnding:
         events, self._events = [*self._events, *more], []
         if events:
             self._sink.write_events(events)
-
-
-def _base_model(lease: Lease) -> Mapping[str, object]:
-    """vLLM lists it before its adapters."""
-    return next((listed.entry for listed in (lease.endpoint.models or {}).values()), {})
 
 
 def _outline(text: bytes) -> Json:

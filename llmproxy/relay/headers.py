@@ -5,16 +5,12 @@ from collections.abc import Iterable
 from email.utils import formatdate
 from functools import lru_cache
 
-RANK = "X-data-parallel-rank"
-TAG = "X-Session-ID"  # vLLM repeats it in the KV events of the request.
-
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade content-length".split()
 )
 # These describe a body's exact bytes, so they are false once it is decompressed or rewritten (RFC 9530).
 DIGESTS = frozenset({b"content-digest", b"repr-digest", b"digest", b"content-md5", b"etag"})
-CREDENTIALS = frozenset({b"authorization", b"x-api-key"})
 # Content-Encoding goes because a compressed body is sent on decompressed: engines do not decode one.
 NOT_FORWARDED = _HOP_BY_HOP | frozenset(
     b"host expect content-encoding accept-encoding x-request-id x-forwarded-for".split()

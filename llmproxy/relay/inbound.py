@@ -1,21 +1,11 @@
 """What a span says about how a request arrived. It is gathered only while tracing is on."""
 
-from typing import NamedTuple
-
 from aiohttp import web
+
+from llmproxy.contract import Inbound
 
 # A client chooses these texts, and a record outlives its request.
 _MAX_TEXT = 512
-
-
-class Inbound(NamedTuple):
-    scheme: str
-    query: str
-    http_version: str
-    host: str  # The `Host` header.
-    client_address: str
-    user_agent: str
-    traceparent: str
 
 
 def read_inbound(request: web.BaseRequest) -> Inbound:

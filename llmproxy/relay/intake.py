@@ -9,11 +9,11 @@ from time import monotonic
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from llmproxy.config.schema import Config
+from llmproxy.contract import Settings
 from llmproxy.protocol.compression import CODINGS, TooLarge, decode_whole
 from llmproxy.protocol.errors import Refused, quoted
 from llmproxy.relay.downstream import Downstream
-from llmproxy.relay.turns import Turns, run_to_end
+from llmproxy.relay.fair_semaphore import FairSemaphore, run_to_end
 from llmproxy.relay.watchdog import Watchdog
 
 # A key's other bodies may take this many times the room that a new one leaves free. So one key can fill
@@ -29,32 +29,31 @@ class Intake:
         self.held = 0
         self.held_by_key = defaultdict[str, int](int)
         # Bodies are decoded one at a time, since what one inflates to is counted only afterwards.
-        self.decoding = Turns(1)
+        self.decoding = FairSemaphore(1)
         # It is called when `held` has grown, so that whoever borrows the unused room can give it back.
         self.on_growth: Callable[[], None] = lambda: None
 
-    def configure(self, config: Config) -> None:
-        self.max_body = config.limits.max_body
-        self.max_buffered = config.limits.max_buffered
+    def configure(self, settings: Settings) -> None:
+        self.max_body = settings.limits.max_body
+        self.max_buffered = settings.limits.max_buffered
         self.largest = min(self.max_body, self.max_buffered)
-        self.timeout = config.timeouts.request
-        self.is_shared = len({key.name for key in config.auth.keys}) > 1
+        self.timeout = settings.timeouts.request
+        self.is_shared = len(set((settings.key_names or {}).values())) > 1
 
 
 class Body:
     """One request's body, counted from its first byte until `drop`."""
 
-    def __init__(self, intake: Intake, client: Downstream) -> None:
+    def __init__(self, intake: Intake, client: Downstream, key_name: str) -> None:
         self.data = b""
         self.is_changed = False  # It is no longer the bytes that the client sent.
         self.check_at = 0.0
         self._intake = intake
         self._client = client
-        self._key_name = ""
+        self.key_name = key_name
         self._counted = 0
 
-    async def read(self, key_name: str) -> None:
-        self._key_name = key_name
+    async def read(self) -> None:
         content = self._client.request.content
         if content.is_eof():
             self.data = content.read_nowait()
@@ -64,13 +63,9 @@ class Body:
         if (coding := self._client.headers.get("Content-Encoding")) and self.data:
             await self._decompress(coding.strip().lower())
 
-    def replace(self, data: bytes) -> None:
-        self.data = data
-        self.is_changed = True
-
     def drop(self) -> None:
         self._intake.held -= self._counted
-        self._intake.held_by_key[self._key_name] -= self._counted
+        self._intake.held_by_key[self.key_name] -= self._counted
         self._counted = 0
         self.data = b""
 
@@ -116,8 +111,8 @@ class Body:
             raise Refused(
                 415, "unsupported_encoding", f"Use gzip, deflate or no encoding, not {quoted(coding)}."
             )
-        async with self._intake.decoding.take(self._key_name):
-            self.replace(await self._decode(coding))
+        async with self._intake.decoding.take(self.key_name):
+            self.data, self.is_changed = await self._decode(coding), True
             self._count(len(self.data) - self._counted)
 
     async def _decode(self, coding: str) -> bytes:
@@ -133,13 +128,13 @@ class Body:
         intake = self._intake
         self._counted += size
         intake.held += size
-        intake.held_by_key[self._key_name] += size
+        intake.held_by_key[self.key_name] += size
         if self._counted > intake.largest:
             raise self._too_large()
         free = intake.max_buffered - intake.held
         if free < 0:
             raise _buffers_full("The proxy holds too many request bodies now")
-        if intake.is_shared and intake.held_by_key[self._key_name] - self._counted > free * _SHARE_OF_FREE:
+        if intake.is_shared and intake.held_by_key[self.key_name] - self._counted > free * _SHARE_OF_FREE:
             raise _buffers_full("This key has its share of the request bodies that the proxy holds")
         intake.on_growth()
 

@@ -36,6 +36,24 @@ class Source(Protocol):
     def client_left(self) -> None: ...
 
 
+class AlreadySent(web.StreamResponse):
+    """Tells aiohttp that the reply has gone out, and whether the connection may be kept."""
+
+    def __init__(self, keep_alive: bool) -> None:
+        super().__init__()
+        self._may_be_kept = keep_alive
+
+    @property
+    def keep_alive(self) -> bool:
+        return self._may_be_kept
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        pass
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
 class ClientConnection(web.RequestHandler):
     """Adds what aiohttp does not tell a handler: backpressure, a disconnect, and a broken body.
 
@@ -87,9 +105,9 @@ class ClientConnection(web.RequestHandler):
             self._socket.abort()
 
     def data_received(self, data: bytes) -> None:
-        framing = self._framing
-        if framing.is_too_large:
+        if self._framing.is_too_large:
             return
+        framing = self._framing
         is_pipelined = framing.requests > self._requests_served
         size = len(data)
         super().data_received(framing.feed(data))

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from llmproxy.protocol.errors import Refused
+from llmproxy.relay.fair_semaphore import FairSemaphore, run_to_end
 from llmproxy.relay.parser import Parser
-from llmproxy.relay.turns import Turns, run_to_end
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _ALWAYS_INLINE = 32 * 1024
 INLINE_BODY = 2 * 2**20
 _MOST_INLINE_VALUES = 16_000
 _SAMPLE_STEP = 127  # It is a prime, so that it does not fall in step with a repeated value.
-_WORKERS = 2
+_PARSERS = 2
 
 
 def is_costly(body: bytes) -> bool:
@@ -37,13 +37,13 @@ def is_costly(body: bytes) -> bool:
     return values * _SAMPLE_STEP > _MOST_INLINE_VALUES
 
 
-class Workers:
+class ParserPool:
     """The parser processes. They start with the first large body, so a proxy that never sees one has none."""
 
     def __init__(self) -> None:
         self._parsers: set[Parser] = set()
         self._idle: list[Parser] = []
-        self._turns = Turns(_WORKERS)
+        self._turns = FairSemaphore(_PARSERS)
         self._cannot_start = False
         self._is_closed = False
 

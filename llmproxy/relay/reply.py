@@ -15,7 +15,7 @@ from llmproxy.protocol.replies.facts import Event, Kind, read_error
 from llmproxy.protocol.replies.stream import MAX_EVENT
 from llmproxy.protocol.routes import Route
 from llmproxy.relay.downstream import Downstream
-from llmproxy.relay.headers import DIGESTS, accepts_encoding, date_line, end_to_end
+from llmproxy.relay.headers import DIGESTS, NOT_RETURNED, accepts_encoding, date_line, end_to_end
 from llmproxy.relay.sink import Feed, Head
 from llmproxy.relay.watchdog import TICK, Watchdog
 
@@ -34,9 +34,7 @@ class Phase(Enum):
 
 
 class ClientReply:
-    def __init__(
-        self, client: Downstream, route: Route, not_returned: frozenset[bytes], watchdog: Watchdog
-    ) -> None:
+    def __init__(self, client: Downstream, route: Route, watchdog: Watchdog) -> None:
         self.phase = Phase.HELD
         self.attempt_headers = ""  # Our header lines about the current attempt.
         self.content_headers = ""  # Those that are true only once it delivers content.
@@ -46,7 +44,7 @@ class ClientReply:
         self.check_at = 0.0
         self._client = client
         self._route = route
-        self.not_returned = not_returned
+        self.not_returned = NOT_RETURNED
         self._watchdog = watchdog
         self._feed: Feed | None = None
         self._head: Head | None = None

@@ -9,7 +9,6 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -17,7 +16,6 @@ from llmproxy.admission.queue import WaitQueue
 from llmproxy.fleet.pool import Pool
 from llmproxy.scale_from_zero.activation import Activations
 from llmproxy.scale_from_zero.activators.contract import ActivationTarget, Activator
-from llmproxy.scale_from_zero.backoff import Backoff
 from llmproxy.scale_from_zero.election import ALONE, UNKNOWN, ClusterView, LeaderElection
 from llmproxy.scale_from_zero.groups import Groups
 from llmproxy.scale_from_zero.heartbeat import PoolReport
@@ -26,12 +24,15 @@ from llmproxy.scale_from_zero.phases import Phase, PoolStatus
 from llmproxy.scale_from_zero.policy import Policy
 from llmproxy.scale_from_zero.waiting_room import WaitingRoom
 from llmproxy.tasks import Tasks
+from llmproxy.waiting import Backoff, move_on_after
 
 log = logging.getLogger(__name__)
 
 _STEP_INTERVAL = 0.1
 _STEP_INTERVAL_ASLEEP = 1.0
 _FIRST_POLL_TIMEOUT = 30.0
+_FIRST_RETRY_DELAY = 1.0  # of an activator that fails
+_MAX_RETRY_DELAY = 60.0
 # Endpoints get this long to stop answering after `down`.
 _EXIT_TIMEOUT = 5.0
 _EXIT_POLL_INTERVAL = 0.02
@@ -44,6 +45,8 @@ _PEER_GRACE = 5.0
 
 
 class Controller:
+    """Moves one pool through its phases."""
+
     def __init__(
         self,
         pool: Pool,
@@ -69,8 +72,8 @@ class Controller:
         self._loop: asyncio.Task[None]
         self._action: asyncio.Task[None] | None = None
         self._activator_running = False  # The action is an `up` or a `down`.
-        self._up_backoff = Backoff()
-        self._down_backoff = Backoff()
+        self._up_backoff = Backoff(_FIRST_RETRY_DELAY, _MAX_RETRY_DELAY)
+        self._down_backoff = Backoff(_FIRST_RETRY_DELAY, _MAX_RETRY_DELAY)
         self._phase_entered_at = 0.0
         self._wake_wanted = False
 
@@ -108,6 +111,7 @@ class Controller:
         self._monitor.set_fast_polling(False)
         self._monitor.set_expect_down(False)
         self._pool.phase = ""
+        self._pool.is_dormant = False
         self._pool.last_resort = True
         self._liveness.release_holds()
         self._pool.changed()
@@ -145,9 +149,8 @@ class Controller:
             self._step_due.clear()
             self._step(monotonic())
             interval = _STEP_INTERVAL_ASLEEP if self.status.phase is Phase.ASLEEP else _STEP_INTERVAL
-            with suppress(TimeoutError):
-                async with asyncio.timeout(interval):
-                    await self._step_due.wait()
+            async with move_on_after(interval):
+                await self._step_due.wait()
 
     def _step(self, now: float) -> None:
         # A replica whose activator is running leads until that has ended, whatever the election says.
@@ -336,7 +339,8 @@ class Controller:
 
     def _publish_phase(self, phase: Phase) -> None:
         self._pool.phase = phase
-        self._monitor.set_expect_down(phase is not Phase.AWAKE)
+        self._pool.is_dormant = phase is not Phase.AWAKE
+        self._monitor.set_expect_down(self._pool.is_dormant)
 
     def _start_action(self, action: Coroutine[Any, Any, None], *, runs_activator: bool) -> None:
         self._activator_running = runs_activator
@@ -349,9 +353,8 @@ class Controller:
         self._step_due.set()
 
     async def _find_initial_phase(self, first_poll: Callable[[], Awaitable[None]]) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_POLL_TIMEOUT):
-                await first_poll()
+        async with move_on_after(_FIRST_POLL_TIMEOUT):
+            await first_poll()
         is_booting = self._liveness.any_running or await self._is_scaled_up(on_error=False)
         if self.status.phase is not Phase.STARTING:
             return  # We have taken the leader's phase meanwhile.
@@ -380,10 +383,9 @@ class Controller:
             return
         self._down_backoff.reset()
         self._liveness.mark_stopped()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_EXIT_TIMEOUT):
-                while self._liveness.lingering:
-                    await asyncio.sleep(_EXIT_POLL_INTERVAL)
+        async with move_on_after(_EXIT_TIMEOUT):
+            while self._liveness.lingering:
+                await asyncio.sleep(_EXIT_POLL_INTERVAL)
         self._enter(Phase.ASLEEP)
 
     async def _is_scaled_up(self, *, on_error: bool) -> bool:

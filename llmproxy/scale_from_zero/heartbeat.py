@@ -1,6 +1,6 @@
 """What a replica tells the others about its pools that scale from zero.
 
-The field names are those of format 1 in docs/replicas.md, so they cannot change.
+The field names are those of format 1 in docs/store-format.md, so they cannot change.
 """
 
 from typing import Annotated, Literal

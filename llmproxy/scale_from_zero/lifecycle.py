@@ -11,6 +11,7 @@ from itertools import product
 from prometheus_client import Metric
 
 from llmproxy.admission.queue import WaitQueue
+from llmproxy.cluster.replica import Replica
 from llmproxy.config.errors import ConfigError, suggest, under
 from llmproxy.config.schema import Config
 from llmproxy.fleet.pool import Pool
@@ -18,13 +19,10 @@ from llmproxy.scale_from_zero.activators.contract import ActivationError, Activa
 from llmproxy.scale_from_zero.activators.vllm_sleep import VllmSleepActivator
 from llmproxy.scale_from_zero.controller import Controller
 from llmproxy.scale_from_zero.election import LeaderElection
-from llmproxy.scale_from_zero.exchange import resign_for
 from llmproxy.scale_from_zero.groups import Groups
 from llmproxy.scale_from_zero.liveness import PoolMonitor
 from llmproxy.scale_from_zero.phases import Phase
 from llmproxy.scale_from_zero.plugin import ScaleFromZero
-from llmproxy.state.deployment import Deployment
-from llmproxy.state.local_bus import LocalBus
 from llmproxy.telemetry.metrics import family
 from llmproxy.upstream.connector import Connector
 
@@ -59,19 +57,14 @@ async def check_activator(activator: object, pool: Pool, connector: Connector) -
     return None
 
 
-def worker_died(bus: LocalBus, worker: str) -> None:
-    """The supervisor calls this, so that the other workers need not wait for its heartbeat."""
-    resign_for(bus, worker)
-
-
 class Scaling:
     """Holds what all of a proxy's pools share: the groups, and the leader election among replicas."""
 
-    def __init__(self, queue: WaitQueue, deployment: Deployment) -> None:
+    def __init__(self, queue: WaitQueue, replica: Replica | None) -> None:
         self.queue = queue
         self.groups = Groups()
         self.controllers: dict[str, Controller] = {}  # by pool name
-        self.election = LeaderElection(deployment, lambda: self.controllers) if deployment.buses else None
+        self.election = LeaderElection(replica.store, replica.members, self.controllers) if replica else None
 
     async def start(self) -> None:
         """Call this after the store has started, and before the first request."""
@@ -146,6 +139,7 @@ class PoolScaling:
             self._monitor.set_sleep_check(True)
         if plugin and not self._controller:
             self._pool.phase = Phase.STARTING
+            self._pool.is_dormant = True
             self._monitor.set_expect_down(True)
 
     def switch(self, plugins: Sequence[object]) -> None:

@@ -10,7 +10,7 @@ from llmproxy.fleet.roles import decodes
 from llmproxy.scale_from_zero.phases import Phase
 from llmproxy.upstream.connector import Connector
 
-_HOLDER = "scale-from-zero"
+_OVERRIDE = "scale-from-zero"
 
 
 class PoolMonitor(Protocol):
@@ -63,16 +63,16 @@ class Liveness:
         """Holds every endpoint that must get no requests in this phase, and releases the others."""
         self.lingering = {endpoint for endpoint in self.lingering if self._monitor.is_up(endpoint)}
         for endpoint in self._pool.endpoints:
-            hold = self._hold_for(endpoint, phase)
-            if hold is State.ASLEEP and not self._monitor.passed_probe(endpoint):
+            state = self._override_for(endpoint, phase)
+            if state is State.ASLEEP and not self._monitor.passed_probe(endpoint):
                 # It is down on purpose, so it must come back with no back-off and no trial.
                 endpoint.health.start_over("scaled down")
-            if endpoint.holds.get(_HOLDER) is not hold:
-                self._pool.hold(endpoint, _HOLDER, hold)
+            if endpoint.overrides.get(_OVERRIDE) is not state:
+                self._pool.override(endpoint, _OVERRIDE, state)
 
     def release_holds(self) -> None:
         for endpoint in self._pool.endpoints:
-            self._pool.hold(endpoint, _HOLDER, None)
+            self._pool.override(endpoint, _OVERRIDE, None)
 
     def _is_running(self, endpoint: Endpoint) -> bool:
         """An ejected endpoint that passes its probes counts: it needs time, not another start."""
@@ -81,7 +81,7 @@ class Liveness:
     def _is_up(self, endpoint: Endpoint) -> bool:
         return endpoint not in self.lingering and self._monitor.is_up(endpoint)
 
-    def _hold_for(self, endpoint: Endpoint, phase: Phase) -> State | None:
+    def _override_for(self, endpoint: Endpoint, phase: Phase) -> State | None:
         if phase in (Phase.DRAINING, Phase.STOPPING):
             return State.DRAINING
         if phase in (Phase.STARTING, Phase.AWAKE):

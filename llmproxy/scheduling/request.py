@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from llmproxy.config.schema import Criticality
+from llmproxy.fleet.catalog import UNLISTED
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.topology import Place
@@ -53,6 +54,11 @@ class Request:
     is_parked: bool = False  # Its conversation has given up its place in the cache's working set.
     # The filters that ran in the current decision, each with what it kept.
     trail: list[tuple[object, Sequence[Endpoint]]] = field(default_factory=list)
+
+    @property
+    def target(self) -> str:
+        """`model`, unless that is a name which the client made up and so may be any text."""
+        return "" if self.label is UNLISTED else self.model
 
     @property
     def precedence(self) -> int:

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import zlib
 from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -14,17 +13,6 @@ from llmproxy.telemetry.records import RequestRecord
 
 _MAX_PENDING_LINES = 50_000
 _FLUSH_INTERVAL = 0.05
-_MARK = "\x1e"  # No message has it, since control characters are escaped.
-
-
-def mark_repeatable(message: str, line: str) -> str:
-    """A worker's line gets a mark that tells the supervisor whether another worker has said the same."""
-    return f"{_MARK}{zlib.crc32(message.encode(errors='replace')):08x}{line}"
-
-
-def split_mark(text: str) -> tuple[str, str]:
-    """Gives the mark, which may be empty, and the line."""
-    return (text[1:9], text[9:]) if text.startswith(_MARK) else ("", text)
 
 
 def _timestamp() -> str:
@@ -32,12 +20,10 @@ def _timestamp() -> str:
 
 
 class Logs(logging.Handler):
-    def __init__(self, stream: TextIO, marks_repeatable: bool = False) -> None:
+    def __init__(self, stream: TextIO) -> None:
         super().__init__()
         self.dropped = 0  # It counts the lines that did not fit while the reader was behind.
-        self.is_quiet = False  # Only warnings and errors are written, and the access log.
         self._stream = stream
-        self._marks_repeatable = marks_repeatable
         self._as_json = False
         self._logs_access = True
         self._pending: deque[str] = deque()
@@ -60,11 +46,9 @@ class Logs(logging.Handler):
         logging.getLogger("llmproxy").setLevel(config.level.upper())
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self.is_quiet and record.levelno < logging.WARNING:
-            return
         message = printable(record.getMessage())
         level = record.levelname.lower()
-        trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
+        trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else record.exc_text
         if self._as_json:
             fields = {"time": _timestamp(), "level": level, "message": message}
             if trace:
@@ -72,9 +56,9 @@ class Logs(logging.Handler):
                 fields["exception"] = trace.encode("utf-8", "backslashreplace").decode()
             line = printable_json(fields)
         else:
-            indented = "".join(f"\n    {printable(line)}" for line in trace.splitlines())
+            indented = "".join(f"\n    {printable(line)}" for line in (trace or "").splitlines())
             line = f"{_timestamp()} {level:<7} {message}{indented}"
-        self.add_line(mark_repeatable(message, line) if self._marks_repeatable and not trace else line)
+        self.add_line(line)
 
     def access(self, record: RequestRecord) -> None:
         """Writes the access line without `logging`, which would cost more than scheduling the request did."""

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
+from functools import partial
 from itertools import accumulate
 from typing import Literal
 
@@ -321,7 +322,18 @@ def process_metrics(counts: Counts, sessions: int, dropped_log_lines: int) -> It
         "counter", "dropped_log_lines", "Lines lost because the log's reader fell behind.", dropped_log_lines
     )
     yield _histograms("event_loop_lag", "How late a timer fires.", "", [((), counts.loop_lag)])
-    yield from ProcessCollector(namespace="llmproxy", registry=None).collect()
+
+
+def resource_metrics(workers: Sequence[int]) -> Iterator[Metric]:
+    """Gives the CPU, memory and descriptors of this process together with those of the workers' pids."""
+    totals: dict[str, Metric] = {}
+    for pid in ("self", *workers):
+        for metric in ProcessCollector("llmproxy", partial(str, pid), registry=None).collect():
+            total = totals.setdefault(metric.name, metric)
+            if total is not metric and not metric.name.endswith("start_time_seconds"):
+                (sample,), (more,) = total.samples, metric.samples
+                total.samples = [sample._replace(value=sample.value + more.value)]
+    yield from totals.values()
 
 
 class _Slice(Collector):

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from time import monotonic
 
+from llmproxy.clock import measure_lag
 from llmproxy.telemetry.anonymous import AnonymousPage
 from llmproxy.telemetry.counts import Counts
 from llmproxy.telemetry.logs import Logs
@@ -13,7 +14,6 @@ from llmproxy.telemetry.records import RecentRequests, RequestRecord
 
 log = logging.getLogger(__name__)
 
-_LAG_INTERVAL = 0.25
 _PLUGIN_LOG_INTERVAL = 10.0
 
 
@@ -22,7 +22,6 @@ class Recorder:
         self.counts = Counts()
         self.recent = RecentRequests()
         self.page = MetricsPage()
-        self.render: Callable[[], Awaitable[bytes]] = self.page.render  # With workers it gives their sum.
         # Each is called with the record of every request that has ended.
         self.on_end: list[Callable[[RequestRecord], None]] = [
             self.counts.add,
@@ -46,7 +45,7 @@ class Recorder:
         async with self._rendering:
             if self._latest_page[0] <= begun_before:
                 self._renders += 1
-                self._latest_page = self._renders, await self.render()
+                self._latest_page = self._renders, await self.page.render()
             return self._latest_page[1]
 
     async def render_anonymous_metrics(self) -> bytes:
@@ -61,8 +60,5 @@ class Recorder:
             log.error("The plugin %s failed: %r", name, error, exc_info=error)
 
     async def measure_lag_forever(self) -> None:
-        """Measures how late a timer fires, which shows a blocked or overloaded event loop."""
         while True:
-            due = monotonic() + _LAG_INTERVAL
-            await asyncio.sleep(_LAG_INTERVAL)
-            self.counts.loop_lag.observe(max(monotonic() - due, 0))
+            self.counts.loop_lag.observe(await measure_lag())

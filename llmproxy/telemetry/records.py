@@ -7,17 +7,16 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import chain
 
+from llmproxy.contract import CLIENT_LEFT, Inbound
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.protocol.failure import Failure
 from llmproxy.protocol.replies.facts import Usage
-from llmproxy.relay.inbound import Inbound
 from llmproxy.scheduling.scheduler import Decision
 
 RECENT_REQUESTS = 1000
-CLIENT_LEFT = 499  # This is the status of a request whose client left before it got one.
 
 
-class Attempt:
+class AttemptRecord:
     def __init__(self, decision: Decision) -> None:
         self.decision = decision
         self.failure = ""
@@ -46,10 +45,10 @@ class SplitRecord:
     pool: str
     result: SplitResult = SplitResult.SPLIT
     reason: str = ""  # Why it was not split, as a sentence.
-    prefills: list[Attempt] = field(default_factory=list)
+    prefills: list[AttemptRecord] = field(default_factory=list)
 
     @property
-    def prefill(self) -> Attempt | None:
+    def prefill(self) -> AttemptRecord | None:
         """The leg whose blocks the decode server was sent to read."""
         return self.prefills[-1] if self.prefills and self.result is SplitResult.SPLIT else None
 
@@ -63,7 +62,7 @@ class RequestRecord:
     path: str
     started: float = field(default_factory=time.monotonic)
     rank: int | None = None  # The data-parallel rank of `endpoint`, if it is known.
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[AttemptRecord] = field(default_factory=list)
     inbound: Inbound | None = None  # It is set only while tracing is on.
     key_name: str = ""
     model: str = ""  # As the client named it, if that name is known to us.

@@ -5,8 +5,8 @@ from types import MappingProxyType
 
 from yarl import URL
 
+from llmproxy.contract import Inbound
 from llmproxy.protocol.routes import Api, Route, find_route
-from llmproxy.relay.inbound import Inbound
 from llmproxy.telemetry.records import RequestRecord
 
 _KNOWN_METHODS = frozenset({"CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "TRACE"})

@@ -23,15 +23,7 @@ _MAX_MODELS = 1024
 
 class Archive(Protocol):
     async def add_others(self, periods: Sequence[Period], totals: Rows) -> bool:
-        """Adds what other processes served, past ones included. False if that cannot be known now."""
-
-
-class Workers(Protocol):
-    async def post_all(self) -> None:
-        """Has every worker of this machine post its latest usage, also to the archive."""
-
-    async def totals(self, periods: Sequence[Period]) -> Rows | None:
-        """Gives what all of them served, past ones included. None if that cannot be known now."""
+        """Adds what other replicas served, past ones included. False if that cannot be known now."""
 
 
 class Totals(NamedTuple):
@@ -46,7 +38,6 @@ class Accounts:
         self.limits = Limits()
         self.ledger = Ledger()
         self.archive: Archive | None = None
-        self.workers: Workers | None = None
         self._keys: dict[str, ClientKey] = {}  # the last entry of each name
         self._over_limit: OverLimitCounts = Counter()
         self._estimates: dict[tuple[str, str], ModelEstimates] = {}  # by pool and model
@@ -75,13 +66,9 @@ class Accounts:
             self.ledger.post(time.time())
 
     async def totals(self, periods: Sequence[Period]) -> Totals:
-        if self.workers:
-            await self.workers.post_all()
         rows: Rows = {}
         covers_deployment = bool(self.archive and await self.archive.add_others(periods, rows))
         if not covers_deployment:
-            if self.workers and (of_workers := await self.workers.totals(periods)) is not None:
-                return Totals(of_workers, covers_deployment=self.archive is None)
             rows.clear()
         self.ledger.post(time.time())
         await self.ledger.add_up(periods, rows)

@@ -6,7 +6,6 @@ from operator import mul
 
 from llmproxy.protocol.prompt import Prompt
 from llmproxy.protocol.replies.facts import Usage
-from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.replies.tally import OutputTally
 
 # A prompt's tokens are taken to be a weighted sum of the features below. Each has the weight that is
@@ -136,13 +135,13 @@ class ModelEstimates:
             return own.samples < _LEARN_ALL_UNTIL
         return len(self._prompts_by_key) < _MAX_KEYS
 
-    def observe(self, key: str, prompt: Prompt, reader: Reader, usage: Usage) -> None:
+    def observe(self, key: str, prompt: Prompt, tally: OutputTally, usage: Usage) -> None:
         """Learns from a reply that reported its usage."""
         if usage.cached:
             self.reports_cached = True
         self._reports += 1
         if self._reports <= _LEARN_ALL_UNTIL or not self._reports % _THEN_EVERY:
-            self.output.observe(reader.output_tally().size, usage.output)
+            self.output.observe(tally.size, usage.output)
             if prompt.plain:
                 self.observe_prompt(key, prompt, usage.prompt)
 

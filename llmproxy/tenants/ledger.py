@@ -2,7 +2,7 @@
 
 import asyncio
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from llmproxy.protocol.replies.facts import Usage
@@ -67,7 +67,6 @@ class Ledger:
     def __init__(self) -> None:
         self.periods: dict[Period, Rows] = {}
         self.unsaved: dict[Period, set[Pair]] | None = None  # It is kept only if there is a store.
-        self.on_post: Callable[[Mapping[Pair, Sequence[int]]], None] | None = None
         self._latest: dict[Pair, list[int]] = {}
 
     def add(self, key: str, model: str, usage: Usage, is_estimated: bool) -> None:
@@ -84,9 +83,7 @@ class Ledger:
         """Enters what was added since the last call into the periods of this moment."""
         latest, self._latest = self._latest, {}
         if latest:
-            self.enter(latest, now)
-            if self.on_post:
-                self.on_post(latest)
+            self._enter(latest, now)
 
     async def add_up(self, periods: Sequence[Period], totals: Rows) -> None:
         for period in periods:
@@ -94,7 +91,7 @@ class Ledger:
                 add_row(totals, pair, counts)
             await asyncio.sleep(0)
 
-    def enter(self, latest: Mapping[Pair, Sequence[int]], now: float) -> None:
+    def _enter(self, latest: Mapping[Pair, Sequence[int]], now: float) -> None:
         for resolution in RESOLUTIONS:
             period = resolution.period_at(now)
             if period not in self.periods:

@@ -29,6 +29,9 @@ class Reservation:
         self._held = NOTHING
         self._can_never_fit = False
 
+    def has_room_for(self, tokens: int) -> bool:
+        return not self._tenant.shortfall(Amount(1, 1, tokens), self._key.max_concurrent, monotonic())
+
     async def take_place(self) -> None:
         """Counts a request towards `max_concurrent` only."""
         if shortfall := await self._reserve(_PLACE_ONLY):

@@ -5,7 +5,7 @@ import ssl
 from collections import deque
 from time import monotonic
 
-from llmproxy.config.tls import client_context
+from llmproxy.config.tls import client_context_for
 from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.protocol.failure import ConnectError, Failure
 from llmproxy.upstream import descriptors
@@ -22,13 +22,17 @@ class Connector:
         self._idle_use = Use.IDLE_POLL if for_polls else Use.OPTIONAL
         self.connect_timeout = 3.0
         self.authorization = ""  # the header line with the pool's key, if it has one
+        self._authorities = ""
         self._tls: ssl.SSLContext | None = None
         self._idle: dict[str, deque[Connection]] = {}
         self._reaper: asyncio.TimerHandle | None = None
 
-    def configure(self, api_key: str | None, tls: ssl.SSLContext | None, connect_timeout: float) -> None:
+    def configure(self, api_key: str | None, authorities: str, connect_timeout: float) -> None:
+        """`authorities` are PEM certificates. Without any, the system's are trusted."""
         self.authorization = f"Authorization: Bearer {api_key}\r\n" if api_key else ""
-        self._tls, self.connect_timeout = tls, connect_timeout
+        self.connect_timeout = connect_timeout
+        if authorities != self._authorities:
+            self._authorities, self._tls = authorities, None
 
     def head(self, spec: EndpointSpec, method: str, target: str, lines: str) -> bytes:
         """A request's head, without the empty line that ends it."""
@@ -50,7 +54,7 @@ class Connector:
             raise _exhausted()
         try:
             if spec.tls and self._tls is None:
-                self._tls = await asyncio.to_thread(client_context)  # reads the CA store
+                self._tls = await asyncio.to_thread(client_context_for, self._authorities)
             tls, name = (self._tls, spec.server_name or spec.host) if spec.tls else (None, None)
             async with asyncio.timeout(self.connect_timeout):
                 _, connection = await asyncio.get_running_loop().create_connection(

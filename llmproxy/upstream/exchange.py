@@ -24,6 +24,7 @@ _CUT = "the connection was closed before the reply was whole"
 
 
 class Exchange(ABC):
+    __deletable__ = ("parser",)  # Compiled code may delete no other attribute.
     connection: Connection
     parser: HttpResponseParser
     _ended: "asyncio.Future[None]"

@@ -1,7 +1,7 @@
 from llmproxy.admin.history import STEP, History, Tally
 from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.scheduling.scheduler import Decision
-from llmproxy.telemetry.records import Attempt, RequestRecord
+from llmproxy.telemetry.records import AttemptRecord, RequestRecord
 
 
 class Engine:
@@ -34,7 +34,7 @@ def ended(status, error="", first_token=None):
 
 def streamed_by(engine, seconds, held=0):
     record = ended(200, first_token=held + seconds)
-    record.attempts.append(attempt := Attempt(Decision([engine])))
+    record.attempts.append(attempt := AttemptRecord(Decision([engine])))
     attempt.decision.chosen = engine
     attempt.first_token = seconds
     return record

@@ -111,7 +111,7 @@ async def test_a_drain_stays_while_any_replica_has_the_endpoint(gateway):
     a, b = gateway.backends
     first, second = await gateway.pair()
     config = {"admin": {"listen": "127.0.0.1:0"}, "state": {"url": gateway.store.url, "timeout": "2s"}}
-    drains = second.proxy.deployment.tables["drains"]
+    drains = second.proxy.replica.tables["drains"]
     await first.admin.post("/api/drain?endpoint=a")
     await first.reload(pools={"default": pool_of(b)}, **config)
     await asyncio.sleep(0.6)  # This gives the first replica the chance to make the drain lapse.

@@ -3,25 +3,26 @@
 import re
 
 import aiohttp
+import psutil
 import pytest
 
 from tests.admin.test_registrations import open_pool, register, states, unregister, until_states
 from tests.admin.test_replicas import get, respond, until_answering
-from tests.app.crews import crew  # noqa: F401
 from tests.support.waiting import eventually
+from tests.support.workers import suspended, with_workers  # noqa: F401
 
 
 @pytest.fixture
-async def machine(crew):  # noqa: F811
-    """Runs two workers. Each call of the result's `admin` is a new connection, to either of them."""
+async def machine(with_workers):  # noqa: F811
+    """Runs two workers. The result's `admin` is a client of the admin API."""
     sessions = []
 
     async def start(pool, **config):
-        started = await crew(pools={"default": pool}, admin={"listen": "127.0.0.1:0"}, **config)
+        started = await with_workers(pools={"default": pool}, admin={"listen": "127.0.0.1:0"}, **config)
         found = await eventually(lambda: re.search(r"admin API at (\S+)", started.gateway.log))
-        started.admin = aiohttp.ClientSession(found[1], connector=aiohttp.TCPConnector(force_close=True))
+        started.admin = aiohttp.ClientSession(found[1])
         sessions.append(started.admin)
-        await until_answering(2, started)
+        await until_answering(1, started)
         return started
 
     yield start
@@ -38,10 +39,9 @@ async def test_workers_share_requests_drains_and_entries_and_new_workers_have_th
     for client in await gateway.client_of_each():
         assert {await client.served_by() for _ in range(3)} == {"b"}
         await client.chat(model="lama")
-    for _ in range(4):
-        assert len((await get(gateway, "/api/decisions"))["decisions"]) == 8
-        assert len((await get(gateway, "/api/decisions?failed=1"))["decisions"]) == 2
-        assert (await get(gateway, "/api/endpoints"))["endpoints"][1]["requests"] == 6
+    assert len((await get(gateway, "/api/decisions"))["decisions"]) == 8
+    assert len((await get(gateway, "/api/decisions?failed=1"))["decisions"]) == 2
+    assert (await get(gateway, "/api/endpoints"))["endpoints"][1]["requests"] == 6
 
     async def has_counted_all():
         usage = (await get(gateway, "/api/usage"))["usage"]
@@ -51,7 +51,6 @@ async def test_workers_share_requests_drains_and_entries_and_new_workers_have_th
     await eventually(has_counted_all)
     for worker in gateway.workers:
         await gateway.replace(worker)
-    await until_answering(2, gateway)
     await eventually(has_counted_all)
     for client in await gateway.client_of_each():
         assert {await client.served_by() for _ in range(3)} == {"b"}
@@ -63,35 +62,34 @@ async def test_one_worker_that_shuts_down_is_not_the_gateway_draining(machine, b
     gateway = await machine(open_pool(await backend(script=respond)))
     streams = [await client.open_chat("hold", stream=True) for client in await gateway.client_of_each()]
     gateway.workers[0].terminate()
-    await eventually(lambda: "Draining" in gateway.gateway.log)
-    assert not any([(await get(gateway, "/dashboard/state"))["draining"] for _ in range(8)])
+    await gateway.gateway.until_metric("llmproxy_workers", 1)
+    assert not (await get(gateway, "/dashboard/state"))["draining"]
+    assert (await gateway.gateway.http.get("/health")).status == 200
     for stream in streams:
         stream.close()
 
 
-async def test_a_frozen_worker_makes_answers_partial_and_gets_the_drain_later(
+async def test_a_frozen_machine_makes_answers_partial_and_gets_the_drain_later(
     machine, backend, valkey, with_admin, llmproxy
 ):
     a = await backend("a", script=respond)
     state = {"url": (await valkey()).url}
     gateway = await machine(open_pool(a), state=state)
     other = await with_admin(pools={"default": open_pool(a)}, state=state)
-    await until_answering(3, gateway, other)
+    await until_answering(2, gateway, other)
     streams = [await client.open_chat("hold", stream=True) for client in await gateway.client_of_each()]
     assert (await get(other, "/api/endpoints"))["endpoints"][0]["in_flight"] == 2
     for stream in streams:
         stream.close()
 
-    frozen = gateway.workers[1]
-    frozen.suspend()
-    try:
+    with suspended(gateway.workers[1]):
+        assert not (await get(other, "/api/decisions"))["partial"]
+    with suspended(psutil.Process(gateway.gateway.process.pid)):
         answer = await get(other, "/api/decisions")
-        assert answer["coverage"]["silent"] == 1 and "1 of the gateway's 3 processes" in answer["partial"]
+        assert answer["coverage"]["silent"] == 1 and "1 of the gateway's 2" in answer["partial"]
         assert (await llmproxy("drain", "a", "--admin", other.admin_url))[0] == 0
-        await until_answering(2, other)
-    finally:
-        frozen.resume()
-    await until_answering(3, other)
+        await until_answering(1, other)
+    await until_answering(2, other)
 
     async def has_arrived():
         (endpoint,) = (await get(other, "/api/endpoints"))["endpoints"]

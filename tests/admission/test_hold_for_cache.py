@@ -8,8 +8,8 @@ from llmproxy.admission.ticket import Ticket
 from llmproxy.fleet.health import State
 from llmproxy.protocol.model_list import ListedModel
 from llmproxy.protocol.prompt import hash_blocks
+from llmproxy.sessions import state_key
 from llmproxy.sim.tokens import TOKEN_BYTES
-from llmproxy.state.sessions import state_key
 from llmproxy.telemetry.records import RequestRecord
 from tests.admission.crowds import (
     CACHE_TOKENS,
@@ -195,12 +195,12 @@ async def test_the_crowd_spreads_to_endpoints_that_join():
     fleet = VirtualFleet([Server(kv_tokens=CACHE_TOKENS) for _ in range(8)])
     newcomers = fleet.pool.endpoints[2:]
     for endpoint in newcomers:
-        fleet.pool.hold(endpoint, "test", State.DRAINING)
+        fleet.pool.override(endpoint, "test", State.DRAINING)
     for number in range(TOO_MANY):
         fleet.start(agent(fleet, number))
     await fleet.run_for(60)
     assert fleet.pool.held["cache"] > 10
     for endpoint in newcomers:
-        fleet.pool.hold(endpoint, "test", None)
+        fleet.pool.override(endpoint, "test", None)
     await fleet.run_for(1)
     assert fleet.pool.held["cache"] == 0

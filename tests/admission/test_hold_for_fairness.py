@@ -106,12 +106,12 @@ async def test_one_endpoint_without_metrics_ends_the_hold():
 async def test_sessions_move_to_an_endpoint_that_joins_a_full_fleet():
     fleet = small_fleet()
     newcomer = fleet.pool.by_name["B"]
-    fleet.pool.hold(newcomer, "test", State.DRAINING)
+    fleet.pool.override(newcomer, "test", State.DRAINING)
     for number in range(80):
         keep_open(fleet, 1, "batch", session=f"session {number}")
     await fleet.run_for(20)
     assert fleet.pool.held["fairness"] > 50
-    fleet.pool.hold(newcomer, "test", None)
+    fleet.pool.override(newcomer, "test", None)
     await fleet.run_for(0.01)
     assert newcomer.in_flight
     await fleet.run_for(10)

@@ -151,13 +151,14 @@ async def test_an_open_listener_off_loopback_is_warned_of(backend, proxy, caplog
     assert ("Anyone who can reach" in caplog.text) == warned
 
 
+@pytest.mark.one_relay
 async def test_a_drained_proxy_leaves_a_shared_port_to_the_others(backend, proxy):
     a = await backend(script=Held())
     old = await proxy(a, reuse_port=True)
     stream = await old.open_chat(stream=True)
     await proxy(a, reuse_port=True, listen=f"127.0.0.1:{old.port}")
     draining = asyncio.create_task(old.proxy.drain(grace=False))
-    await eventually(lambda: not old.proxy.gateway.server.accepting)
+    await eventually(lambda: not old.relay.listener.accepting)
     statuses = {
         (await exchange(old, request(b"", method="GET", target="/v1/models"))).status for _ in range(20)
     }

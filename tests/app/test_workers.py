@@ -5,19 +5,21 @@ import json
 import re
 import signal
 import ssl
-from contextlib import suppress
+from collections import Counter
+from contextlib import nullcontext, suppress
 
 import aiohttp
 import psutil
+import pytest
 import trustme
 
-from tests.app.crews import crew  # noqa: F401
+from tests.cluster.fleet import create_response, respond
 from tests.gateway.wire import Held, arrived
-from tests.state.fleet import create_response, respond
 from tests.support.backend import DONE, answer
 from tests.support.proxy import pool_of, write_config
 from tests.support.valkey import valkey  # noqa: F401
 from tests.support.waiting import eventually
+from tests.support.workers import suspended, with_workers  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -42,11 +44,13 @@ async def ask_admin(gateway, path, headers=None):
         return await (await http.get(admin_url(gateway) + path, headers=headers)).json()
 
 
-async def test_sessions_responses_and_prefixes_hold_on_every_worker_and_on_replacements(backend, crew):
+async def test_sessions_responses_and_prefixes_hold_on_every_worker_and_on_replacements(
+    backend, with_workers
+):
     fleet = [await backend(name, script=respond) for name in "abcd"]
-    running = await crew(*fleet, workers=3)
+    running = await with_workers(*fleet, workers=3)
     clients = await running.client_of_each()
-    assert min(running.connections()) == 1
+    assert {running.worker_of(client) for client in clients} == set(running.workers)
 
     homes = {}
     for number in range(30):
@@ -70,10 +74,10 @@ async def test_sessions_responses_and_prefixes_hold_on_every_worker_and_on_repla
     assert "Traceback" not in running.gateway.log
 
 
-async def test_limits_hold_over_all_workers_and_a_dead_ones_share_is_released(backend, crew):
+async def test_limits_hold_over_all_workers_and_a_dead_ones_share_is_released(backend, with_workers):
     a = await backend(script=(held := Held()))
     auth = keys(max_concurrent=2, requests_per_minute=1000)
-    running = await crew(a, auth=auth, state={"timeout": "300ms"}, admin={"listen": "127.0.0.1:0"})
+    running = await with_workers(a, auth=auth, admin={"listen": "127.0.0.1:0"})
     clients = await running.client_of_each() + await running.client_of_each()
     replies = await asyncio.gather(*(each.open_chat(stream=True, headers=TEAM) for each in clients))
     assert sorted(reply.status for reply in replies) == [200, 200, 429, 429]
@@ -92,7 +96,7 @@ async def test_limits_hold_over_all_workers_and_a_dead_ones_share_is_released(ba
     assert sorted(isinstance(body, bytes) and body.endswith(DONE) for body in bodies) == [False, True, True]
 
 
-async def test_workers_share_max_in_flight_and_take_turns_at_it(backend, crew):
+async def test_workers_share_max_in_flight_and_take_turns_at_it(backend, with_workers):
     running_now, served = [], []
 
     async def slow(received):
@@ -102,7 +106,7 @@ async def test_workers_share_max_in_flight_and_take_turns_at_it(backend, crew):
         running_now.remove(received)
         await answer(received)
 
-    running = await crew(await backend(script=slow), pool={"max_in_flight": 1})
+    running = await with_workers(await backend(script=slow), pool={"max_in_flight": 1})
     first, other, second, _, third = [await running.connect() for _ in range(5)]
 
     async def flood(client):
@@ -115,14 +119,57 @@ async def test_workers_share_max_in_flight_and_take_turns_at_it(backend, crew):
         await other.served_by("other")
     for task in floods:
         task.cancel()
-    # Two workers that pick at the same instant can both take the last place.
-    assert sum(at_once > 1 for _, at_once in served) <= 2
+    assert {at_once for _, at_once in served} == {1}
 
 
-async def test_counters_usage_and_budgets_are_sums_that_outlive_every_worker(backend, crew):
+@pytest.mark.parametrize("trouble", ["nothing", "the store", "a worker"])
+async def test_a_burst_on_all_workers_gets_exactly_its_limit_whatever_is_frozen(
+    backend, with_workers, valkey, trouble
+):
+    a, store = await backend(script=Held()), await valkey()
+    state = {"url": store.url, "timeout": "200ms"} if trouble == "the store" else {}
+    running = await with_workers(a, workers=3, auth=keys(max_concurrent=5), state=state)
+    clients = [client for _ in range(6) for client in await running.client_of_each()]
+    if trouble == "a worker":
+        clients = [client for client in clients if running.worker_of(client) != running.workers[0]]
+    frozen = {"the store": psutil.Process(store.pid), "a worker": running.workers[0]}.get(trouble)
+    with suspended(frozen) if frozen else nullcontext():
+        replies = await asyncio.gather(*(each.open_chat(stream=True, headers=TEAM) for each in clients))
+        assert Counter(reply.status for reply in replies) == {200: 5, 429: len(clients) - 5}
+    assert len(a.requests) == 5
+
+
+async def test_one_queue_keeps_the_order_of_arrival_over_all_workers(backend, with_workers):
+    a = await backend(script=respond)
+    running = await with_workers(a, workers=3, pool={"max_in_flight": 1})
+    holding = asyncio.create_task((await running.connect()).chat("hold"))
+    await arrived(1, a)
+    clients, waiting = [await running.connect() for _ in range(9)], []
+    for number, client in enumerate(clients):
+        waiting.append(asyncio.create_task(client.served_by(str(number))))
+        await running.gateway.until_metric("llmproxy_queued_requests", number + 1)
+    holding.cancel()
+    await asyncio.gather(*waiting)
+    assert [each.json["messages"][0]["content"] for each in a.requests[1:]] == list("012345678")
+
+
+async def test_a_key_that_is_revoked_while_its_worker_is_stopped_never_works_again(backend, with_workers):
+    a = await backend()
+    running = await with_workers(a, auth=keys())
+    stopped, other = await running.client_of_each()
+    with suspended(running.worker_of(stopped)):
+        late = asyncio.create_task(stopped.chat(headers=TEAM))
+        write_config(running.path, pools={"default": pool_of(a)}, auth={"keys": [{"name": "b", "key": "b"}]})
+        await other.until_metric("llmproxy_config_reloads_total", 1, result="applied")
+        assert (await other.chat(headers=TEAM)).status == 401
+    assert (await late).status == 401
+    assert a.requests == []
+
+
+async def test_counters_usage_and_budgets_are_sums_that_outlive_every_worker(backend, with_workers):
     auth = keys(tokens_per_day=5000, requests_per_minute=100)
     admin, operator = {"listen": "127.0.0.1:0", "key": "root"}, {"Authorization": "Bearer root"}
-    running = await crew(await backend("a"), await backend("b"), auth=auth, admin=admin)
+    running = await with_workers(await backend("a"), await backend("b"), auth=auth, admin=admin)
     for client in await running.client_of_each() * 3:
         await client.served_by(headers=TEAM)
 
@@ -161,15 +208,15 @@ class Listed:
 """
 
 
-async def test_polls_and_discovery_run_once_and_move_on_when_their_worker_dies(
-    backend, crew, proxy, tmp_path, monkeypatch
+async def test_polls_and_discovery_run_once_and_outlive_a_worker(
+    backend, with_workers, proxy, tmp_path, monkeypatch
 ):
-    (tmp_path / "crew_plugins.py").write_text(PLUGINS)
+    (tmp_path / "listed.py").write_text(PLUGINS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     a, alone, record = await backend("a"), await backend("alone"), tmp_path / "watchers"
     monitor = {"health": "200ms", "metrics": "200ms", "models": "200ms"}
-    source = {"type": "crew_plugins:Listed", "port": a.port, "record": str(record)}
-    running = await crew(workers=3, pools={"default": {"discovery": [source], "monitor": monitor}})
+    source = {"type": "listed:Listed", "port": a.port, "record": str(record)}
+    running = await with_workers(workers=3, pools={"default": {"discovery": [source], "monitor": monitor}})
     await proxy(alone, pool={"monitor": monitor})
     a.polls.clear()
     alone.polls.clear()
@@ -182,10 +229,8 @@ async def test_polls_and_discovery_run_once_and_move_on_when_their_worker_dies(
         assert 0.5 < polls(a, target) / polls(alone, target) < 1.8
     assert running.gateway.log.count("Endpoint a of pool default is ready") == 1
 
-    first, second, _ = running.workers
-    assert record.read_text().split() == [str(first.pid)]
-    await running.replace(first)
-    assert record.read_text().split() == [str(first.pid), str(second.pid)]
+    await running.replace(running.workers[0])
+    assert record.read_text().split() == [str(running.gateway.process.pid)]
     assert {await client.served_by() for client in await running.client_of_each()} == {"a"}
     a.health = 500
     await (await running.connect()).until_metric("llmproxy_ejections_total", 1)
@@ -205,18 +250,18 @@ async def sleeping_pool(backend):
     return pool_of(a, pre_schedule=plugin), hook
 
 
-async def test_an_activator_runs_once_while_the_store_is_down(backend, crew, valkey):
+async def test_an_activator_runs_once_while_the_store_is_down(backend, with_workers, valkey):
     pool, hook = await sleeping_pool(backend)
     (store := await valkey()).kill()
-    running = await crew(pools={"default": pool}, state={"url": store.url})
+    running = await with_workers(pools={"default": pool}, state={"url": store.url})
     clients = await running.client_of_each()
     assert await asyncio.gather(*(client.served_by() for client in clients)) == ["a", "a"]
     assert [request.target for request in hook.requests] == ["/up"]
 
 
-async def test_an_activator_runs_once_for_requests_on_all_workers(backend, crew):
+async def test_an_activator_runs_once_for_requests_on_all_workers(backend, with_workers):
     pool, hook = await sleeping_pool(backend)
-    running = await crew(workers=3, pools={"default": pool})
+    running = await with_workers(workers=3, pools={"default": pool})
     clients = await running.client_of_each()
     for _ in range(2):
         assert await asyncio.gather(*(client.served_by() for client in clients)) == ["a"] * 3
@@ -225,36 +270,17 @@ async def test_an_activator_runs_once_for_requests_on_all_workers(backend, crew)
     assert await running.gateway.metric("llmproxy_activations_total") == 4
 
 
-PICKY = """
-import os
-
-class Picky:
-    def __init__(self, *, refused_by: int):
-        if os.getpid() == refused_by:
-            raise ValueError("not in this process")
-
-    def filter(self, request, endpoints):
-        return endpoints
-"""
-
-
-async def test_a_reload_reaches_all_or_none_and_a_replacement_has_what_was_applied(
-    backend, crew, tmp_path, monkeypatch
-):
-    (tmp_path / "crew_picky.py").write_text(PICKY)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+async def test_a_reload_reaches_all_or_none_and_a_replacement_has_what_was_applied(backend, with_workers):
     a, b, c = [await backend(name) for name in "abc"]
-    running = await crew(a, auth=keys())
+    running = await with_workers(a, auth=keys())
     clients = await running.client_of_each()
 
     write_config(running.path, pools={"default": pool_of(b)}, auth=keys())
     await running.gateway.until_metric("llmproxy_config_reloads_total", 1, result="applied")
     assert [await each.served_by(headers=TEAM) for each in clients] == ["b", "b"]
 
-    picky = {"filters": [{"type": "crew_picky:Picky", "refused_by": running.workers[1].pid}]}
-    write_config(running.path, pools={"default": pool_of(c, scheduler=picky)})
+    write_config(running.path, pools={"default": pool_of(c, scheduler="no-such-preset")})
     await running.gateway.until_metric("llmproxy_config_reloads_total", 1, result="rejected")
-    await eventually(lambda: "not in this process" in running.gateway.log)
     await running.replace(running.workers[0])
     clients = await running.client_of_each()
     assert [await each.served_by(headers=TEAM) for each in clients] == ["b", "b"]
@@ -266,9 +292,9 @@ async def test_a_reload_reaches_all_or_none_and_a_replacement_has_what_was_appli
     assert [(await each.chat()).status for each in await running.client_of_each()] == [401, 401]
 
 
-async def test_sigterm_to_every_process_drains_them_all_and_the_log_has_whole_lines(backend, crew):
+async def test_sigterm_to_every_process_drains_them_all_and_the_log_has_whole_lines(backend, with_workers):
     a = await backend(script=(held := Held()))
-    running = await crew(a, log={"format": "json"})
+    running = await with_workers(a, log={"format": "json"})
     gateway = running.gateway
     streams = [await each.open_chat(stream=True) for each in await running.client_of_each()]
     await asyncio.gather(*(gateway.http.get(f"/{'x' * 200}") for _ in range(200)))
@@ -289,8 +315,8 @@ async def test_sigterm_to_every_process_drains_them_all_and_the_log_has_whole_li
     assert sum("Draining" in line.get("message", "") for line in lines) == 1
 
 
-async def test_a_second_signal_ends_the_streams_visibly(backend, crew):
-    running = await crew(await backend(script=Held()))
+async def test_a_second_signal_ends_the_streams_visibly(backend, with_workers):
+    running = await with_workers(await backend(script=Held()))
     stream = await running.gateway.open_chat(stream=True)
     running.gateway.process.terminate()
     await eventually(lambda: "Draining" in running.gateway.log)
@@ -304,15 +330,22 @@ async def test_a_second_signal_ends_the_streams_visibly(backend, crew):
     assert "error=shutting_down" in running.gateway.log
 
 
-async def test_a_stopped_worker_is_passed_over_and_none_outlives_a_killed_supervisor(backend, crew):
-    running = await crew(await backend())
-    workers = running.workers
-    workers[0].suspend()
-    try:
+async def test_a_stopped_worker_is_passed_over(backend, with_workers):
+    running = await with_workers(await backend())
+    with suspended(running.workers[0]):
         assert [await client.served_by() for client in await running.client_of_each()] == ["a", "a"]
-    finally:
-        workers[0].resume()
+
+
+async def test_workers_finish_their_streams_and_end_when_the_dispatcher_is_killed(backend, with_workers):
+    running = await with_workers(await backend(script=(held := Held())))
+    workers = running.workers
+    streams = [await each.open_chat(stream=True) for each in await running.client_of_each()]
+    idle = await running.connect()
     running.gateway.process.kill()
+    await eventually(lambda: running.gateway.process.returncode is not None)
+    assert (await idle.chat()).status == 503
+    held.release()
+    assert all([(await stream.read()).endswith(DONE) for stream in streams])
 
     def has_ended(worker):
         with suppress(psutil.NoSuchProcess):
@@ -322,32 +355,19 @@ async def test_a_stopped_worker_is_passed_over_and_none_outlives_a_killed_superv
     await eventually(lambda: all(map(has_ended, workers)))
 
 
-FRAGILE = """
-import os
-
-class Fragile:
-    def __init__(self, *, unless: str):
-        if os.path.exists(unless):
-            raise ValueError("it is broken")
-
-    def filter(self, request, endpoints):
-        return endpoints
-"""
-
-
-async def test_a_worker_that_cannot_start_is_tried_ever_later_while_the_rest_serve(
-    backend, crew, tmp_path, monkeypatch
+async def test_a_worker_that_cannot_start_is_tried_again_while_the_rest_serve(
+    backend, with_workers, tmp_path, monkeypatch
 ):
-    (tmp_path / "crew_fragile.py").write_text(FRAGILE)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     broken = tmp_path / "broken"
-    scheduler = {"filters": [{"type": "crew_fragile:Fragile", "unless": str(broken)}]}
-    running = await crew(await backend(), pool={"scheduler": scheduler})
+    (tmp_path / "sitecustomize.py").write_text(f"import os\nif os.path.exists({str(broken)!r}): os._exit(3)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    running = await with_workers(await backend())
     broken.touch()
     running.workers[0].kill()
-    await eventually(lambda: "starting another in 0.2 s" in running.gateway.log, timeout=60)
-    assert "it is broken" in running.gateway.log
+    await eventually(lambda: running.gateway.log.count("with status 3; starting another") >= 2, timeout=60)
     assert [await client.served_by() for client in await running.client_of_each()] == ["a", "a"]
+    broken.unlink()
+    await running.gateway.until_metric("llmproxy_workers", 2)
 
 
 async def test_every_worker_speaks_tls(backend, serve, tmp_path):
@@ -370,11 +390,13 @@ async def test_every_worker_speaks_tls(backend, serve, tmp_path):
     assert "Traceback" not in gateway.log
 
 
-async def test_with_a_store_two_machines_are_one_and_without_it_each_still_is(backend, crew, proxy, valkey):
+async def test_with_a_store_two_machines_are_one_and_without_it_each_still_is(
+    backend, with_workers, proxy, valkey
+):
     store = await valkey()
     fleet = [await backend(name, script=respond) for name in "abcd"]
     config = {"state": {"url": store.url, "timeout": "1s"}, "auth": keys(max_concurrent=2)}
-    running = await crew(*fleet, **config)
+    running = await with_workers(*fleet, **config)
     other = await proxy(*fleet, **config)
     clients = await running.client_of_each()
     for each in (other, running.gateway):

@@ -15,6 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from llmproxy import plugins
 from tests.support.programs import free_port, require
 from tests.support.waiting import eventually
 
@@ -32,8 +33,10 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
+    """It is built as on a machine with no compiler. `make test-compiled` tests the other kind."""
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT)
+    environ = {**os.environ, "CC": "/no/such/compiler"}
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT, env=environ)
     return next(folder.glob("*.whl"))
 
 
@@ -95,7 +98,7 @@ def test_the_documented_git_line_works_with_the_pip_that_python_3_11_ships(tmp_p
     (line,) = set(re.findall(r'pip install "[^"]*git\+file:[^"]*"', pages))
     clone = tmp_path / "clone"
     shutil.copytree(ROOT / "llmproxy", clone / "llmproxy", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "hatch_build.py", "README.md"):
         shutil.copy(ROOT / name, clone)
     git = [require("git"), "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
@@ -108,9 +111,19 @@ def test_the_documented_git_line_works_with_the_pip_that_python_3_11_ships(tmp_p
         sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", "pip==23.2.1", env=environ
     )
     environ["PATH"] = f"{python.parent}{os.pathsep}{environ['PATH']}"
+    environ["LLMPROXY_COMPILE"] = "0"
     # The test of the wheel installs the dependencies.
     run("sh", "-c", f"{line} --no-deps --no-compile", cwd=clone, env=environ)
     assert python.with_name("llmproxy").exists()
+
+
+def test_no_class_that_plugins_see_is_compiled():
+    config = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packages = config["tool"]["hatch"]["build"]["targets"]["wheel"]["hooks"]["custom"]["compile"]
+    compiled = {f"llmproxy/{package}/{name}" for package, names in packages.items() for name in names}
+    assert all((ROOT / f"{path}.py").exists() for path in compiled)
+    public = {getattr(plugins, name).__module__.replace(".", "/") for name in plugins.__all__}
+    assert compiled.isdisjoint(public)
 
 
 def test_the_extra_all_holds_every_optional_runtime_dependency():

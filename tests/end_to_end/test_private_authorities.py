@@ -14,9 +14,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from llmproxy.cluster.client import Client
 from llmproxy.config.store_url import parse_store_url
 from llmproxy.kubernetes.api import KubernetesApi
-from llmproxy.state.client import Client
 from tests.support.kubernetes_mock import write_kubeconfig
 from tests.support.programs import free_port
 from tests.support.proxy import pool_of

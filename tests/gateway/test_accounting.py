@@ -52,6 +52,7 @@ async def one_client(gateway, fleet, draw):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.one_relay
 async def test_any_mix_of_faults_ends_with_every_count_at_zero(backend, proxy, caplog, seed):
     draw = random.Random(seed)
 
@@ -69,11 +70,12 @@ async def test_any_mix_of_faults_ends_with_every_count_at_zero(backend, proxy, c
         await gateway.reload(pools={"default": pool_of(*members, **pool)}, **CONFIG)
         await asyncio.sleep(0.02)
     await clients
-    await eventually(lambda: not running.gateway.busy)
+    await eventually(lambda: not (gateway.relay._clients or running.pools[0].in_flight))
     assert {(e.in_flight + e.sequences, len(e.leases), e.prefill.tokens) for e in endpoints} == {(0, 0, 0)}
     assert (running.pools[0].leaving, await gateway.metric("llmproxy_demand_requests")) == ([], 0)
-    queue, shared = running.queue, running.gateway._shared
+    queue, shared = running.queue, gateway.relay.resources
     assert (queue.waiting, queue._bytes, queue._lanes, queue._lines) == ({}, 0, {}, {})
-    assert (shared.intake.held, any(shared.keyring._running.values())) == (0, False)
+    assert shared.intake.held == 0
+    assert {tenant.running for tenant in running.accounts.limits.tenants.values()} == {0}
     assert not shared.watchdog.watched
     assert "ERROR" not in caplog.text

@@ -214,10 +214,11 @@ async def test_a_stream_may_outlast_every_limit_while_it_flows(backend, proxy):
         for _ in range(40):
             await received.send(event())
             await asyncio.sleep(0.04)
+        await received.send(DONE)
         await received.end_stream()
 
     gateway = await proxy(await backend(script=ticking), timeouts={"idle": 1, "first_token": 1, "reply": 0.1})
-    assert await (await gateway.open_chat(stream=True)).read() == event() * 40
+    assert await (await gateway.open_chat(stream=True)).read() == event() * 40 + DONE
 
 
 @pytest.mark.parametrize(("stream", "limit"), [(False, "reply"), (True, "first_token")])

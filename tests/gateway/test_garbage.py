@@ -9,6 +9,7 @@ from llmproxy.dispatch.call import Call
 from llmproxy.relay.attempt import Attempt
 from llmproxy.relay.downstream import Downstream
 from llmproxy.relay.reply import ClientReply
+from llmproxy.relay.request import RelayedRequest
 from tests.gateway.wire import arrived, connected, hanging, hanging_after_an_event, request, resetting
 from tests.support.backend import answer, event
 from tests.support.proxy import chat_body
@@ -25,7 +26,8 @@ async def cut_after_an_event(received):
 @pytest.fixture
 def left_behind():
     def found():
-        return [each for each in gc.get_objects() if type(each) in (Call, Downstream, Attempt, ClientReply)]
+        kinds = (Call, RelayedRequest, Downstream, Attempt, ClientReply)
+        return [each for each in gc.get_objects() if type(each) in kinds]
 
     gc.collect()
     gc.disable()

@@ -148,11 +148,11 @@ async def test_a_plugins_context_variable_ends_with_its_request(backend, proxy):
             assert [(await read_reply(reader)).status for _ in range(count)] == [200] * count
 
 
-async def test_a_fault_that_escapes_the_handler_is_logged(backend, proxy, caplog):
+async def test_a_fault_in_making_a_page_is_answered_and_logged(backend, proxy, caplog):
     gateway = await proxy(await backend())
     gateway.proxy.recorder.page.sources.append(lambda: {}["missing"])
     async with connected(gateway, request(b"", target="/metrics", method="GET")) as (reader, _):
-        assert await reader.read() == b""
+        assert (await read_reply(reader)).status == 500
     assert "KeyError: 'missing'" in caplog.text
     caplog.clear()
 
@@ -303,12 +303,13 @@ class Flood:
         await received.end_stream()
 
 
+@pytest.mark.one_relay
 async def test_a_slow_reader_stalls_the_back_end_and_loses_nothing(backend, proxy):
     flood = Flood()
     gateway = await proxy(await backend(script=flood), timeouts={"idle": "500ms"})
     async with connected(gateway, request(STREAM)) as (reader, _):
         await eventually(flood.stalled.is_set)
-        clients = gateway.proxy.gateway.server.connections
+        clients = gateway.relay.listener.connections
         assert max(client.transport.get_write_buffer_size() for client in clients) < 2**20
         assert (await read_reply(reader)).body == flood.piece * flood.sent
 
@@ -388,6 +389,7 @@ async def test_a_websocket_handshake_gets_426(backend, proxy, target):
     )
 
 
+@pytest.mark.one_relay
 async def test_a_kept_connection_is_served_once_more_during_a_drain(backend, proxy):
     a = await backend(script=(held := Held()))
     gateway = await proxy(a)
@@ -396,7 +398,7 @@ async def test_a_kept_connection_is_served_once_more_during_a_drain(backend, pro
     async with connected(gateway, request()) as (reader, writer):
         await read_reply(reader)
         draining = asyncio.create_task(gateway.proxy.drain(grace=False))
-        await eventually(lambda: not gateway.proxy.gateway.server.accepting)
+        await eventually(lambda: not gateway.relay.listener.accepting)
         assert (await exchange(gateway, request())).code == "shutting_down"
         writer.write(request())
         reply = await read_reply(reader)

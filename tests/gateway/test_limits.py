@@ -9,7 +9,7 @@ import pytest
 from llmproxy.config.schema import Config
 from llmproxy.protocol.body import read_body
 from llmproxy.protocol.routes import find_route
-from llmproxy.relay.parser_pool import Workers
+from llmproxy.relay.parser_pool import ParserPool
 from tests.gateway.jobs import crash, process_id
 from tests.gateway.wire import CHAT, Held, arrived, connected, error_of, exchange, read_reply, request
 from tests.support.proxy import chat_body
@@ -121,7 +121,7 @@ async def test_a_body_that_could_never_be_buffered_is_not_told_to_retry(backend,
 
 
 async def test_costly_bodies_are_parsed_in_a_worker_and_ordinary_ones_are_not():
-    workers = Workers()
+    workers = ParserPool()
     try:
         for body, inline in [
             (sized(1000), True),
@@ -136,7 +136,7 @@ async def test_costly_bodies_are_parsed_in_a_worker_and_ordinary_ones_are_not():
 
 
 async def test_a_worker_that_dies_is_replaced():
-    workers, body = Workers(), sized(3 * 2**20)
+    workers, body = ParserPool(), sized(3 * 2**20)
     try:
         with pytest.raises(Exception, match="could not parse"):
             await workers.run("", crash, body)

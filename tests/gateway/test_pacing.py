@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+
 from llmproxy.relay import pacing
 from tests.support.backend import DONE, event
 from tests.support.waiting import eventually
@@ -10,6 +12,7 @@ from tests.support.waiting import eventually
 STREAMS = 8
 
 
+@pytest.mark.one_relay
 async def test_paced_streams_arrive_whole_and_pacing_ends(backend, proxy, monkeypatch):
     monkeypatch.setattr(pacing, "GROUP", 2)
     finish = asyncio.Event()
@@ -28,7 +31,7 @@ async def test_paced_streams_arrive_whole_and_pacing_ends(backend, proxy, monkey
         await received.end_stream()
 
     gateway = await proxy(await backend(script=script))
-    pacer = gateway.proxy.gateway._shared.pacer
+    pacer = gateway.relay.resources.pacer
     monkeypatch.setattr(pacing, "_LONG_TURN", 0)  # Every turn now looks like that of a full core.
     replies = [await gateway.open_chat(stream=True, user=str(number)) for number in range(STREAMS)]
     bodies = asyncio.gather(*(reply.read() for reply in replies))

@@ -226,13 +226,13 @@ async def test_a_huge_event_passes(backend, proxy, place):
 
 
 @pytest.mark.parametrize("status", [400, 401, 404, 422, 429])
-async def test_an_error_for_a_stream_passes_unchanged_and_is_not_retried(backend, proxy, status):
+async def test_an_error_for_a_stream_passes_unchanged_and_only_a_429_is_retried(backend, proxy, status):
     script = replying(status, b'{"why": 1}', {"retry-after": 7, "content-type": "application/problem+json"})
     a, b = await backend("a", script=script), await backend("b", script=script)
     reply = await exchange(await proxy(a, b), request(chat_body(stream=True)))
     assert (reply.status, reply.body, reply.headers["Retry-After"]) == (status, b'{"why": 1}', "7")
     assert reply.headers["Content-Type"] == "application/problem+json"
-    assert len(a.requests + b.requests) == 1
+    assert len(a.requests + b.requests) == (2 if status == 429 else 1)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,9 @@
 import asyncio
 from contextlib import AsyncExitStack
 
-from llmproxy.relay.turns import Turns
+import pytest
+
+from llmproxy.relay.fair_semaphore import FairSemaphore
 from llmproxy.telemetry.records import RECENT_REQUESTS, RecentRequests, RequestRecord
 from tests.gateway.test_owners import create, retrieve, vllm_store
 from tests.gateway.wire import Held, abandon, connected, error_of, hanging_after_an_event, request
@@ -14,9 +16,10 @@ GREEDY = {"x-api-key": "greedy"}
 MODEST = {"x-api-key": "modest"}
 
 
+@pytest.mark.one_relay
 async def test_stalled_bodies_of_one_key_leave_room_for_another(backend, proxy):
     gateway = await proxy(await backend(), auth=AUTH, limits={"max_buffered": 128_000})
-    intake = gateway.proxy.gateway._shared.intake
+    intake = gateway.relay.resources.intake
     async with AsyncExitStack() as stalled:
         for _ in range(16):
             await stalled.enter_async_context(
@@ -32,11 +35,12 @@ async def hanging_if_streamed(received):
     await (hanging_after_an_event if received.json.get("stream") else answer)(received)
 
 
+@pytest.mark.one_relay
 async def test_kept_streams_give_way_to_a_body_and_the_greedy_keys_go_first(backend, proxy):
     gateway = await proxy(
         await backend(script=hanging_if_streamed), auth=AUTH, limits={"max_buffered": 100_000}
     )
-    spare = gateway.proxy.gateway._shared.spare
+    spare = gateway.relay.resources.resume_buffers
     streams = [await gateway.open_chat("x" * 10_000, stream=True, headers=MODEST)]
     streams += [await gateway.open_chat("x" * 5000, stream=True, headers=GREEDY) for _ in range(30)]
     assert await gateway.served_by("x" * 60_000, headers=GREEDY) == "a"
@@ -88,7 +92,7 @@ def test_a_flood_of_requests_leaves_another_keys_decision_records():
 
 
 async def test_keys_take_turns_at_the_workers():
-    turns = Turns(1)
+    turns = FairSemaphore(1)
     order = []
 
     async def work(name):

@@ -3,12 +3,14 @@
 import asyncio
 import signal
 from itertools import count
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
 
 from llmproxy.config.schema import Timeouts
-from llmproxy.fleet.health import Health
+from llmproxy.contract import Progress
+from llmproxy.dispatch.silence import abort_for
 from llmproxy.protocol.heartbeats import HEARTBEAT
 from llmproxy.relay.deadlines import Deadlines
 from tests.gateway.wire import IN_ORDER, NO_POLLS, ROLE, Held, hanging, hanging_after_an_event, replying
@@ -103,11 +105,16 @@ async def test_a_back_ends_keep_alives_are_no_progress(backend, proxy, filler):
     ],
 )
 def test_the_default_idle_limit_waits_for_an_engine_that_computes(chosen, computed_at, now, is_cut):
-    deadlines = Deadlines(Timeouts(**chosen), True, lambda: True, patience=None)
+    timeouts = Timeouts(**chosen)
+    deadlines = Deadlines(timeouts, streams=True, may_give_way=False)
     deadlines.has_output = True
-    health = Health(make_pool().config.ejection)
-    health.progressed(computed_at)
-    assert bool(deadlines.expired(now, 0, health)) == is_cut
+    [endpoint] = make_pool(None).endpoints
+    endpoint.health.progressed(computed_at)
+    progress = Progress(
+        1, False, now, 0, streams=True, has_output=True, can_start_over=False, can_resume=False
+    )
+    abort = abort_for(progress, SimpleNamespace(endpoint=endpoint), timeouts, lambda _: False, None)
+    assert bool(deadlines.expired(now, 0) or abort) == is_cut
 
 
 async def test_time_that_the_proxy_lost_cuts_no_stream(backend, serve, tmp_path):

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from llmproxy.gateway import call, listener
 from llmproxy.protocol import json_size
+from llmproxy.relay import listener, server
 from tests.gateway.jobs import read_when_told
 from tests.gateway.wire import connected, exchange, read_reply, request
 from tests.support.proxy import chat_body
@@ -98,10 +98,11 @@ async def test_unfinished_trailers_count_with_the_heads(backend, proxy, monkeypa
     await gateway.until_metric("llmproxy_requests_total", 1, status="499")
 
 
+@pytest.mark.one_relay
 async def test_unread_pages_are_bounded_together(backend, proxy, monkeypatch):
     monkeypatch.setattr(listener, "MAX_UNREAD_PAGES", 1)
     gateway = await proxy(await backend())
-    server = gateway.proxy.gateway.server
+    server = gateway.relay.listener
     async with AsyncExitStack() as stack:
         for _ in range(3):
             client = stack.enter_context(socket.create_connection(("127.0.0.1", gateway.port)))
@@ -136,12 +137,13 @@ def test_only_values_count_and_not_the_text_of_strings(monkeypatch, value, too_m
     assert json_size.has_too_many_values(json.dumps(value).encode()) == too_many
 
 
+@pytest.mark.one_relay
 async def test_an_abandoned_body_is_not_parsed_or_else_counts_until_it_is(
     backend, proxy, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(call, "read_body", read_when_told)
+    monkeypatch.setattr(server, "read_body", read_when_told)
     gateway = await proxy(await backend())
-    intake = gateway.proxy.gateway._shared.intake
+    intake = gateway.relay.resources.intake
     (marks := tmp_path / "marks").mkdir()
     bodies = [json.dumps(chat_body("x" * 3 * 2**20, user=str(marks / name))).encode() for name in "abcd"]
     size = len(bodies[0])

@@ -16,6 +16,7 @@ from llmproxy.app.plan import load_plan
 from llmproxy.app.proxy import Proxy
 from llmproxy.config.loading import ConfigSource
 from llmproxy.telemetry.logs import Logs
+from tests.support import linked
 from tests.support.waiting import eventually
 
 QUICK_POLLS = {"metrics": "30ms", "health": "50ms", "models": "50ms"}
@@ -82,9 +83,14 @@ class InProcess(Client):
 
     async def metrics_page(self):
         """With client keys it is the operator's page, since the public one has no series by key."""
-        if self.proxy.gateway.keyring.is_open:
+        if self.proxy.dispatcher.keyring.is_open:
             return await super().metrics_page()
+        await self.proxy.dispatcher.catch_up()
         return (await self.proxy.recorder.render_metrics()).decode()
+
+    @property
+    def relay(self):
+        return linked.relay_of(self.proxy)
 
     def endpoint(self, name, pool="default"):
         return self.proxy.runners[pool].pool.by_name[name]
@@ -99,7 +105,7 @@ def write_config(path, **config):
 
 
 @pytest.fixture
-async def proxy(tmp_path):
+async def proxy(tmp_path, relays):
     """`await proxy(a, b, pool={...}, **config)` makes the pool `default`; or pass `pools=`."""
     started, numbers = [], count()
 
@@ -111,7 +117,7 @@ async def proxy(tmp_path):
         logs.start()
         await running.start()
         started.append((InProcess(running, path, log), logs))
-        await running.gateway.ready.wait()
+        await running.dispatcher.ready.wait()
         return started[-1][0]
 
     yield start

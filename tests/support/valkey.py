@@ -44,6 +44,10 @@ class Valkey:
         writer.close()
         return True
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def kill(self):
         if self._process:
             self._process.kill()

@@ -10,11 +10,11 @@ from llmproxy.admission.ticket import Ticket
 from llmproxy.config import schema
 from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.prompt import hash_blocks
+from llmproxy.sessions import Sessions, state_key
 from llmproxy.sim.engine import Engine
 from llmproxy.sim.sequence import Sequence
 from llmproxy.sim.settings import SimSettings
 from llmproxy.sim.tokens import TOKEN_BYTES
-from llmproxy.state.sessions import Sessions, state_key
 from llmproxy.telemetry.records import RequestRecord
 from tests.support.fleet import make_pool, make_request, make_scheduler
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmproxy.gateway import background
+from llmproxy.dispatch import background
 from tests.gateway.wire import replying
 from tests.support.waiting import eventually
 from tests.tenants.teams import TEAM, auth, described, metered, until_left, until_running
@@ -85,7 +85,7 @@ async def test_it_is_settled_at_shutdown(start, monkeypatch, stored, output):
     gateway, server = await start()
     await eventually(lambda: polls_of(server))
     server.pages[STORED] = replying(200, stored)
-    await gateway.proxy.gateway.close()
+    await gateway.proxy.dispatcher.close()
     counted = await metered(gateway)
     assert (counted["requests"], counted["output_tokens"]) == (1, output)
 

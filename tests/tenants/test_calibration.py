@@ -31,7 +31,7 @@ def asked(server):
 
 async def test_estimates_learn_from_streams_without_usage(with_admin, backend):
     server = await backend(script=tokenizing(two_bytes_a_token), models=VLLM)
-    gateway = await with_admin(server, auth=auth())
+    gateway = await with_admin(server, auth=auth(), metering={"exact": False})
     for number, words in enumerate((1, 200, 50, 400, 2, 300) * 3, 1):
         await gateway.chat("hallo " * words, headers=TEAM, stream=True)
         before = await metered(gateway, number)
@@ -50,7 +50,7 @@ async def test_a_tokenizer_that_does_not_work_is_left_alone(with_admin, backend,
         await received.reply({"count": "many"}, 404 if answer == "404" else 200)
 
     server = await backend(script=tokenizing(tokenize), models=VLLM)
-    gateway = await with_admin(server, auth=auth())
+    gateway = await with_admin(server, auth=auth(), metering={"exact": False})
     for _ in range(5):
         assert (await gateway.chat(headers=TEAM, stream=True)).status == 200
     assert (await metered(gateway, 5))["prompt_tokens"] > 0

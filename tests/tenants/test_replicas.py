@@ -21,7 +21,7 @@ def replicas(store, with_admin):
     async def start(count, server, **limits):
         state = {"url": store.url, "timeout": "1s"}
         started = [await with_admin(server, state=state, auth=auth(**limits)) for _ in range(count)]
-        await eventually(lambda: all(each.proxy.accounts.limits.peers >= count - 1 for each in started))
+        await eventually(lambda: all(len(each.proxy.replica.members) >= count - 1 for each in started))
         return started
 
     return start

@@ -11,6 +11,7 @@ from llmproxy.app.doctor.kv_events import check_kv_events
 from llmproxy.app.doctor.models import check_models
 from llmproxy.app.doctor.resuming import check_resuming
 from llmproxy.app.plan import Plan, PoolPlan
+from llmproxy.cluster.store import Store
 from llmproxy.config import schema
 from llmproxy.config.store_url import CLUSTER_MODE, parse_store_url
 from llmproxy.errors import CommandError
@@ -18,7 +19,6 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.registry import type_name
 from llmproxy.scale_from_zero.lifecycle import check_activator, find_activator, scales_from_zero
-from llmproxy.state.store import Store
 from llmproxy.upstream.connector import Connector
 
 _MAX_PAGE_TIMEOUT = 10.0
@@ -62,7 +62,7 @@ async def _check_pool(pool: Pool, plan: PoolPlan, resume: schema.Resume) -> list
         return [*findings, Finding(Level.OK, f"pool {name}", text)]
     pool.set_members(specs, _NoAttributes())
     connector = Connector()
-    connector.configure(plan.api_key, plan.tls, min(plan.config.monitor.timeout, _MAX_PAGE_TIMEOUT))
+    connector.configure(plan.api_key, plan.authorities, min(plan.config.monitor.timeout, _MAX_PAGE_TIMEOUT))
     activator = find_activator(plugins)
     uses_sleep_mode = activator is not None and type_name(activator) == _SLEEP_MODE
     try:

@@ -1,8 +1,6 @@
 """Asks each of a pool's sources once."""
 
-import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
 
 from llmproxy.app.doctor.findings import Finding, Level
 from llmproxy.app.plan import PoolPlan
@@ -10,6 +8,7 @@ from llmproxy.discovery.contract import Discovery, DiscoveryFailure
 from llmproxy.discovery.membership import Membership
 from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.registry import type_name
+from llmproxy.waiting import move_on_after
 
 _TIMEOUT = 10.0
 
@@ -46,9 +45,8 @@ async def check_discovery(
     sources = [_Observed(source) for source in plan.discovery]
     membership = Membership(pool, take, lambda: None)
     membership.set_sources(list(zip(plan.config.discovery, sources, strict=True)))
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_TIMEOUT):
-            await membership.first_tried()
+    async with move_on_after(_TIMEOUT):
+        await membership.first_tried()
     await membership.close()
     may_fill = any(_takes_registrations(each) for each in sources)
     if_empty = Level.WARNING if specs or may_fill else Level.FAULT

@@ -4,7 +4,7 @@ import asyncio
 from time import monotonic
 
 from llmproxy.app.doctor.findings import Finding, Level
-from llmproxy.fleet.access import DENIED, WRONG_PATH, Doubt
+from llmproxy.fleet.access import DENIED, WRONG_PATH, Suspicion
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
@@ -81,7 +81,10 @@ class _Visit:
         if uses_sleep_mode:
             await self._check_sleep()
         self._diagnosis.review()
-        if self.endpoint.health.access.doubt in (Doubt.SLIGHT, Doubt.STRONG) and not self._is_asleep:
+        if (
+            self.endpoint.health.access.suspicion in (Suspicion.SLIGHT, Suspicion.STRONG)
+            and not self._is_asleep
+        ):
             await self._settle_doubt()
 
     def verdict(self) -> tuple[Level, str]:

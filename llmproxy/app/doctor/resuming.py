@@ -10,7 +10,8 @@ from llmproxy.fleet.problems import is_misconfigured
 from llmproxy.fleet.roles import decodes
 from llmproxy.protocol.replies.document import parse_object
 from llmproxy.protocol.resume.obstacles import IDS_FLAG
-from llmproxy.protocol.resume.server import RESPONSES_PATH, Traits, read_traits, traits_request
+from llmproxy.protocol.resume.server import Traits, read_traits, traits_request
+from llmproxy.protocol.routes import RESPONSES_PATH
 from llmproxy.upstream.connector import Connector
 from llmproxy.upstream.fetch import fetch_reply
 

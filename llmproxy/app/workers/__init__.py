@@ -1,1 +1,1 @@
-"""`serve --workers`: a supervisor that holds the port, and worker processes that each run a whole proxy."""
+"""`serve --workers`: the process that was started is the dispatcher, and each worker is a relay."""

@@ -1,8 +1,8 @@
-"""A worker's process. The supervisor starts it, and names the descriptor of its `Launch`."""
+"""A worker's process. The dispatcher starts it, and names the descriptors of its link and its channel."""
 
 import sys
 
 from llmproxy.app.workers.worker import main
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1])))
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from llmproxy.config.errors import ConfigError
 
 MAX_WORKERS = 64
-# Every worker follows what all the others do, so more than this many gain little. See docs/workers.md.
+# One dispatcher decides for all workers, so more than this many seldom gain. See docs/workers.md.
 MAX_AUTO = 16
 _ESCAPE = re.compile(r"\\([0-7]{3})")
 

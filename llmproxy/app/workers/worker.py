@@ -1,115 +1,154 @@
-"""One worker: a whole proxy, whose connections, config and orders come from the supervisor."""
+"""One worker: a relay whose connections, settings and orders come from the dispatcher."""
 
 import asyncio
-import os
-import pickle
+import logging
 import signal
 import socket
-import sys
-import threading
-import zlib
+from functools import partial
 
 import uvloop
 
-from llmproxy.app.plan import Plan
-from llmproxy.app.process import tune_collector
-from llmproxy.app.proxy import Proxy, Seat
-from llmproxy.app.signals import first_of
-from llmproxy.app.workers.channel import Channel
-from llmproxy.app.workers.launch import Launch, Report
-from llmproxy.app.workers.reloads import WorkerReloads
+from llmproxy.app.certificate import Certificate, load_certificate
+from llmproxy.app.tuning import tune_collector
+from llmproxy.app.workers.channel import waiting_connections
+from llmproxy.app.workers.link import Link
+from llmproxy.app.workers.remote_dispatcher import RemoteDispatcher
+from llmproxy.clock import RunningClock, measure_lag
 from llmproxy.config.errors import ConfigError
-from llmproxy.errors import CommandError
-from llmproxy.state.local_bus import LocalBus
-from llmproxy.state.machine import Machine
-from llmproxy.telemetry.logs import Logs, mark_repeatable
+from llmproxy.contract import Settings
+from llmproxy.relay.server import Relay
+from llmproxy.tasks import Tasks
+from llmproxy.waiting import first_of
 
-# A service manager may send SIGTERM to every process, and the supervisor then passes on its own. So a second
-# one does not cut a worker's drain short, as it would the gateway's. This signal does.
-STOP_NOW = signal.SIGUSR2
-_TOTALS_TIMEOUT = 10.0
+log = logging.getLogger("llmproxy.worker")
 
 
-def main(descriptor: int) -> int:
-    signal.signal(signal.SIGHUP, lambda *_: None)  # Activators' commands would inherit SIG_IGN.
-    with open(descriptor, "rb") as file:
-        launch: Launch = pickle.load(file)
-    for inherited in launch.descriptors:
-        os.set_inheritable(inherited, False)
-    threading.Thread(target=_end_with_supervisor, args=(launch.lifeline,), daemon=True).start()
-    logs = Logs(sys.stderr, marks_repeatable=True)
-    logs.is_quiet = launch.is_replacement  # What it finds as it starts is no news.
-    logs.start()
+def main(link: int, channel: int) -> int:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Reloading is the dispatcher's job.
+    tune_collector()
+    sockets = [socket.socket(fileno=descriptor) for descriptor in (link, channel)]
+    for each in sockets:
+        each.set_inheritable(False)  # The link must end when this process does, whatever its children do.
+        each.setblocking(False)
+    return uvloop.run(_run(*sockets))
+
+
+async def _run(link: socket.socket, channel: socket.socket) -> int:
+    worker = Worker(channel)
+    await worker.link.connect(link)
+    logging.getLogger().addHandler(_LogForwarder(worker.link))
+    # A service manager may signal every process, so only the dispatcher takes a second signal as "now".
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, worker.drain, number == signal.SIGTERM)
     try:
-        plan = launch.settings.plan()
-        tune_collector()
-        uvloop.run(_run(launch, plan, logs))
-    except (CommandError, ConfigError) as error:
-        for line in str(error).splitlines():
-            print(mark_repeatable(line, f"llmproxy: {line}"), file=sys.stderr)
+        await worker.serve()
+    except ConfigError as error:
+        log.error("A worker cannot start: %s", error)
         return 1
     finally:
-        logs.stop()
+        await worker.close()
     return 0
 
 
-def _end_with_supervisor(lifeline: int) -> None:
-    """It is a thread, so that it works even if the event loop is stuck."""
-    os.read(lifeline, 1)
-    os._exit(1)
-
-
-async def _run(launch: Launch, plan: Plan, logs: Logs) -> None:
-    await Worker(launch, plan, logs).run()
-
-
 class Worker:
-    def __init__(self, launch: Launch, plan: Plan, logs: Logs) -> None:
-        self._logs = logs
-        self._channel = Channel(launch.channel, launch.address)
-        self._machine = Machine(LocalBus(launch.wiring, launch.slot, launch.member))
-        admin_socket = None if launch.admin_socket is None else socket.socket(fileno=launch.admin_socket)
-        self._proxy = Proxy(
-            plan, logs, Seat(self._machine, self._channel, admin_socket, self._until_all_polled)
-        )
-        self._proxy.gateway.keyring.had_keys = launch.had_keys
-        self._proxy.recorder.render = self._render_totals
-        self._totals = b""
-        self._reloads = WorkerReloads(self._machine, self._proxy)
-        self._machine.group.answer("metrics.page", self._render_own_page)
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._loop = asyncio.get_running_loop()
+        self.link = Link()
+        self._clock = RunningClock()
+        self._dispatcher = RemoteDispatcher(self.link)
+        self._relay = Relay(self._clock)
+        self._relay.resources.dispatcher = self._dispatcher
+        self._certificate = Certificate()
+        self._settings = asyncio.Queue[Settings]()  # Those whose certificate has not been loaded yet.
+        self._drains = asyncio.Queue[bool]()  # Each says whether to give grace. Only the first counts.
+        self._stop = asyncio.Event()
+        self._tasks = Tasks()
+        self.link.handlers = {
+            "configure": self._configure,
+            "answer": self._dispatcher.answer,
+            "held": self._relay.held,
+            "abort": self._relay.abort,
+            "ping": partial(self.link.send, "pong"),
+            "drain": self.drain,
+            "stop": self._stop.set,
+        }
 
-    async def run(self) -> None:
-        loop = asyncio.get_running_loop()
-        drain_signals = asyncio.Queue[int]()
-        stop_now = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, drain_signals.put_nowait, number)
-        loop.add_signal_handler(STOP_NOW, stop_now.set)
+    def drain(self, grace: bool) -> None:
+        self._drains.put_nowait(grace)
 
-        async def drain_when_told() -> None:
-            grace = await drain_signals.get() == signal.SIGTERM
-            self._channel.report(Report.DRAINING)
-            await self._proxy.drain(grace)
+    async def serve(self) -> None:
+        self._tasks.keep_running(self._clock.tick_forever)
+        self._tasks.keep_running(self._beat_forever)
+        self._tasks.start(self._outlive_the_dispatcher())
+        await first_of(self._take_connections(), self._drain_when_told(), self._stop.wait())
 
-        await self._proxy.start()
+    async def close(self) -> None:
+        self._loop.remove_reader(self._channel.fileno())
+        await self._relay.close()
+        await self._tasks.close()
+        await asyncio.sleep(0)  # The last lines of the log are still on their way to the link.
+        await self.link.close()
+
+    def _configure(self, settings: Settings) -> None:
+        self._relay.configure(settings)
+        self._settings.put_nowait(settings)
+
+    async def _take_connections(self) -> None:
+        await self._load_certificate(await self._settings.get())
+        self._loop.add_reader(self._channel.fileno(), self._accept)
+        self.link.send("started")
+        while True:
+            try:
+                await self._load_certificate(await self._settings.get())
+            except ConfigError as error:
+                log.error("A worker keeps its old certificate: %s", error)
+
+    async def _load_certificate(self, settings: Settings) -> None:
+        if settings.tls:
+            self._certificate.use(await asyncio.to_thread(load_certificate, settings.tls))
+
+    def _accept(self) -> None:
+        for connection in waiting_connections(self._channel):
+            self._tasks.start(self._serve(connection))
+
+    async def _serve(self, connection: socket.socket) -> None:
         try:
-            await first_of(drain_when_told(), stop_now.wait())
-            await self._machine.ask_supervisor("metrics.save", timeout=1)
-        finally:
-            await self._proxy.close()
-            await self._machine.bus.close()
+            await self._loop.connect_accepted_socket(
+                self._relay.listener, connection, ssl=self._certificate.context
+            )
+        except OSError:  # The client has left, or its TLS handshake has failed.
+            connection.close()
 
-    async def _until_all_polled(self) -> None:
-        """Otherwise `/health` could pass on one connection and then fail on the next."""
-        self._logs.is_quiet = False
-        self._channel.report(Report.POLLED)
-        await self._machine.status.until(lambda status: bool(status.get("ready")))
+    async def _drain_when_told(self) -> None:
+        grace = await self._drains.get()
+        self.link.send("draining")
+        await self._relay.drain(grace)
 
-    async def _render_own_page(self, _: bytes) -> bytes:
-        return zlib.compress(await self._proxy.recorder.page.render(), 1)
+    async def _outlive_the_dispatcher(self) -> None:
+        """The replies that are under way can end without it."""
+        await self.link.lost.wait()
+        self._loop.remove_reader(self._channel.fileno())
+        self._dispatcher.give_up()
+        self.drain(grace=False)
 
-    async def _render_totals(self) -> bytes:
-        """Without an answer it repeats the last page, since in one of its own the counters would fall."""
-        if answer := await self._machine.ask_supervisor("metrics.totals", timeout=_TOTALS_TIMEOUT):
-            self._totals = answer
-        return zlib.decompress(self._totals) if self._totals else b""
+    async def _beat_forever(self) -> None:
+        while True:
+            lag = await measure_lag()
+            if not self.link.is_backed_up:
+                self.link.send("heartbeat", lag)
+
+
+class _LogForwarder(logging.Handler):
+    """Has the dispatcher write the worker's log, so that the lines of several processes stay whole."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self._link = link
+        self._loop = asyncio.get_running_loop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else None
+        fields = {"levelno": record.levelno, "levelname": record.levelname, "exc_text": trace}
+        if not (self._loop.is_closed() or self._link.is_backed_up):
+            self._loop.call_soon_threadsafe(self._link.send, "say", {**fields, "msg": record.getMessage()})

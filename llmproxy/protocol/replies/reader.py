@@ -1,7 +1,7 @@
 """The contract of a reply reader, and what all APIs have in common."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from llmproxy.protocol.replies.facts import (
     EngineError,
@@ -15,6 +15,18 @@ from llmproxy.protocol.replies.facts import (
 )
 from llmproxy.protocol.replies.tally import OutputTally, ParsedOutput
 from llmproxy.protocol.replies.transcript import Transcript
+
+
+class Reading(NamedTuple):
+    """What a reply showed of its output, from which its usage is estimated if it reported none."""
+
+    id: str
+    tally: OutputTally
+    finished: bool
+    may_end_here: bool
+    choices_at_limit: int
+    runs_in_background: bool
+    audio_seconds: int
 
 
 class Reader:
@@ -51,6 +63,17 @@ class Reader:
     def may_end_here(self) -> bool:
         """Whether a stream that stops now is whole. It matters where HTTP does not mark the end."""
         return not self.text_member or self.finished or self.ended or self.error is not None
+
+    def reading(self) -> Reading:
+        return Reading(
+            self.id,
+            self.output_tally(),
+            self.finished,
+            self.may_end_here,
+            self.choices_at_limit,
+            self.runs_in_background,
+            self.audio_seconds,
+        )
 
     def output_tally(self) -> OutputTally:
         if self._body_output:

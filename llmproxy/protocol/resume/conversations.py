@@ -9,8 +9,9 @@ import orjson
 from llmproxy.protocol.replies.facts import Json, Output, as_count, as_object
 from llmproxy.protocol.resume.messages_as_chat import Wording, as_chat, wordings_of
 from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
-from llmproxy.protocol.resume.server import CHAT_PATH, RESPONSES_PATH, Server, token_ids
+from llmproxy.protocol.resume.server import CHAT_PATH, Server, token_ids
 from llmproxy.protocol.rewrite import edit_members
+from llmproxy.protocol.routes import RESPONSES_PATH
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -6,9 +6,9 @@ import orjson
 
 from llmproxy.protocol.replies.facts import Json, as_object
 from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
+from llmproxy.protocol.routes import RESPONSES_PATH
 
 CHAT_PATH = "/v1/chat/completions"
-RESPONSES_PATH = "/v1/responses"
 PENALTIES = ("presence_penalty", "frequency_penalty")
 _TRIAL_IDS = (0, 0)  # Every vocabulary has this id, and no template makes so short a prompt.
 _TAIL = 16  # Text that is added to a prompt changes the tokens of no more than its end.

@@ -2,15 +2,15 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.resume.continuation import MAX_OUTPUT
 from llmproxy.protocol.resume.obstacles import NotResumable, Obstacle
+from llmproxy.relay.fair_semaphore import FairSemaphore
 from llmproxy.relay.intake import Intake
-from llmproxy.relay.parser_pool import Workers
-from llmproxy.relay.turns import Turns
+from llmproxy.relay.parser_pool import ParserPool
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,49 +27,57 @@ class Output(Protocol):
     def forget(self) -> None: ...
 
 
-class Kept:
+class ResumeBuffer:
     """One stream's request body, and the size of what it has delivered."""
 
-    def __init__(self, spare: "Spare", key_name: str, body: bytes, output: Output) -> None:
+    def __init__(self, buffers: "ResumeBuffers", key_name: str, body: bytes, output: Output) -> None:
         self.key_name = key_name
         self.body: bytes | None = body  # None once it has been given up.
         self.output = output
-        self._spare = spare
+        self._buffers = buffers
 
     async def apply(self, work: Callable[Concatenate[bytes, P], T], *args: P.args, **kw: P.kwargs) -> T:
         # All of a server's streams are cut in one turn of the loop. They take turns, so that it stays free.
-        async with self._spare.turns.take(self.key_name):
+        async with self._buffers.turns.take(self.key_name):
             await asyncio.sleep(0)
             if self.body is None:
                 raise NotResumable(Obstacle.MEMORY, "the request or its reply was too large to keep")
             try:
-                return await self._spare.workers.run(self.key_name, work, self.body, *args, **kw)
+                return await self._buffers.parsers.run(self.key_name, work, self.body, *args, **kw)
             except Refused as error:
                 raise NotResumable(Obstacle.MEMORY, error.message) from None
 
+    async def edit(self, edit: Callable[[bytes], Awaitable[bytes]]) -> None:
+        """The body is kept as the client wrote it, since few streams are ever cut."""
+        try:
+            edited = await edit(self.body) if self.body else None
+        except Refused as error:
+            raise NotResumable(Obstacle.MEMORY, error.message) from None
+        self.body = self.body and edited
+
     def release(self) -> None:
-        self._spare.release(self)
+        self._buffers.release(self)
 
 
-class Spare:
-    def __init__(self, intake: Intake, workers: Workers) -> None:
-        self.workers = workers
-        self.turns = Turns(_AT_ONCE)
+class ResumeBuffers:
+    def __init__(self, intake: Intake, parsers: ParserPool) -> None:
+        self.parsers = parsers
+        self.turns = FairSemaphore(_AT_ONCE)
         self.size = 0
         self.check_at = 0.0
         self._intake = intake
-        self._sizes: dict[Kept, int] = {}
+        self._sizes: dict[ResumeBuffer, int] = {}
         intake.on_growth = self.give_way
 
-    def keep(self, key_name: str, body: bytes, output: Output) -> Kept:
-        kept = Kept(self, key_name, body, output)
+    def keep(self, key_name: str, body: bytes, output: Output) -> ResumeBuffer:
+        kept = ResumeBuffer(self, key_name, body, output)
         self._sizes[kept] = len(body)
         self.size += len(body)
         self._intake.watchdog.watched.add(self)
         self.give_way()
         return kept
 
-    def release(self, kept: Kept) -> None:
+    def release(self, kept: ResumeBuffer) -> None:
         self.size -= self._sizes.pop(kept, 0)
         kept.body = None
         kept.output.forget()
@@ -85,7 +93,7 @@ class Spare:
                     break
                 self.release(kept)
 
-    def _first_to_go(self) -> list[Kept]:
+    def _first_to_go(self) -> list[ResumeBuffer]:
         """At each step, the key that keeps the most gives up its largest stream."""
         totals = Counter[str]()
         total_up_to = {}

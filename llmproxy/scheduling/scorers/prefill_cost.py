@@ -39,7 +39,7 @@ class PrefillCost:
         # The more requests share a prefix, the sooner one more copy of it pays for itself.
         charge = (1 + _AVOIDABLE_CHARGE) / (1 + (popularity / _COMMON) ** 2)
         if warmest < _WORTH_KEEPING or warmest * charge < _WORTH_KEEPING:
-            charge = 0
+            charge = 0.0
         least = max(tokens - warmest, 0) + _LEAST_WORK
         listed = request.pool.models.get(request.model)
         is_adapter = listed is not None and listed.parent is not None

@@ -1,0 +1,67 @@
+"""The dispatcher as a worker's relay sees it: the contract's calls, made over the link."""
+
+import asyncio
+from collections.abc import Mapping
+from functools import partial
+from itertools import count
+from typing import Any, TypeVar
+
+from llmproxy.app.workers.link import Link
+from llmproxy.contract import Arrival, Finish, Order, Page, Progress, Refuse, Report, RequestLine, Result
+
+T = TypeVar("T")
+
+_UNAVAILABLE = Refuse(503, "dispatcher_unavailable", "The gateway cannot take requests now.", retry_after=1)
+
+
+class RemoteDispatcher:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._loop = asyncio.get_running_loop()
+        # By the request's number: where the answer goes, and the answer to give if the dispatcher dies.
+        self._questions: dict[int, tuple[asyncio.Future[Any], object]] = {}
+        self._page_numbers = count(-1, -1)
+        self.close = partial(link.send, "close")
+        self.first_token = partial(link.send, "first_token")
+        self.stored = partial(link.send, "stored")
+        self.resumed = partial(link.send, "resumed")
+        self.prefilled = partial(link.send, "prefilled")
+        self.prompt_counted = partial(link.send, "prompt_counted")
+
+    async def open(self, arrival: Arrival) -> Order:
+        return await self._ask("open", arrival.number, (arrival,), _UNAVAILABLE)
+
+    async def next(self, number: int, report: Report) -> Order:
+        return await self._ask("next", number, (report,), Finish())
+
+    async def page(self, path: str, headers: Mapping[str, str]) -> Page | Refuse:
+        return await self._ask("page", next(self._page_numbers), (path, headers), _UNAVAILABLE)
+
+    def progress(self, attempts: list[Progress]) -> None:
+        if not self._link.is_backed_up:
+            self._link.send("progress", attempts)
+
+    def log(self, line: RequestLine, key_name: str, result: Result) -> None:
+        if not self._link.is_backed_up:
+            self._link.send("log", line, key_name, result)
+
+    def answer(self, number: int, answer: object) -> None:
+        """If the request was cancelled meanwhile, its `close` releases what the answer gave it."""
+        if (question := self._questions.get(number)) and not question[0].done():
+            question[0].set_result(answer)
+
+    def give_up(self) -> None:
+        """Answers all that wait, since the dispatcher has gone."""
+        for number, (_, default) in self._questions.items():
+            self.answer(number, default)
+
+    async def _ask(self, name: str, number: int, arguments: tuple[object, ...], default: T) -> T:
+        if self._link.lost.is_set() or self._link.is_backed_up:
+            return default
+        answer: asyncio.Future[T] = self._loop.create_future()
+        self._questions[number] = answer, default
+        self._link.send(name, number, *arguments)
+        try:
+            return await answer
+        finally:
+            del self._questions[number]

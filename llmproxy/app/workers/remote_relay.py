@@ -1,0 +1,63 @@
+"""A worker's relay as the dispatcher sees it: this makes and answers the calls that come over the link."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+
+from llmproxy.app.workers.link import Handlers, Link
+from llmproxy.contract import Report, Result
+from llmproxy.dispatch.calls import Calls
+from llmproxy.dispatch.dispatcher import Dispatcher
+
+
+class RemoteRelay:
+    def __init__(self, link: Link, dispatcher: Dispatcher) -> None:
+        self._link = link
+        self._loop = asyncio.get_running_loop()
+        self._deciding: dict[int, asyncio.Task[None]] = {}  # By the request's number.
+        self.configure = partial(link.send, "configure")
+        self.held = partial(link.send, "held")
+        self.abort = partial(link.send, "abort")
+        calls = self._calls = Calls(dispatcher, self)
+        self.handlers: Handlers = {
+            "open": partial(self._decide, calls.open),
+            "next": lambda number, report: self._decide(calls.next, number, number, report),
+            "page": partial(self._decide, calls.page),
+            "close": self._close,
+            "first_token": calls.first_token,
+            "stored": calls.stored,
+            "resumed": calls.resumed,
+            "prefilled": calls.prefilled,
+            "prompt_counted": calls.prompt_counted,
+            "progress": calls.progress,
+            "log": calls.log,
+        }
+
+    async def disconnect(self) -> None:
+        """Releases all that the relay's requests held."""
+        for task in self._deciding.values():
+            task.cancel()
+        await asyncio.gather(*self._deciding.values(), return_exceptions=True)
+        self._calls.disconnect()
+
+    def _decide(
+        self, decide: Callable[..., Coroutine[Any, Any, object]], number: int, *arguments: object
+    ) -> None:
+        self._deciding[number] = self._loop.create_task(self._answer(decide, number, arguments))
+
+    async def _answer(
+        self, decide: Callable[..., Coroutine[Any, Any, object]], number: int, arguments: tuple[object, ...]
+    ) -> None:
+        try:
+            self._link.send("answer", number, await decide(*arguments))
+        finally:
+            del self._deciding[number]
+
+    def _close(self, number: int, report: Report | None, result: Result) -> None:
+        """As in one process, a request that leaves while it waits is first taken out of the queue."""
+        if task := self._deciding.get(number):
+            task.add_done_callback(lambda _: self._calls.close(number, report, result))
+            self._loop.call_soon(task.cancel)  # By then the task has begun, so the request is recorded.
+        else:
+            self._calls.close(number, report, result)

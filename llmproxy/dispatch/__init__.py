@@ -1,0 +1,1 @@
+"""Makes every decision about a request. It sees no bytes and no sockets."""

@@ -1,0 +1,93 @@
+"""A gateway with workers, and the means to reach each of them."""
+
+from contextlib import contextmanager, suppress
+
+import aiohttp
+import psutil
+import pytest
+
+from tests.support.proxy import Client, pool_of, write_config
+from tests.support.waiting import eventually
+
+
+@contextmanager
+def suspended(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+class WorkerGateway:
+    def __init__(self, gateway, path, size):
+        self.gateway, self.path, self.size = gateway, path, size
+        self.clients = []
+        self._serving = {}
+
+    @property
+    def workers(self):
+        """The oldest comes first."""
+        children = psutil.Process(self.gateway.process.pid).children()
+        return sorted(children, key=lambda child: (child.create_time(), child.pid))
+
+    async def connect(self):
+        """Gives a client with one connection of its own."""
+        client = Client(self.gateway.url)
+        await client.http.close()
+        client.http = aiohttp.ClientSession(self.gateway.url, connector=aiohttp.TCPConnector(limit=1))
+        self.clients.append(client)
+        before = self._ports()
+        await (await client.http.get("/livez")).read()
+        self._serving[client] = [worker for port, worker in self._ports().items() if port not in before]
+        return client
+
+    def worker_of(self, client):
+        [worker] = self._serving[client]
+        return worker
+
+    def _ports(self):
+        """Gives the worker of each connection, by the client's port."""
+        ports = {}
+        for worker in self.workers:
+            with suppress(psutil.Error):
+                ours = [each for each in worker.net_connections() if each.laddr.port == self.gateway.port]
+                ports |= {each.raddr.port: worker for each in ours if each.raddr}
+        return ports
+
+    async def client_of_each(self):
+        """Connections go to the workers in turn."""
+        return [await self.connect() for _ in range(self.size)]
+
+    async def replace(self, worker):
+        worker.kill()
+
+        def is_replaced():
+            return worker not in self.workers and len(self.workers) == self.size
+
+        async def is_ready():
+            client = await self.connect()
+            return await client.metric("llmproxy_workers") == self.size
+
+        await eventually(is_replaced)
+        await eventually(is_ready, timeout=60)
+
+
+@pytest.fixture
+async def with_workers(serve, tmp_path):
+    """`await with_workers(a, b, workers=2, pool={...}, **config)` runs `llmproxy serve --workers`."""
+    started = []
+
+    async def start(*backends, workers=2, pool=None, flags=(), **config):
+        config.setdefault("pools", {"default": pool_of(*backends, **pool or {})})
+        config.setdefault("timeouts", {"grace": 0})
+        path = write_config(tmp_path / f"workers-{len(started)}.yaml", **config)
+        started.append(
+            WorkerGateway(await serve("--config", path, "--workers", workers, *flags), path, workers)
+        )
+        return started[-1]
+
+    yield start
+    for each in started:
+        for client in each.clients:
+            await client.http.close()
