@@ -196,6 +196,12 @@ class Sessions(Section):
     max_entries: Count = 1_000_000
 
 
+class Responses(Section):
+    store: bool = False
+    keep: Duration = 30 * 86400
+    max_storage: Size = 10 * 2**30
+
+
 class Topology(Section):
     hostname: str = ""
     rack: str = ""
@@ -342,6 +348,8 @@ class Config(Section):
     retries: Retries = Retries()
     resume: Resume = Resume()
     sessions: Sessions = Sessions()
+    responses: Responses = Responses()
+    data_dir: Literal["none"] | ConfigPath | None = None
     state: State = State()
     topology: Topology = Topology()
     expose: Expose = Expose()

@@ -24,6 +24,7 @@ MAX_NAME = 1024
 MAX_SEQUENCES = 1024
 _MAX_OUTPUT_TOKENS = 2**31
 _MAX_STREAM_OPTIONS = 16
+_MAX_USER = 128
 _OFTEN_EDITED = frozenset({"cache_salt", "request_id", "rid", "stream_options"})
 _BATCH_PATH = "/v1/chat/completions/batch"
 _GENERATE_PATH = "/inference/v1/generate"
@@ -38,6 +39,8 @@ class BodyFacts:
     max_tokens: int = 0  # 0 when the request sets no limit.
     sequences: int = 1  # How many the engine generates for this request, up to MAX_SEQUENCES.
     priority: int | None = None  # The body's `priority` member. In vLLM a lower number goes first.
+    is_flex: bool = False  # Its `service_tier` asks for spare capacity only.
+    user: str = ""  # The end user, as the client names them.
     is_json: bool = False
     absent: frozenset[str] = frozenset()  # The body lacks these members, so editing them takes no parse.
     cache_salt: str = ""
@@ -65,6 +68,8 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
         max_tokens=_output_limit(fields, route),
         sequences=sequences,
         priority=as_integer(fields.get("priority")),
+        is_flex=fields.get("service_tier") == "flex",
+        user=user[:_MAX_USER] if type(user := fields.get("user")) is str else "",
         is_json=True,
         absent=_OFTEN_EDITED.difference(fields),
         cache_salt=salt[:MAX_NAME] if type(salt := fields.get("cache_salt")) is str else "",
