@@ -67,10 +67,10 @@ async def test_the_query_names_the_tokenizers_model_among_several_pools(vllm_pai
     assert (reply.status, reply.headers["X-LLMProxy-Endpoint"]) == (200, name)
 
 
-async def test_a_decision_is_the_servers_to_answer(vllm, vllm_version, proxy):
+async def test_a_decision_is_the_servers_to_answer(vllm, proxy):
     """The rig has no probabilities to decide by, so the request is one that the server itself refuses."""
     body = {"model": "m", "input": "Hi", "questions": []}
     direct = await vllm.post("/v1/decisions", body)
     reply = await (await proxy(vllm)).http.post("/v1/decisions", json=body)
     assert (reply.status, reply.headers["X-LLMProxy-Endpoint"]) == (direct.status, "a")
-    assert reply.status == (400 if vllm_version >= (0, 36) else 404)
+    assert reply.status == (400 if "Route: /v1/decisions" in vllm.log else 404)
