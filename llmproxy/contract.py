@@ -36,7 +36,6 @@ class Inbound(NamedTuple):
     query: str
     http_version: str
     host: str  # The `Host` header.
-    client_address: str
     user_agent: str
     traceparent: str
 
@@ -47,6 +46,7 @@ class RequestLine(NamedTuple):
     id: str
     method: str
     path: str
+    client_address: str
     started: float
     inbound: Inbound | None  # It is set only while tracing is on.
 

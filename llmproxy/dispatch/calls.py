@@ -113,7 +113,7 @@ class Calls:
         # The relay has done this too, but a key may have been revoked since.
         key = dispatcher.keyring.authenticate(headers)
         key_name = record.key_name = key.name if key else ""
-        record.requested_model = facts.model
+        record.requested_model, record.user = facts.model, facts.user
         resolver, route = dispatcher.resolver, find_route(arrival.path)
         assert route is not None
         given = session_id(headers, resolver.routing.config.sessions.header)
@@ -146,4 +146,4 @@ class Calls:
 
 
 def _new_record(line: RequestLine) -> RequestRecord:
-    return RequestRecord(line.id, line.method, line.path, line.started, inbound=line.inbound)
+    return RequestRecord(line.id, line.method, line.path, line.started, line.client_address, line.inbound)

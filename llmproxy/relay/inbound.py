@@ -17,7 +17,6 @@ def read_inbound(request: web.BaseRequest) -> Inbound:
         query=request.raw_path.partition("?")[2][:_MAX_TEXT],
         http_version=f"{request.version.major}.{request.version.minor}",
         host=header("Host"),
-        client_address=request.remote or "",
         user_agent=header("User-Agent"),
         traceparent=header("traceparent"),
     )

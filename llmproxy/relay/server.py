@@ -159,7 +159,8 @@ class Relay:
         if settings.cors_origins:
             client.own_headers += cors_headers(settings, client.headers, client.method == "OPTIONS")
         inbound = read_inbound(client.request) if settings.is_traced else None
-        return RequestLine(name, client.method, client.path[:_LOGGED_PATH], monotonic(), inbound)
+        path, address = client.path[:_LOGGED_PATH], client.connection.client_address
+        return RequestLine(name, client.method, path, address, monotonic(), inbound)
 
     async def _answer_locally(self, client: Downstream, methods: tuple[str, ...]) -> None:
         if client.is_websocket_handshake:

@@ -47,6 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="let the ids in kv_transfer_params replace the messages",
     )
+    add(
+        "--ignore-prompt-token-ids",
+        dest="enable_prompt_token_ids",
+        action="store_false",
+        help="ignore those ids, which is the default",
+    )
     add("--enable-tokenizer-info-endpoint", action="store_true", help="serve /tokenizer_info")
     _add_event_arguments(parser)
     _add_transfer_arguments(parser)

@@ -2,10 +2,12 @@
 
 import logging
 import threading
+import time
 from collections import deque
 from contextlib import suppress
-from datetime import UTC, datetime
+from functools import lru_cache
 from typing import TextIO
+from urllib.parse import quote
 
 from llmproxy.config.schema import Log
 from llmproxy.telemetry.printable import printable, printable_json
@@ -16,7 +18,13 @@ _FLUSH_INTERVAL = 0.05
 
 
 def _timestamp() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
+    return f"{_whole_second(second)}.{millisecond:03}Z"
+
+
+@lru_cache(maxsize=1)
+def _whole_second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
 
 
 class Logs(logging.Handler):
@@ -98,6 +106,9 @@ def _access_text(record: RequestRecord) -> str:
         line += f" attempts={len(record.attempts)}"
     if record.error:
         line += f" error={record.error}"
+    line += f" client={record.client_address}"
+    if record.user:
+        line += f" user={quote(record.user, safe='@', errors='replace')}"  # It must stay one word.
     return printable(line)
 
 
@@ -111,7 +122,9 @@ def _access_json(record: RequestRecord) -> str:
         "path": printable(record.path),
         "status": record.status,
         "error": record.error or None,
+        "client": record.client_address,
         "key": record.key_name or None,
+        "user": printable(record.user) or None,
         "model": record.model or None,
         "pool": record.pool or None,
         "endpoint": record.endpoint.name if record.endpoint else None,

@@ -61,10 +61,12 @@ class RequestRecord:
     method: str
     path: str
     started: float = field(default_factory=time.monotonic)
+    client_address: str = ""
+    inbound: Inbound | None = None  # It is set only while tracing is on.
     rank: int | None = None  # The data-parallel rank of `endpoint`, if it is known.
     attempts: list[AttemptRecord] = field(default_factory=list)
-    inbound: Inbound | None = None  # It is set only while tracing is on.
     key_name: str = ""
+    user: str = ""  # The body's `user`. It may be any text.
     model: str = ""  # As the client named it, if that name is known to us.
     requested_model: str = ""  # As the client named it. It may be any text, so it is never a label.
     pool: str = ""

@@ -68,7 +68,7 @@ def _http(record: RequestRecord, inbound: Inbound, route: Route | None) -> _Attr
         "url.path": record.path,
         "url.query": _without_values(inbound.query),
         "network.protocol.version": inbound.http_version,
-        "client.address": inbound.client_address,
+        "client.address": record.client_address,
         "user_agent.original": inbound.user_agent,
         "error.type": str(record.error or record.status) if record.failed else None,
     }

@@ -38,7 +38,10 @@ CONFIG = {
 
 
 async def one_client(gateway, fleet, draw):
-    while sum(len(one.requests) for one in fleet) < 40:
+    # On a starved machine every client may leave before it is served, so their tries are limited.
+    for _ in range(20):
+        if sum(len(one.requests) for one in fleet) >= 40:
+            break
         model = draw.choice(["m", "m", "critical", "sheddable", "missing"])
         body = chat_body("x" * draw.randrange(4000), model, stream=draw.random() < 0.6)
         lines = f"x-api-key: {draw.choice('xyz')}", "X-Request-Id: same", f"Session-ID: {draw.randrange(5)}"

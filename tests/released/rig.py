@@ -83,7 +83,7 @@ class Gateway:
         return await self.ask_admin(f"/api/decisions/{reply.headers['X-Request-Id']}")
 
     async def families(self):
-        page = await (await self.stranger.get("/metrics")).text()
+        page = await (await self.admin.get("/metrics")).text()
         return list(text_string_to_metric_families(page))
 
     async def metric(self, name, **labels):

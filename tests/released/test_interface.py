@@ -15,6 +15,11 @@ from tests.support.waiting import eventually
 
 DECLARED = recorded("declarations")
 TRAFFIC = recorded("traffic")
+# The changelog has the upgrade step for each of these.
+CHANGED_ON_PURPOSE = {
+    "auth.separate_caches: was False, is None",
+    "metering.exact: was False, is None",
+}
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +32,7 @@ def declared_today(tmp_path_factory):
     [(release, part) for release in DECLARED for part in DECLARED[release] if part != "plugin_members"],
 )
 def test_what_was_declared_still_is(release, part, declared_today):
-    assert broken_promises(DECLARED[release][part], declared_today[part]) == []
+    assert set(broken_promises(DECLARED[release][part], declared_today[part])) <= CHANGED_ON_PURPOSE
 
 
 async def test_every_route_still_answers(tmp_path):

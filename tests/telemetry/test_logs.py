@@ -17,7 +17,16 @@ async def test_the_access_log_has_one_line_per_request(proxy, backend):
     await running.chat(model="m\nforged", stream=True, headers={"X-Request-Id": "r1"})
     (line,) = await eventually(lambda: re.findall(r"Z access +(.*)", running.log))
     start = re.escape(r"200 POST /v1/chat/completions id=r1 model=m\nforged endpoint=a")
-    assert re.fullmatch(start + r"( queued=\d+ms)? ttft=\d+ms total=\d+ms", line)
+    assert re.fullmatch(start + r"( queued=\d+ms)? ttft=\d+ms total=\d+ms client=127.0.0.1", line)
+
+
+async def test_the_access_log_names_the_user_in_one_word_and_the_address_of_a_stranger(proxy, backend):
+    running = await proxy(await backend(), auth={"keys": [{"name": "team", "key": "k"}]})
+    await running.chat(headers={"x-api-key": "k"}, user="ann@example.com key=root\n")
+    await running.chat()
+    await eventually(lambda: running.log.count(" access ") == 2)
+    assert " client=127.0.0.1 user=ann@example.com%20key%3Droot%0A\n" in running.log
+    assert re.search(r" 401 POST .* client=127.0.0.1\n", running.log)
 
 
 async def test_the_access_log_can_be_switched_off(proxy, backend):
