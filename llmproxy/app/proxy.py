@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Protocol
 
 from prometheus_client import Metric
@@ -13,6 +14,7 @@ from llmproxy.app.pool_runner import PoolRunner
 from llmproxy.app.relays import LocalRelay, Relays
 from llmproxy.app.workers.pool import WorkerPool
 from llmproxy.clock import RunningClock
+from llmproxy.cluster.records import StoreRecords
 from llmproxy.cluster.replica import Replica
 from llmproxy.config.schema import Config
 from llmproxy.config.values import Address
@@ -24,6 +26,8 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.monitor.poller import Pollers
 from llmproxy.scale_from_zero.lifecycle import Scaling
 from llmproxy.sessions import Sessions
+from llmproxy.storage.database import Database
+from llmproxy.storage.records import DatabaseRecords
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry import metrics
 from llmproxy.telemetry.logs import Logs
@@ -60,14 +64,17 @@ class Proxy:
         self.queue = WaitQueue(plan.config.queue)
         self._clock = RunningClock()
         self.accounts = Accounts(self.queue.charge)
-        self.dispatcher = Dispatcher(Services(self.sessions, self.accounts, self.recorder))
+        state = plan.config.state
+        self.replica = Replica(state, self.sessions, self.accounts) if state.url else None
+        data_dir = plan.config.data_dir
+        self._database = Database(data_dir if isinstance(data_dir, Path) else None)
+        storage = StoreRecords(self.replica.store) if self.replica else DatabaseRecords(self._database)
+        self.dispatcher = Dispatcher(Services(self.sessions, self.accounts, self.recorder, storage))
         self.relays = self._new_relays(workers)
         self._pollers = Pollers()
         self.runners: dict[str, PoolRunner] = {}
         self._tasks = Tasks()
         self.recorder.page.sources.append(self._metrics)
-        state = plan.config.state
-        self.replica = Replica(state, self.sessions, self.accounts) if state.url else None
         if self.replica:
             self.recorder.page.sources.append(self.replica.metrics)
         # Each is given every pool's sources of a new plan, before they start.
@@ -164,6 +171,7 @@ class Proxy:
             await service.close()
         if self.replica:
             await self.replica.close()
+        await self._database.close()
 
     async def _prepare(self, plan: Plan) -> dict[str, PoolRunner]:
         runners = {

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from llmproxy.dispatch.background import Background
 from llmproxy.dispatch.calibration import Calibration
 from llmproxy.sessions import Sessions
+from llmproxy.storage import Storage
 from llmproxy.telemetry.recorder import Recorder
 from llmproxy.tenants.accounts import Accounts
 
@@ -12,7 +13,8 @@ CatchUp = Callable[[], Awaitable[None]]
 
 
 class Services:
-    def __init__(self, sessions: Sessions, accounts: Accounts, recorder: Recorder) -> None:
+    def __init__(self, sessions: Sessions, accounts: Accounts, recorder: Recorder, storage: Storage) -> None:
+        self.storage = storage
         self.sessions = sessions
         self.accounts = accounts
         self.recorder = recorder
