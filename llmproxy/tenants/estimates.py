@@ -2,7 +2,6 @@
 
 import string
 from collections.abc import Sequence
-from operator import mul
 
 from llmproxy.protocol.prompt import Prompt
 from llmproxy.protocol.replies.facts import Usage
@@ -58,14 +57,14 @@ class PromptTokens:
         return PromptTokens(self._weights)
 
     def estimate(self, prompt: Prompt) -> int:
-        return max(round(sum(map(mul, self._weights, _features(prompt)))), 1)
+        return max(round(_dot(self._weights, _features(prompt))), 1)
 
     def observe(self, prompt: Prompt, tokens: int) -> None:
         self.samples += 1
         features = _features(prompt)
-        expected = sum(map(mul, self._weights, features))
-        spread = [sum(map(mul, row, features)) for row in self._covariance]
-        variance = sum(map(mul, spread, features)) + (_TEXT_NOISE * expected) ** 2 + 1
+        expected = _dot(self._weights, features)
+        spread = [_dot(row, features) for row in self._covariance]
+        variance = _dot(spread, features) + (_TEXT_NOISE * expected) ** 2 + 1
         largest_error = _OUTLIER * variance**0.5
         error = min(max(tokens - expected, -largest_error), largest_error)
         for index, row in enumerate(self._covariance):
@@ -73,6 +72,13 @@ class PromptTokens:
             self._weights[index] = max(self._weights[index] + gain * error, 0)
             row[:] = [value - gain * other for value, other in zip(row, spread, strict=True)]
             row[index] += _DRIFT * max(_PRIORS[index][1] ** 2 - row[index], 0)
+
+
+def _dot(these: Sequence[float], those: Sequence[float]) -> float:
+    total = 0.0
+    for this, that in zip(these, those, strict=True):
+        total += this * that
+    return total
 
 
 def _features(prompt: Prompt) -> tuple[float, ...]:
