@@ -146,4 +146,6 @@ class Calls:
 
 
 def _new_record(line: RequestLine) -> RequestRecord:
-    return RequestRecord(line.id, line.method, line.path, line.started, line.client_address, line.inbound)
+    record = RequestRecord(line.id, line.method, line.path, line.started)
+    record.client_address, record.inbound = line.client_address, line.inbound
+    return record

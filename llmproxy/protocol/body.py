@@ -1,7 +1,6 @@
 """Reads from a request body the few facts that routing needs."""
 
 import json
-from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
@@ -31,11 +30,11 @@ _GENERATE_PATH = "/inference/v1/generate"
 _APIS_WITH_CHOICES = (Api.CHAT, Api.COMPLETIONS)
 
 
-@dataclass(slots=True)
 class BodyFacts:
+    """What routing needs to know of a body. It is no dataclass, which compiled code is slow to build."""
+
     model: str = ""
     stream: bool = False
-    prompt: Prompt = field(default_factory=Prompt)
     max_tokens: int = 0  # 0 when the request sets no limit.
     sequences: int = 1  # How many the engine generates for this request, up to MAX_SEQUENCES.
     priority: int | None = None  # The body's `priority` member. In vLLM a lower number goes first.
@@ -53,6 +52,9 @@ class BodyFacts:
     stores: bool = True
     ending_terms: EndingTerms | None = None
 
+    def __init__(self, prompt: Prompt | None = None) -> None:
+        self.prompt = prompt or Prompt()
+
 
 def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
     if not body and (route.stored_response or "GET" in route.methods):
@@ -60,24 +62,21 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
     if boundary := boundary_of(content_type):
         return _read_form(body, boundary)
     fields = _load_object(body)
-    sequences = _count_sequences(fields, route)
-    facts = BodyFacts(
-        model=read_name(fields.get("model"), "model"),
-        stream=bool(fields.get("stream")),
-        prompt=read_prompt(fields, route.api, len(body)) if route.computes else Prompt(),
-        max_tokens=_output_limit(fields, route),
-        sequences=sequences,
-        priority=as_integer(fields.get("priority")),
-        is_flex=fields.get("service_tier") == "flex",
-        user=user[:_MAX_USER] if type(user := fields.get("user")) is str else "",
-        is_json=True,
-        absent=_OFTEN_EDITED.difference(fields),
-        cache_salt=salt[:MAX_NAME] if type(salt := fields.get("cache_salt")) is str else "",
-        has_media_ids=route.computes and has_media_ids(fields),
-        stream_options=_switches(options) if (options := fields.get("stream_options")) else {},
-        split_terms=read_terms(fields, route, sequences),
-        has_foreign_parameters=has_foreign_parameters(fields),
-    )
+    facts = BodyFacts(read_prompt(fields, route.api, len(body)) if route.computes else None)
+    facts.model = read_name(fields.get("model"), "model")
+    facts.stream = bool(fields.get("stream"))
+    facts.max_tokens = _output_limit(fields, route)
+    facts.sequences = _count_sequences(fields, route)
+    facts.priority = as_integer(fields.get("priority"))
+    facts.is_flex = fields.get("service_tier") == "flex"
+    facts.user = user[:_MAX_USER] if type(user := fields.get("user")) is str else ""
+    facts.is_json = True
+    facts.absent = _OFTEN_EDITED.difference(fields)
+    facts.cache_salt = salt[:MAX_NAME] if type(salt := fields.get("cache_salt")) is str else ""
+    facts.has_media_ids = route.computes and has_media_ids(fields)
+    facts.stream_options = _switches(options) if (options := fields.get("stream_options")) else {}
+    facts.split_terms = read_terms(fields, route, facts.sequences)
+    facts.has_foreign_parameters = has_foreign_parameters(fields)
     if route.api is Api.RESPONSES:
         facts.previous_response = read_name(fields.get("previous_response_id"), "previous_response_id")
         facts.stores = fields.get("store") is None or is_true(fields["store"])
@@ -135,16 +134,13 @@ def read_name(value: object, key: str) -> str:
 def _read_form(body: bytes, boundary: bytes) -> BodyFacts:
     model = find_field(body, boundary, b"model")
     stream = find_field(body, boundary, b"stream")
-    return BodyFacts(
-        model=read_name(body[model].decode("utf-8", "replace"), "model") if model else "",
-        stream=stream is not None and body[stream].lower() in (b"true", b"1"),
-        prompt=Prompt(size=MEDIA_SIZE),
-    )
+    facts = BodyFacts(Prompt(size=MEDIA_SIZE))
+    facts.model = read_name(body[model].decode("utf-8", "replace"), "model") if model else ""
+    facts.stream = stream is not None and body[stream].lower() in (b"true", b"1")
+    return facts
 
 
 def _load_object(body: bytes) -> dict[str, Any]:
-    if not json.detect_encoding(body).startswith("utf-8"):
-        raise Refused(400, "invalid_json", "The request body must be JSON in UTF-8, not in UTF-16 or UTF-32.")
     if has_too_many_values(body):
         raise Refused(413, "body_too_large", f"The request's body has more than {MAX_VALUES} JSON values.")
     try:
@@ -160,6 +156,8 @@ def _load_object(body: bytes) -> dict[str, Any]:
 
 def _load_leniently(body: bytes) -> object:
     """vLLM reads with Python's `json`, which also takes NaN, lone surrogates and a byte order mark."""
+    if not json.detect_encoding(body).startswith("utf-8"):
+        raise Refused(400, "invalid_json", "The request body must be JSON in UTF-8, not in UTF-16 or UTF-32.")
     try:
         return json.loads(body)
     except RecursionError:

@@ -18,7 +18,7 @@ def new_id() -> str:
 
     A request takes two, and the `uuid` module would spend a twentieth of a short request on them.
     """
-    digits = _RANDOM.randbytes(16).hex()
+    digits = _RANDOM.getrandbits(128).to_bytes(16, "big").hex()
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
 
 

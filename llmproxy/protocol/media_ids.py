@@ -4,7 +4,7 @@ vLLM caches media under a part's `uuid` alone, with no salt, and answers with wh
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from llmproxy.protocol.replies.facts import Json
 from llmproxy.protocol.rewrite import edit_members
@@ -12,11 +12,10 @@ from llmproxy.protocol.rewrite import edit_members
 # Parts stand in these members of a body. A tool's schema and its arguments may have a `uuid` of their own.
 _OF_SCORING = ("query", "queries", "documents", "items", "data_1", "data_2", "text_1", "text_2")
 _TOP_LEVEL = frozenset({"messages", "input", "content_parts", *_OF_SCORING})
-_NESTED = ("content", "output")
 
 
 def has_media_ids(fields: Json) -> bool:
-    return any(any(_named_parts(fields[name])) for name in _TOP_LEVEL.intersection(fields))
+    return any(name in _TOP_LEVEL and _named_parts(value) for name, value in fields.items())
 
 
 def rename_media(body: bytes, rename: Callable[[str], str]) -> bytes:
@@ -29,13 +28,17 @@ def rename_media(body: bytes, rename: Callable[[str], str]) -> bytes:
     return edit_members(body, changes)
 
 
-def _named_parts(value: object) -> Iterator[Json]:
+def _named_parts(value: object) -> list[Json]:
+    named: list[Json] = []
     pending = [value]
     while pending:
         value = pending.pop()
-        if type(value) is dict:
+        if isinstance(value, dict):
             if value.get("uuid") is not None:
-                yield value
-            pending += [inner for name in _NESTED if type(inner := value.get(name)) in (list, dict)]
-        elif type(value) is list and value and type(value[0]) is not int:  # These are not token ids.
+                named.append(value)
+            for name in ("content", "output"):
+                if isinstance(inner := value.get(name), (list, dict)):
+                    pending.append(inner)
+        elif isinstance(value, list) and value and not isinstance(value[0], int):  # These are no token ids.
             pending += value
+    return named

@@ -7,10 +7,12 @@ from urllib.parse import quote
 from llmproxy.telemetry.printable import printable, printable_json
 from llmproxy.telemetry.records import RequestRecord
 
+_MILLISECONDS = [f".{number:03}Z" for number in range(1000)]
+
 
 def timestamp() -> str:
-    second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
-    return f"{_whole_second(second)}.{millisecond:03}Z"
+    now = time.time()
+    return _whole_second(int(now)) + _MILLISECONDS[int(now % 1 * 1000)]
 
 
 @lru_cache(maxsize=1)

@@ -103,8 +103,7 @@ class Counts:
             counts.estimated_requests[record.key_name] += record.is_estimated
 
     def _for_model(self, pool: str, model: str) -> ModelCounts:
-        has_own_label = (pool, model) in self.models or len(self.models) < _MAX_MODELS
-        label = model if has_own_label else _OTHER_MODELS
-        if (pool, label) not in self.models:
-            self.models[pool, label] = ModelCounts(label)
-        return self.models[pool, label]
+        if counts := self.models.get((pool, model)):
+            return counts
+        label = model if len(self.models) < _MAX_MODELS else _OTHER_MODELS
+        return self.models.setdefault((pool, label), ModelCounts(label))

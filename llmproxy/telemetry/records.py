@@ -53,18 +53,15 @@ class SplitRecord:
         return self.prefills[-1] if self.prefills and self.result is SplitResult.SPLIT else None
 
 
-@dataclass(slots=True, eq=False)
 class RequestRecord:
-    """It is written to as the request goes on, and only telemetry reads it. Times are in seconds."""
+    """What is known of a request, for telemetry alone. It is filled in as the request goes on.
 
-    id: str
-    method: str
-    path: str
-    started: float = field(default_factory=time.monotonic)
+    Times are in seconds. It is no dataclass, because compiled code takes ten times as long to build one.
+    """
+
     client_address: str = ""
     inbound: Inbound | None = None  # It is set only while tracing is on.
     rank: int | None = None  # The data-parallel rank of `endpoint`, if it is known.
-    attempts: list[AttemptRecord] = field(default_factory=list)
     key_name: str = ""
     user: str = ""  # The body's `user`. It may be any text.
     model: str = ""  # As the client named it, if that name is known to us.
@@ -93,6 +90,13 @@ class RequestRecord:
     status: int = 0
     error: str = ""  # Our own error's code, or the failure that cut the reply.
     message: str = ""  # Of the error that the client got. An engine's may quote the request: never log it.
+
+    def __init__(self, id: str, method: str, path: str, started: float | None = None) -> None:
+        self.id = id
+        self.method = method
+        self.path = path
+        self.started = time.monotonic() if started is None else started
+        self.attempts: list[AttemptRecord] = []
 
     @property
     def failed(self) -> bool:

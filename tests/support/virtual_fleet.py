@@ -147,7 +147,8 @@ class VirtualFleet:
         request = make_request(
             replica.pool, blocks=blocks, prompt_tokens=tokens, max_tokens=output_tokens, stream=True, **fields
         )
-        turn = Turn(client, RequestRecord("", "POST", request.path, started=now(), prompt_tokens=tokens))
+        turn = Turn(client, RequestRecord("", "POST", request.path, started=now()))
+        turn.record.prompt_tokens = tokens
         ticket = Ticket(request, turn.record, state_key("", session or str(len(self.turns))), not session)
         self.turns.append(turn)
 

@@ -13,7 +13,7 @@ from llmproxy.protocol.replies.facts import (
     as_object,
     read_error,
 )
-from llmproxy.protocol.replies.tally import OutputTally, ParsedOutput
+from llmproxy.protocol.replies.tally import NO_OUTPUT, OutputTally, ParsedOutput
 from llmproxy.protocol.replies.transcript import Transcript
 
 
@@ -78,8 +78,10 @@ class Reader:
     def output_tally(self) -> OutputTally:
         if self._body_output:
             return self._body_output
-        events, size, words = self._parsed_output.tally()
         text = self.transcript
+        if not (self._parsed_output.count or text.text_events):
+            return NO_OUTPUT
+        events, size, words = self._parsed_output.tally()
         return OutputTally(events + text.text_events, size + text.text_size, words + text.text_words)
 
     def read_head(self, fields: Mapping[bytes, bytes]) -> None:
@@ -136,9 +138,12 @@ class Reader:
         """OpenAI has two sets of names: the completions APIs use the first, and the later APIs the second."""
         if type(usage) is not dict:
             return
-        names = ("prompt", "completion") if "prompt_tokens" in usage else ("input", "output")
-        prompt = as_count(usage.get(f"{names[0]}_tokens"))
-        if prompt is not None:
-            output = as_count(usage.get(f"{names[1]}_tokens")) or 0
-            cached = as_count(as_object(usage.get(f"{names[0]}_tokens_details")).get("cached_tokens"))
-            self.usage = Usage(prompt, output, cached)
+        if "prompt_tokens" in usage:
+            self._take_usage(usage, "prompt_tokens", "completion_tokens", "prompt_tokens_details")
+        else:
+            self._take_usage(usage, "input_tokens", "output_tokens", "input_tokens_details")
+
+    def _take_usage(self, usage: Json, prompt_name: str, output_name: str, details_name: str) -> None:
+        if (prompt := as_count(usage.get(prompt_name))) is not None:
+            cached = as_count(as_object(usage.get(details_name)).get("cached_tokens"))
+            self.usage = Usage(prompt, as_count(usage.get(output_name)) or 0, cached)

@@ -19,6 +19,9 @@ class OutputTally(NamedTuple):
     words: int  # Never more than its tokens.
 
 
+NO_OUTPUT = OutputTally(0, 0, 0)
+
+
 class ParsedOutput:
     """Counts every event, but keeps only a few, evenly spaced, and measures those when it is asked."""
 
@@ -27,6 +30,10 @@ class ParsedOutput:
         self._samples: list[object] = []
         self._spacing = 1
         self._tokens = 0
+
+    @property
+    def count(self) -> int:
+        return self._events + self._tokens
 
     def add(self, output: object) -> None:
         """Takes an event's text, or its delta in the shape of any API."""
@@ -44,8 +51,7 @@ class ParsedOutput:
     def tally(self) -> OutputTally:
         _, size, words = tally_of(self._samples)
         samples = len(self._samples) or 1
-        events = self._events + self._tokens
-        return OutputTally(events, size * self._events // samples, words * self._events // samples)
+        return OutputTally(self.count, size * self._events // samples, words * self._events // samples)
 
 
 def tally_of(output: object, events: int = 0) -> OutputTally:
