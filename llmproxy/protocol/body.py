@@ -41,11 +41,9 @@ class BodyFacts:
     is_flex: bool = False  # Its `service_tier` asks for spare capacity only.
     user: str = ""  # The end user, as the client names them.
     is_json: bool = False
-    absent: frozenset[str] = frozenset()  # The body lacks these members, so editing them takes no parse.
     cache_salt: str = ""
     has_media_ids: bool = False
     stream_options: dict[str, Any] | None = None  # None if they are of a shape for the engine to judge.
-    split_terms: Terms = OTHER_ROUTE
     has_foreign_parameters: bool = False  # The client wrote its own for the transfer of a cache.
     # These belong to the Responses API.
     previous_response: str = ""
@@ -54,6 +52,9 @@ class BodyFacts:
 
     def __init__(self, prompt: Prompt | None = None) -> None:
         self.prompt = prompt or Prompt()
+        # The body lacks these members, so editing them takes no parse.
+        self.absent: frozenset[str] = frozenset()
+        self.split_terms: Terms = OTHER_ROUTE
 
 
 def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
