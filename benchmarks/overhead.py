@@ -7,6 +7,7 @@ import math
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -29,6 +30,7 @@ from benchmarks.processes import (
 from benchmarks.report import table
 from benchmarks.routers import (
     ROUTER_HELP,
+    Config,
     Replica,
     Router,
     installed_peers,
@@ -69,27 +71,37 @@ def _start_load(testbed: Testbed, url: str, case: Case, seconds: float, cores: l
     return testbed.start("wrk", find_program("wrk"), *flags, *script, json.dumps(case.streamed), cores=cores)
 
 
-async def start_rig(testbed: Testbed, router: Router, endpoints: int = _ENDPOINTS) -> tuple[Replica, str]:
+async def start_rig(
+    testbed: Testbed, router: Router, endpoints: int = _ENDPOINTS, config: Config | None = None
+) -> tuple[Replica, str]:
     """Gives the router, with all its processes on one core, and a URL of the back end."""
     *others, own = sorted(os.sched_getaffinity(0))
     ports = [testbed.port() for _ in range(endpoints)]
     back_end = testbed.start("the back end", sys.executable, "-m", "benchmarks.instant", *ports, cores=others)
     await back_end.until_listening(ports[-1])
-    [replica] = await start_router(testbed, router, [url_of(port) for port in ports], cores=[own])
+    [replica] = await start_router(testbed, router, [url_of(port) for port in ports], [own], config)
     return replica, url_of(ports[0])
 
 
-async def measure_cpu(testbed: Testbed, replica: Replica, back_end: str, case: Case, seconds: float) -> float:
-    """Gives microseconds of user and system time for each request or event, over all its processes."""
+async def measure_cpu(
+    testbed: Testbed,
+    replica: Replica,
+    back_end: str,
+    case: Case,
+    seconds: float,
+    cpu_seconds: Callable[[], float] | None = None,
+) -> float:
+    """Gives microseconds of CPU for each request or event, by default over all of the router's processes."""
+    cpu_seconds = cpu_seconds or replica.program.cpu_seconds
     *others, _ = sorted(os.sched_getaffinity(0))
     count_at_start = await _served(back_end, case)
     load = _start_load(testbed, replica.url, case, _WARM_UP_SECONDS + seconds + 0.5, others)
     await asyncio.sleep(_WARM_UP_SECONDS)
     count_before = await _served(back_end, case)
-    cpu_before = replica.program.cpu_seconds()
+    cpu_before = cpu_seconds()
     await asyncio.sleep(seconds)
     count = await _served(back_end, case)
-    cpu = replica.program.cpu_seconds()
+    cpu = cpu_seconds()
     if await asyncio.to_thread(load.process.wait):
         raise load.failure("failed")
     summary = json.loads(load.log.read_text().splitlines()[-1])

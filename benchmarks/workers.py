@@ -4,8 +4,11 @@ import argparse
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from statistics import linear_regression, median
+
+import psutil
 
 from benchmarks.crowd.report import crowd_table
 from benchmarks.crowd.run import measure_crowd
@@ -27,10 +30,10 @@ from benchmarks.workloads import WORKLOADS, Scale, build_workload
 _COMPARED = 3
 _SIZES = (1, 2, _COMPARED, 4, 8)
 _ROUTING_TARGET = 0.10
-_CPU_TARGET = 0.15
 _CROWD_FLEET = [ServerSpec(kv_tokens=300_000)] * 4
 _TOOL_SECONDS = 2
-_LARGE_FLEET = 125
+_FLEET_SIZES = (8, 256)
+_KEYS = 1000
 
 
 def _router(workers: int) -> Router:
@@ -85,24 +88,40 @@ async def _cpu(args: argparse.Namespace) -> str:
     rows = [[size, *(median_and_range(costs[size, case]) for case in CASES)] for size in sizes]
     slopes = [linear_regression(sizes, [medians[size, case] for size in sizes]).slope for case in CASES]
     rows.append(["Each further worker adds", *(f"{slope:.1f}" for slope in slopes)])
-    verdicts = [
-        _verdict(f"- CPU per {case.title}", medians[1, case], medians[_COMPARED, case], _CPU_TARGET)
-        for case in CASES
-    ]
     return (
-        f"\n## CPU\n\nMicroseconds, summed over the workers and their supervisor, on one core: the "
+        f"\n## CPU\n\nMicroseconds, summed over the workers and their dispatcher, on one core: the "
         f"median and range of {args.runs} runs of {args.cpu_seconds:g} s, {args.endpoints} endpoints.\n\n"
-        f"{table(['Workers', *(f'Per {case.title}' for case in CASES)], rows)}\n{''.join(verdicts)}"
+        f"{table(['Workers', *(f'Per {case.title}' for case in CASES)], rows)}"
     )
 
 
-async def _idle(args: argparse.Namespace) -> str:
-    """Every worker reads every polled page, which costs as much without requests."""
+async def _dispatcher(args: argparse.Namespace) -> str:
+    """All requests pass through the dispatcher, so its own cost is the ceiling of a machine."""
     require_wrk_and_two_cores()
+    cases = [case for case in CASES if not case.streamed]
+    rows = []
+    for endpoints in _FLEET_SIZES:
+        with Testbed() as testbed:
+            replica, back_end = await start_rig(testbed, _router(2), endpoints)
+            own = partial(_cpu_seconds, psutil.Process(replica.program.process.pid))
+            costs = [await measure_cpu(testbed, replica, back_end, c, args.cpu_seconds, own) for c in cases]
+        rows.append([endpoints, *(f"{cost:.0f}" for cost in costs)])
+    head = ["Endpoints", *(f"Per {case.title}" for case in cases)]
+    return f"\n## The dispatcher\n\nMicroseconds of its own CPU, with two workers.\n\n{table(head, rows)}"
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+async def _idle(args: argparse.Namespace) -> str:
+    require_wrk_and_two_cores()
+    keys = [{"name": f"team-{n}", "key": f"secret-{n}", "tokens_per_day": 10**6} for n in range(_KEYS)]
     rows = []
     for size in (1, max(args.sizes)):
         with Testbed() as testbed:
-            replica, _ = await start_rig(testbed, _router(size), _LARGE_FLEET)
+            replica, _ = await start_rig(testbed, _router(size), config={"auth": {"keys": keys}})
             await asyncio.sleep(1)
             before = replica.program.cpu_seconds()
             await asyncio.sleep(2 * args.cpu_seconds)
@@ -110,13 +129,14 @@ async def _idle(args: argparse.Namespace) -> str:
             memory = sum(member.memory_full_info().pss for member in replica.program.family())
         rows.append([size, f"{share:.1%}", f"{memory / 1e6:.0f}"])
     head = ["Workers", "Share of a core", "Memory (MB)"]
-    return f"\n## Without requests\n\nPolling {_LARGE_FLEET} endpoints.\n\n{table(head, rows)}"
+    return f"\n## Without requests\n\nThe gateway has {_KEYS} keys.\n\n{table(head, rows)}"
 
 
 _PARTS: dict[str, Callable[[argparse.Namespace], Awaitable[str]]] = {
     "first-token": _first_token,
     "crowd": _crowd,
     "cpu": _cpu,
+    "dispatcher": _dispatcher,
     "idle": _idle,
 }
 
