@@ -22,6 +22,7 @@ from llmproxy.protocol.replies.facts import EngineError, Usage
 from llmproxy.protocol.replies.reader import Reading
 from llmproxy.protocol.resume.obstacles import NotResumable
 from llmproxy.protocol.split.connectors import Peer
+from llmproxy.protocol.turns import History, Turn
 
 CLIENT_LEFT = 499  # This is the status of a request whose client left before it got one.
 COUNT_TIMEOUT = 10.0  # An endpoint has this long to count or to decode tokens.
@@ -141,6 +142,20 @@ class Result(NamedTuple):
     message: str = ""
 
 
+class Purpose(Enum):
+    CONTINUE = auto()  # The answer is a `History`.
+    RETRIEVE = auto()  # It is the response.
+    DELETE = auto()  # It is empty.
+
+
+class Lookup(NamedTuple):
+    """A question about a response that the gateway keeps."""
+
+    purpose: Purpose
+    response: str  # It is empty if only items are wanted.
+    references: tuple[str, ...] = ()
+
+
 # What the dispatcher sends.
 
 
@@ -245,6 +260,7 @@ class Settings(NamedTuple):
     own_headers: frozenset[bytes]  # The dispatcher gives these to clients, so a back end's do not pass.
     exposes_metrics: bool
     is_traced: bool
+    keeps_responses: bool
     pools: Mapping[str, PoolSettings]
 
 
@@ -275,6 +291,12 @@ class ToDispatcher(Protocol):
 
     async def page(self, path: str, headers: Mapping[str, str]) -> Page | Refuse:
         """Gives the list of models, the metrics or the answer to a probe."""
+
+    async def look_up(self, headers: Mapping[str, str], lookup: Lookup) -> History | bytes | Refuse | None:
+        """Gives None if an engine has the response, so that the request must be opened as it is."""
+
+    async def keep(self, key_name: str, turn: Turn) -> bool:
+        """Says whether the response is now stored."""
 
     def log(self, line: RequestLine, key_name: str, result: Result) -> None:
         """Records a request that was never opened."""

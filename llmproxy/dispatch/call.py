@@ -103,6 +103,11 @@ class Call:
             return await self._start_attempt()
         if replacement := private_failure(lease, outcome):
             raise replacement
+        if outcome.status == 404 and outcome.error and not self._destination.settings.is_external:
+            # We repeat the engine's words about a response that it lacks, so that we can add the remedy.
+            wanted = self._route.stored_response or self._facts.previous_response
+            if wanted and wanted in outcome.error.message:
+                raise Refused(404, "response_not_found", outcome.error.message)
         return Finish(None if outcome is report.outcome else outcome)
 
     def close(self, report: Report | None, result: Result) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from llmproxy.contract import (
     Arrival,
+    Lookup,
     Order,
     Page,
     PrefillReport,
@@ -18,9 +19,11 @@ from llmproxy.contract import (
 from llmproxy.dispatch.call import Call
 from llmproxy.dispatch.dispatcher import Dispatcher
 from llmproxy.dispatch.pages import give_page
+from llmproxy.dispatch.stored import StoredResponses
 from llmproxy.protocol.errors import Refused, internal_error
 from llmproxy.protocol.ids import new_id, session_id
 from llmproxy.protocol.routes import find_route
+from llmproxy.protocol.turns import History, Turn
 from llmproxy.telemetry.records import RequestRecord
 
 log = logging.getLogger(__name__)
@@ -35,6 +38,7 @@ class Calls:
         self._dispatcher = dispatcher
         self._services = dispatcher.services
         self._relay = relay
+        self._stored = StoredResponses(dispatcher)
         self._records: dict[int, RequestRecord] = {}
         self._calls: dict[int, Call] = {}  # A request has one once its model is known.
         dispatcher.add_relay(relay)
@@ -99,6 +103,20 @@ class Calls:
         except Exception as error:
             return self._refusal(0, error)
 
+    async def look_up(self, headers: Mapping[str, str], lookup: Lookup) -> History | bytes | Refuse | None:
+        try:
+            return await self._stored.look_up(headers, lookup)
+        except Exception as error:
+            return self._refusal(0, error)
+
+    async def keep(self, key_name: str, turn: Turn) -> bool:
+        try:
+            return await self._stored.keep(key_name, turn)
+        except Exception as error:
+            if not isinstance(error, Refused):
+                log.exception("Storing a response failed")
+            return False
+
     def log(self, line: RequestLine, key_name: str, result: Result) -> None:
         record = _new_record(line)
         record.key_name = key_name
@@ -133,9 +151,14 @@ class Calls:
             log.error("Deciding about a request failed", exc_info=error)
             error = internal_error()
         error.__traceback__ = None  # It forms a cycle that would keep the call until the collector runs.
-        call = self._calls.get(number)
+        call, message = self._calls.get(number), error.message
+        if (
+            error.code == "response_not_found"
+            and not self._dispatcher.resolver.routing.config.responses.store
+        ):
+            message += " The gateway keeps responses itself if its operator sets `responses.store: true`."
         return Refuse(
-            error.status, error.code, error.message, error.retry_after, call.reply_headers if call else ""
+            error.status, error.code, message, error.retry_after, call.reply_headers if call else ""
         )
 
     def _record(self, record: RequestRecord, result: Result) -> None:

@@ -63,5 +63,6 @@ class Dispatcher:
             own_headers=frozenset(name.encode() for name in own_headers),
             exposes_metrics=config.expose.metrics,
             is_traced=config.tracing is not None,
+            keeps_responses=config.responses.store,
             pools={name: destination.settings for name, destination in routing.destinations.items()},
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
+from llmproxy.conversations import Conversations
 from llmproxy.dispatch.background import Background
 from llmproxy.dispatch.calibration import Calibration
 from llmproxy.sessions import Sessions
@@ -15,6 +16,7 @@ CatchUp = Callable[[], Awaitable[None]]
 class Services:
     def __init__(self, sessions: Sessions, accounts: Accounts, recorder: Recorder, storage: Storage) -> None:
         self.storage = storage
+        self.conversations = Conversations(storage)
         self.sessions = sessions
         self.accounts = accounts
         self.recorder = recorder

@@ -62,7 +62,7 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
         return BodyFacts()
     if boundary := boundary_of(content_type):
         return _read_form(body, boundary)
-    fields = _load_object(body)
+    fields = load_object(body)
     facts = BodyFacts(read_prompt(fields, route.api, len(body)) if route.computes else None)
     facts.model = read_name(fields.get("model"), "model")
     facts.stream = bool(fields.get("stream"))
@@ -80,10 +80,13 @@ def read_body(body: bytes, content_type: str, route: Route) -> BodyFacts:
     facts.has_foreign_parameters = has_foreign_parameters(fields)
     if route.api is Api.RESPONSES:
         facts.previous_response = read_name(fields.get("previous_response_id"), "previous_response_id")
-        facts.stores = fields.get("store") is None or is_true(fields["store"])
-        facts.stores |= is_true(fields.get("background"))
+        facts.stores = asks_to_store(fields) or is_true(fields.get("background"))
         facts.ending_terms = read_ending_terms(fields) if route.creates_response else None
     return facts
+
+
+def asks_to_store(fields: dict[str, Any]) -> bool:
+    return fields.get("store") is None or is_true(fields["store"])
 
 
 def _output_limit(fields: dict[str, Any], route: Route) -> int:
@@ -141,7 +144,7 @@ def _read_form(body: bytes, boundary: bytes) -> BodyFacts:
     return facts
 
 
-def _load_object(body: bytes) -> dict[str, Any]:
+def load_object(body: bytes) -> dict[str, Any]:
     if has_too_many_values(body):
         raise Refused(413, "body_too_large", f"The request's body has more than {MAX_VALUES} JSON values.")
     try:

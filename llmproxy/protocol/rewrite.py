@@ -52,6 +52,19 @@ def edit_members(
     return _replace(body, sorted(edits, key=lambda edit: edit[0].start))
 
 
+def value_of(body: bytes, name: str) -> slice:
+    """Finds the value of a top-level member that exists."""
+    try:
+        *_, member = (each for each in _members(body.decode("latin-1")) if each.name == name)
+    except RecursionError:
+        raise _too_deep() from None
+    return slice(member.value_start, member.end)
+
+
+def _too_deep() -> Refused:
+    return Refused(400, "invalid_json", "The request body is nested too deeply.")
+
+
 def _addition(body: bytes, members: Mapping[str, object]) -> tuple[slice, bytes]:
     end = body.rindex(b"}")
     separator = "" if _EMPTY_OBJECT.match(body) else ","
@@ -86,7 +99,7 @@ def _parse_and_edit(body: bytes, changes: Mapping[str, object]) -> bytes:
         # With one character for each byte, the text can be cut anywhere and turned back unharmed.
         return _edit(body.decode("latin-1"), changes).encode("latin-1")
     except RecursionError:
-        raise Refused(400, "invalid_json", "The request body is nested too deeply.") from None
+        raise _too_deep() from None
 
 
 def _edit(text: str, changes: Mapping[str, object]) -> str:

@@ -63,6 +63,10 @@ class Body:
         if (coding := self._client.headers.get("Content-Encoding")) and self.data:
             await self._decompress(coding.strip().lower())
 
+    def replace(self, data: bytes) -> None:
+        self.data, self.is_changed = data, True
+        self._count(len(data) - self._counted)
+
     def drop(self) -> None:
         self._intake.held -= self._counted
         self._intake.held_by_key[self.key_name] -= self._counted
@@ -112,8 +116,7 @@ class Body:
                 415, "unsupported_encoding", f"Use gzip, deflate or no encoding, not {quoted(coding)}."
             )
         async with self._intake.decoding.take(self.key_name):
-            self.data, self.is_changed = await self._decode(coding), True
-            self._count(len(self.data) - self._counted)
+            self.replace(await self._decode(coding))
 
     async def _decode(self, coding: str) -> bytes:
         loop = asyncio.get_running_loop()

@@ -32,6 +32,7 @@ from llmproxy.relay.resume.resume import Resumer, is_cut
 from llmproxy.relay.sending import Sender
 from llmproxy.relay.sink import Sink
 from llmproxy.relay.split.legs import Legs
+from llmproxy.relay.turn import OpenTurn
 from llmproxy.relay.usage_filter import WithoutUsage
 
 
@@ -39,7 +40,13 @@ class RelayedRequest:
     """A request as its relay has it. Whoever calls `serve` calls `close`, however that ends."""
 
     def __init__(
-        self, resources: Resources, client: Downstream, route: Route, body: Body, arrival: Arrival
+        self,
+        resources: Resources,
+        client: Downstream,
+        route: Route,
+        body: Body,
+        arrival: Arrival,
+        turn: OpenTurn | None,
     ) -> None:
         self._resources = resources
         self._dispatcher = resources.dispatcher
@@ -47,6 +54,7 @@ class RelayedRequest:
         self._route = route
         self._body = body
         self._arrival = arrival
+        self._turn = turn
         self._number = arrival.number
         self._facts = arrival.facts
         self._first_headers = client.own_headers
@@ -79,7 +87,11 @@ class RelayedRequest:
                 raise order.error()
             outcome = order.outcome or outcome
         assert outcome is not None
-        self._conclude(self._resumer.conclude() if self._resumer else outcome)
+        if self._resumer:
+            outcome = self._resumer.conclude()
+        if self._turn:
+            await self._turn.conclude(outcome, self._facts.model)
+        self._conclude(outcome)
 
     def close(self, error: Refused | None) -> None:
         if error:
@@ -211,6 +223,8 @@ class RelayedRequest:
                 drops_transfers,
             )
         self._sink = WithoutUsage(reply) if edits and "stream_options" in edits.members else reply
+        if self._turn:
+            self._sink = self._turn.sink(self._sink)
 
     def _enter_pool(self, upstream: Upstream, reply_headers: str) -> None:
         self._client.own_headers = self._first_headers + reply_headers
@@ -223,7 +237,8 @@ class RelayedRequest:
     def _delivery_begins(self) -> None:
         body, reader = self._body.data, self._reader
         assert reader is not None
-        self._body.drop()
+        if not (self._turn and self._turn.needs_body):
+            self._body.drop()
         if self._may_resume:
             reader.transcript.is_wanted = True
             self._kept = self._resources.resume_buffers.keep(self._body.key_name, body, reader.transcript)

@@ -5,6 +5,7 @@ import asyncio
 from llmproxy.clock import RunningClock
 from llmproxy.contract import PoolSettings, Progress, Settings, ToDispatcher
 from llmproxy.protocol.replies.last_token import TokenTexts
+from llmproxy.relay.fair_semaphore import FairSemaphore
 from llmproxy.relay.headers import NOT_RETURNED, OF_OUR_ACCOUNT
 from llmproxy.relay.intake import Intake
 from llmproxy.relay.pacing import Pacer
@@ -13,6 +14,8 @@ from llmproxy.relay.resume.buffers import ResumeBuffers
 from llmproxy.relay.watchdog import Watchdog
 from llmproxy.tasks import Tasks
 from llmproxy.upstream.connector import Connector
+
+_LOOKUPS = 8
 
 
 class Upstream:
@@ -36,6 +39,8 @@ class Resources:
         self.pacer = Pacer()
         self.intake = Intake(self.watchdog)
         self.resume_buffers = ResumeBuffers(self.intake, self.parsers)
+        # A stored history is counted only once it is in a body, so few are fetched at a time.
+        self.lookups = FairSemaphore(_LOOKUPS)
         self.upstreams: dict[str, Upstream] = {}  # By the pool's name.
         self.token_texts = TokenTexts()
         self.tasks = Tasks()

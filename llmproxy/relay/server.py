@@ -13,7 +13,8 @@ from llmproxy.protocol.body import BodyFacts, read_body
 from llmproxy.protocol.errors import Refused, internal_error, quoted, shutting_down
 from llmproxy.protocol.ids import request_id
 from llmproxy.protocol.keys import authenticate
-from llmproxy.protocol.routes import MODELS_PATH, Route, find_route
+from llmproxy.protocol.routes import MODELS_PATH, Api, Route, find_route
+from llmproxy.relay.conversations import answer_from_storage, open_turn
 from llmproxy.relay.cors import cors_headers
 from llmproxy.relay.downstream import Downstream
 from llmproxy.relay.inbound import read_inbound
@@ -101,7 +102,7 @@ class Relay:
         """However a request ends, it ends with one answer and one record."""
         resources = self.resources
         line, key_name = self._begin(client), ""
-        body = request = error = None
+        body = request = error = turn = None
         try:
             if not client.connection.opened_in_time:
                 raise shutting_down()
@@ -112,9 +113,16 @@ class Relay:
                 key_name = authenticate(key_names, client.headers)
             client.connection.is_relaying = True
             body = Body(resources.intake, client, key_name)
+            await body.read()
+            if resources.settings.keeps_responses and route.api is Api.RESPONSES:
+                if not route.stored_response:
+                    turn = await open_turn(resources, client, route, body)
+                elif await answer_from_storage(resources, client, route, key_name):
+                    return
             facts = await self._read_facts(client, route, body)
             arrival = Arrival(next(self._numbers), line, client.path, client.headers, facts, len(body.data))
-            request = self._requests[arrival.number] = RelayedRequest(resources, client, route, body, arrival)
+            request = RelayedRequest(resources, client, route, body, arrival, turn)
+            self._requests[arrival.number] = request
             await request.serve()
         except Refused as refusal:
             error = refusal.with_traceback(None)
@@ -134,7 +142,6 @@ class Relay:
                 self._end_unopened(client, line, key_name, error)
 
     async def _read_facts(self, client: Downstream, route: Route, body: Body) -> BodyFacts:
-        await body.read()
         content_type = client.headers.get("Content-Type", "")
         facts = await self.resources.parsers.run(body.key_name, read_body, body.data, content_type, route)
         if client.method == "GET" and not body.data:

@@ -1,17 +1,32 @@
 """The dispatcher as a worker's relay sees it: the contract's calls, made over the link."""
 
 import asyncio
+import pickle
 from collections.abc import Mapping
 from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
 from llmproxy.app.workers.link import Link
-from llmproxy.contract import Arrival, Finish, Order, Page, Progress, Refuse, Report, RequestLine, Result
+from llmproxy.contract import (
+    Arrival,
+    Finish,
+    Lookup,
+    Order,
+    Page,
+    Progress,
+    Refuse,
+    Report,
+    RequestLine,
+    Result,
+)
+from llmproxy.protocol.turns import History, Turn
 
 T = TypeVar("T")
 
 _UNAVAILABLE = Refuse(503, "dispatcher_unavailable", "The gateway cannot take requests now.", retry_after=1)
+_PIECE = 2**20
+_PIECES_UNDER_WAY = 4
 
 
 class RemoteDispatcher:
@@ -21,6 +36,7 @@ class RemoteDispatcher:
         # By the request's number: where the answer goes, and the answer to give if the dispatcher dies.
         self._questions: dict[int, tuple[asyncio.Future[Any], object]] = {}
         self._page_numbers = count(-1, -1)
+        self._uploads = asyncio.Semaphore(_PIECES_UNDER_WAY)
         self.close = partial(link.send, "close")
         self.first_token = partial(link.send, "first_token")
         self.stored = partial(link.send, "stored")
@@ -36,6 +52,22 @@ class RemoteDispatcher:
 
     async def page(self, path: str, headers: Mapping[str, str]) -> Page | Refuse:
         return await self._ask("page", next(self._page_numbers), (path, headers), _UNAVAILABLE)
+
+    async def look_up(self, headers: Mapping[str, str], lookup: Lookup) -> History | bytes | Refuse | None:
+        return await self._ask("look_up", next(self._page_numbers), (headers, lookup), _UNAVAILABLE)
+
+    async def keep(self, key_name: str, turn: Turn) -> bool:
+        """A turn goes in pieces, since a large one would back the link up and other requests be refused."""
+        upload, data = next(self._page_numbers), pickle.dumps(turn, pickle.HIGHEST_PROTOCOL)
+        try:
+            for start in range(0, len(data), _PIECE):
+                piece = data[start : start + _PIECE]
+                async with self._uploads:
+                    if not await self._ask("piece", next(self._page_numbers), (upload, piece), False):
+                        return False
+            return await self._ask("keep", next(self._page_numbers), (key_name, upload), False)
+        finally:
+            self._link.send("drop_upload", upload)
 
     def progress(self, attempts: list[Progress]) -> None:
         if not self._link.is_backed_up:

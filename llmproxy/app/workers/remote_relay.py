@@ -1,6 +1,7 @@
 """A worker's relay as the dispatcher sees it: this makes and answers the calls that come over the link."""
 
 import asyncio
+import pickle
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ class RemoteRelay:
         self._link = link
         self._loop = asyncio.get_running_loop()
         self._deciding: dict[int, asyncio.Task[None]] = {}  # By the request's number.
+        self._uploads: dict[int, bytearray] = {}  # These are the turns that are arriving in pieces.
         self.configure = partial(link.send, "configure")
         self.held = partial(link.send, "held")
         self.abort = partial(link.send, "abort")
@@ -24,6 +26,10 @@ class RemoteRelay:
             "open": partial(self._decide, calls.open),
             "next": lambda number, report: self._decide(calls.next, number, number, report),
             "page": partial(self._decide, calls.page),
+            "look_up": partial(self._decide, calls.look_up),
+            "piece": self._take_piece,
+            "keep": self._keep,
+            "drop_upload": lambda upload: self._uploads.pop(upload, None),
             "close": self._close,
             "first_token": calls.first_token,
             "stored": calls.stored,
@@ -53,6 +59,13 @@ class RemoteRelay:
             self._link.send("answer", number, await decide(*arguments))
         finally:
             del self._deciding[number]
+
+    def _take_piece(self, number: int, upload: int, piece: bytes) -> None:
+        self._uploads.setdefault(upload, bytearray()).extend(piece)
+        self._link.send("answer", number, True)
+
+    def _keep(self, number: int, key_name: str, upload: int) -> None:
+        self._decide(self._calls.keep, number, key_name, pickle.loads(self._uploads.pop(upload)))
 
     def _close(self, number: int, report: Report | None, result: Result) -> None:
         """As in one process, a request that leaves while it waits is first taken out of the queue."""
