@@ -103,7 +103,8 @@ def expand(body: bytes, history: History, largest: int) -> bytes:
     if history.model and not fields.get("model"):
         changes["model"] = history.model
     opening, _, closing = add_members(edit_members(body, changes), {"input": []}).rpartition(b"]")
-    return b"%b%b]%b" % (opening, b"".join(pieces)[:-1], closing)
+    *most, last = [piece for piece in pieces if piece] or [b""]
+    return b"".join((opening, *most, memoryview(last)[:-1], b"]", closing))  # The history is copied once.
 
 
 def too_long(largest: int) -> Refused:

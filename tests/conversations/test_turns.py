@@ -270,3 +270,10 @@ async def test_a_large_history_goes_on_up_to_the_limit_of_a_body(keeping):
     assert server.requests[-1].json["input"][0] == user(text)
     refused = await client.post(text, second)
     assert (refused.status, "history" in (await refused.json())["error"]["message"]) == (413, True)
+
+
+async def test_a_follow_up_may_bring_no_input(keeping):
+    client, server = await keeping()
+    first = await client.say("One")
+    await client.say([], first)
+    assert server.requests[-1].json["input"] == [user("One"), *first["output"]]
