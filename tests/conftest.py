@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 import uvloop
@@ -13,6 +14,22 @@ pytest_plugins = [
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _state_outside_the_home(tmp_path_factory):
+    """This covers the gateways that fixtures of a wider scope than one test start."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _state_of_its_own(_state_outside_the_home):
+    """A later test may be given the same port, and so the same default data folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", os.path.join(os.environ["XDG_STATE_HOME"], uuid.uuid4().hex))
+        yield
 
 
 def pytest_asyncio_loop_factories(config, item):

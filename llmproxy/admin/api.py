@@ -10,6 +10,7 @@ from aiohttp import web
 from llmproxy import __version__
 from llmproxy.admin import fleet
 from llmproxy.admin.dry_run import dry_run
+from llmproxy.admin.key_entries import MAX_ENTRY_BYTES
 from llmproxy.admin.operations import Operations
 from llmproxy.admin.registrations import MAX_REGISTRATION_BYTES, read_registration
 from llmproxy.admin.usage import usage_report
@@ -27,6 +28,7 @@ _FAILURES_ON_DASHBOARD = 20
 # Each holds a body of up to limits.max_body.
 _DRY_RUNS_AT_ONCE = 2
 _DRY_RUN = "/api/explain"
+KEYS = "/api/keys"
 
 
 def is_change(request: web.Request) -> bool:
@@ -54,7 +56,9 @@ class Api:
             web.get("/api/decisions/{id:.*}", self._decision),
             web.post(_DRY_RUN, self._explain),
             web.get("/api/usage", self._usage),
-            web.get("/api/keys", self._keys),
+            web.get(KEYS, self._keys),
+            web.post(KEYS, self._make_key),
+            web.delete(KEYS, self._revoke_key),
             web.get("/dashboard/state", self._dashboard_state),
         ]
 
@@ -68,19 +72,19 @@ class Api:
     async def _register(self, request: web.Request) -> web.Response:
         body = await self._body(request, MAX_REGISTRATION_BYTES, "the most for a registration")
         pool, spec = read_registration(body, request.query.get("pool", ""))
-        return _json(await self._operations.registrations.add(pool, spec))
+        return _json(self._operations.with_unsaved(await self._operations.registrations.add(pool, spec)))
 
     async def _unregister(self, request: web.Request) -> web.Response:
         removed = await self._operations.registrations.remove(*_named_endpoint(request.query))
         # Its drain would lapse in a moment, but the next job on that port may register sooner.
         await self._operations.drains.forget(removed["pool"], removed["url"])
-        return _json(removed)
+        return _json(self._operations.with_unsaved(removed))
 
     async def _hold(self, request: web.Request) -> web.Response:
         operations = self._operations
         pool, endpoint = fleet.find_endpoint(operations.pools, *_named_endpoint(request.query))
         await operations.drains.set(pool, endpoint, request.match_info["action"] == "drain")
-        return _json(await operations.fleet.describe_one(pool, endpoint))
+        return _json(operations.with_unsaved(await operations.fleet.describe_one(pool, endpoint)))
 
     async def _decisions(self, request: web.Request) -> web.Response:
         requests = self._operations.requests
@@ -99,7 +103,24 @@ class Api:
         return _json(await usage_report(self._dispatcher.services.accounts, request.query))
 
     async def _keys(self, _: web.Request) -> web.Response:
-        return _json({"keys": self._dispatcher.services.accounts.describe_keys()})
+        return _json(self._describe_keys())
+
+    def _describe_keys(self) -> dict[str, object]:
+        return {
+            "keys": self._dispatcher.services.accounts.describe_keys(),
+            **self._operations.keys.describe(),
+        }
+
+    async def _make_key(self, request: web.Request) -> web.Response:
+        body = await self._body(request, MAX_ENTRY_BYTES, "the most for a key")
+        made = await self._operations.keys.make(body, request.remote or "-")
+        await self._dispatcher.catch_up()
+        return _json(made)
+
+    async def _revoke_key(self, request: web.Request) -> web.Response:
+        if not (name := request.query.get("name")):
+            raise Refused(400, "name_required", "Name the key, as in ?name=NAME.")
+        return _json(await self._operations.keys.revoke(name, request.remote or "-"))
 
     async def _explain(self, request: web.Request) -> web.Response:
         path = request.query.get("path", "/v1/chat/completions")
@@ -142,7 +163,7 @@ class Api:
                 "history": operations.history.points,
                 "decisions": latest.decisions,
                 "failures": failed.decisions,
-                "keys": self._dispatcher.services.accounts.describe_keys(),
+                **self._describe_keys(),
             }
         )
 

@@ -7,6 +7,7 @@ others about their requests, and its drains and registrations must take effect i
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -16,6 +17,7 @@ from llmproxy.admin.failures import Failures
 from llmproxy.admin.fleet_view import FleetView
 from llmproxy.admin.history import History, Tally
 from llmproxy.admin.inquiry import Inquiries
+from llmproxy.admin.keys import Keys
 from llmproxy.admin.registrations import Registrations
 from llmproxy.admin.requests_view import RequestsView
 from llmproxy.admission.queue import WaitQueue
@@ -24,6 +26,7 @@ from llmproxy.cluster.tables import Table
 from llmproxy.config.schema import Config
 from llmproxy.dispatch.dispatcher import Dispatcher
 from llmproxy.fleet.pool import Pool
+from llmproxy.folder.data_folder import DataFolder
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry.printable import printable
 from llmproxy.telemetry.recorder import Recorder
@@ -39,10 +42,18 @@ class Operations:
     """This replica's part in the views, the history, the drains and the registrations."""
 
     def __init__(
-        self, replica: Replica | None, dispatcher: Dispatcher, recorder: Recorder, queue: WaitQueue
+        self,
+        replica: Replica | None,
+        folder: DataFolder | None,
+        keys: Keys,
+        dispatcher: Dispatcher,
+        recorder: Recorder,
+        queue: WaitQueue,
     ) -> None:
         self.pools: Mapping[str, Pool] = {}
+        self.keys = keys
         self._replica = replica
+        self._folder = folder
         self._dispatcher = dispatcher
         self._recorder = recorder
         self._tasks = Tasks()
@@ -51,8 +62,9 @@ class Operations:
         self.history = History(lambda: (endpoint for _, endpoint in fleet.members(self.pools.values())))
         self.fleet = FleetView(inquiries, queue, self.history, self._problems, dispatcher)
         self.requests = RequestsView(inquiries, recorder.recent, failures)
-        self.drains = Drains(replica.tables["drains"] if replica else Table(), inquiries)
-        self.registrations = Registrations(replica.tables["registrations"] if replica else Table(), inquiries)
+        home = replica or folder
+        self.drains = Drains(home.tables["drains"] if home else Table(), inquiries)
+        self.registrations = Registrations(home.tables["registrations"] if home else Table(), inquiries)
         recorder.on_end += (self.history.add, failures.add)
         if replica:
             replica.group.listen("admin.tally", self._receive_tally)
@@ -77,6 +89,12 @@ class Operations:
         async with move_on_after(_LAST_TALLY_TIMEOUT):
             await self._tell_tally(self.history.end_step())
 
+    def with_unsaved(self, answer: dict[str, Any]) -> dict[str, Any]:
+        """Makes the answer to a change say so, if the data folder is its home and has not taken it."""
+        if self._folder and not self._replica and self._folder.tables.has_unsaved:
+            return answer | {"partial": self._folder.database.problem or None}
+        return answer
+
     def _knows_the_fleet(self) -> bool:
         """A replica that shuts down empties its pools, which must not make their drains lapse."""
         return self._dispatcher.ready.is_set() and not self._dispatcher.is_draining
@@ -91,7 +109,9 @@ class Operations:
             )
         if lockout := self._dispatcher.keyring.lockout:
             problems.append(lockout)
-        return problems
+        if self._folder and (problem := self._folder.database.problem):
+            problems.append(problem)
+        return problems + self.keys.problems()
 
     async def _sample_forever(self) -> None:
         while True:

@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from llmproxy.admin import guard
-from llmproxy.admin.api import Api, is_change
+from llmproxy.admin.api import KEYS, Api, is_change
 from llmproxy.admin.operations import Operations
 from llmproxy.config.schema import Admin, Config
 from llmproxy.config.values import Address
@@ -19,10 +19,12 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.protocol.errors import Refused, error_body, quoted
 from llmproxy.protocol.keys import key_digest
 from llmproxy.relay.app_listener import listener_for
+from llmproxy.telemetry.printable import printable
 from llmproxy.telemetry.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
+_LOGGED = ("name", "endpoint", "pool")
 _CONTENT_TYPES = MappingProxyType(
     {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 )
@@ -94,6 +96,8 @@ class AdminServer:
         except web.HTTPNotFound:
             message = f"The admin listener has no route {quoted(request.path)}."
             response = _error_response(Refused(404, "unknown_route", message))
+        if is_change(request):
+            _log_change(request, response.status)
         response.headers.update(guard.SECURITY_HEADERS)
         if response.status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
@@ -108,12 +112,12 @@ class AdminServer:
         guard.check_site(request.headers)
         if not self._authorized(request):
             raise Refused(401, "invalid_admin_key", "Send the admin key as `Authorization: Bearer`.")
-        # An operator who asks clients for keys does not trust everyone who can reach loopback.
-        if self._key_digest is None and not self._dispatcher.keyring.is_open and is_change(request):
-            message = (
-                "This gateway has client keys, so a change needs an admin key. Set admin.key or --admin-key."
-            )
-            raise Refused(403, "admin_key_required", message)
+        if self._key_digest is None and is_change(request):
+            if request.path == KEYS:
+                raise _needs_admin_key("Making or revoking a key")
+            # An operator who asks clients for keys does not trust everyone who can reach loopback.
+            if not self._dispatcher.keyring.is_open:
+                raise _needs_admin_key("This gateway has client keys, so a change")
 
     def _authorized(self, request: web.Request) -> bool:
         return self._key_digest is None or guard.has_key(request.headers, self._key_digest)
@@ -122,6 +126,23 @@ class AdminServer:
         body, content_type = self._files[request.path]
         status = 401 if request.path == "/" and not self._authorized(request) else 200
         return web.Response(status=status, body=body, content_type=content_type, charset="utf-8")
+
+
+def _needs_admin_key(subject: str) -> Refused:
+    return Refused(403, "admin_key_required", f"{subject} needs an admin key. Set admin.key or --admin-key.")
+
+
+def _log_change(request: web.Request, status: int) -> None:
+    """Other parameters are left out, because a caller may have put a secret there by mistake."""
+    named = "".join(f" {name}={quoted(request.query[name])}" for name in _LOGGED if name in request.query)
+    log.info(
+        "Admin call from %s: %s %s%s, status %d",
+        request.remote,
+        request.method,
+        request.path,
+        printable(named),
+        status,
+    )
 
 
 def _read_static_files() -> dict[str, tuple[bytes, str]]:

@@ -25,7 +25,7 @@ async def usage_report(accounts: Accounts, query: Mapping[str, str]) -> dict[str
         "since": _timestamp(periods[0].start if periods else since),
         "until": _timestamp(min(periods[-1].end, now) if periods else since),
         "scope": "deployment" if covers_deployment else "process",
-        "store_is_down": accounts.archive is not None and not covers_deployment,
+        "store_is_down": accounts.archive is not None and accounts.archive.is_store and not covers_deployment,
         "usage": [
             {"key": key, "model": model, **dict(zip(COLUMNS, rows[key, model], strict=True))}
             for key, model in sorted(rows)

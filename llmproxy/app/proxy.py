@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Protocol
 
 from prometheus_client import Metric
 
+from llmproxy.admin.keys import Keys
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.app.plan import Plan
 from llmproxy.app.pool_runner import PoolRunner
@@ -23,10 +23,12 @@ from llmproxy.dispatch.dispatcher import Dispatcher
 from llmproxy.dispatch.routing import Routing
 from llmproxy.dispatch.services import Services
 from llmproxy.fleet.pool import Pool
+from llmproxy.folder.data_folder import DataFolder
 from llmproxy.monitor.poller import Pollers
 from llmproxy.scale_from_zero.lifecycle import Scaling
 from llmproxy.sessions import Sessions
 from llmproxy.storage.database import Database
+from llmproxy.storage.location import data_folder
 from llmproxy.storage.records import DatabaseRecords
 from llmproxy.tasks import Tasks
 from llmproxy.telemetry import metrics
@@ -38,7 +40,7 @@ from llmproxy.waiting import move_on_after
 log = logging.getLogger(__name__)
 
 _FIRST_POLL_TIMEOUT = 30.0
-_NEED_A_RESTART = ("listen", "reuse_port", "state", "tracing")
+_NEED_A_RESTART = ("listen", "reuse_port", "data_dir", "state", "tracing")
 
 
 class Service(Protocol):
@@ -66,9 +68,11 @@ class Proxy:
         self.accounts = Accounts(self.queue.charge)
         state = plan.config.state
         self.replica = Replica(state, self.sessions, self.accounts) if state.url else None
-        data_dir = plan.config.data_dir
-        self._database = Database(data_dir if isinstance(data_dir, Path) else None)
-        storage = StoreRecords(self.replica.store) if self.replica else DatabaseRecords(self._database)
+        store = self.replica.store if self.replica else None
+        self._database = database = Database(data_folder(plan.config))
+        self.folder = DataFolder(database, self.sessions, self.accounts, store) if database.folder else None
+        self.keys = Keys(self.replica, self.folder, self._admit)
+        storage = StoreRecords(store) if store else DatabaseRecords(database)
         self.dispatcher = Dispatcher(Services(self.sessions, self.accounts, self.recorder, storage))
         self.relays = self._new_relays(workers)
         self._pollers = Pollers()
@@ -77,6 +81,8 @@ class Proxy:
         self.recorder.page.sources.append(self._metrics)
         if self.replica:
             self.recorder.page.sources.append(self.replica.metrics)
+        if self.folder:
+            self.recorder.page.sources.append(self.folder.metrics)
         # Each is given every pool's sources of a new plan, before they start.
         self._before_discovery: list[Callable[[Mapping[str, Sequence[Discovery]]], None]] = []
         self.services = list(self._optional_services(plan.config))
@@ -96,7 +102,9 @@ class Proxy:
         if config.admin.listen or self.replica:
             from llmproxy.admin.operations import Operations
 
-            operations = Operations(self.replica, self.dispatcher, self.recorder, self.queue)
+            operations = Operations(
+                self.replica, self.folder, self.keys, self.dispatcher, self.recorder, self.queue
+            )
             self._before_discovery.append(operations.registrations.prepare)
             yield operations
             if config.admin.listen:
@@ -117,9 +125,13 @@ class Proxy:
         self._logs.configure(self.plan.config.log)
         self.address = await self.relays.listen(self.plan)
         self._tasks.keep_running(self._clock.tick_forever)
+        if self.folder:
+            await self.folder.start()
+        await self.keys.load()
         if self.replica:
             await self.replica.connect()
         self._switch(self.plan, await self._prepare(self.plan))
+        self.keys.start()
         if self.replica:
             await self.replica.start()
         for service in self.services:
@@ -136,7 +148,8 @@ class Proxy:
         """New endpoints are polled before the switch, so that no request meets a pool that is not up."""
         for key in _changes_that_need_a_restart(self._startup_plan, plan):
             log.warning("The change of `%s` takes effect only after a restart", key)
-        self.dispatcher.admit_by(plan.config.auth)  # A revoked key must not wait for slow endpoints.
+        self.keys.configure(plan.config)
+        self._admit()  # A revoked key must not wait for slow endpoints.
         runners = await self._prepare(plan)
         await _first_poll(runners)
         previous = self.runners
@@ -169,8 +182,10 @@ class Proxy:
         await self.scaling.close()
         for service in self.services:
             await service.close()
+        await self.keys.close()
+        is_saved = await self.folder.close() if self.folder else False
         if self.replica:
-            await self.replica.close()
+            await self.replica.close(usage_is_in_folder=is_saved)
         await self._database.close()
 
     async def _prepare(self, plan: Plan) -> dict[str, PoolRunner]:
@@ -209,6 +224,8 @@ class Proxy:
         # A worker that starts later must be like the others, so TLS stays on or off.
         tls = (config.tls or self._startup_plan.config.tls) if self._startup_plan.tls else None
         self.dispatcher.route_by(Routing(config.model_copy(update={"tls": tls}), destinations))
+        self.keys.configure(config)
+        self._admit()
         pools = {name: runner.pool for name, runner in runners.items()}
         if self.replica:
             self.replica.configure(pools)
@@ -221,6 +238,14 @@ class Proxy:
             log.warning(
                 "Anyone who can reach %s can use the back ends; set --api-key or auth.keys", self.address
             )
+
+    def _admit(self) -> None:
+        """Puts the keys of the config and of the admin API to work."""
+        self.dispatcher.admit_by(self.keys.auth, self.keys.lockout)
+        if self.folder:
+            self.folder.budgets.apply()
+        if self.replica:
+            self.replica.keys_changed()
 
     async def _become_ready(self) -> None:
         await _first_poll(self.runners)

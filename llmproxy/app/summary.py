@@ -12,6 +12,7 @@ from llmproxy.discovery.static import StaticDiscovery
 from llmproxy.fleet.roles import Role, label_problems, labelled_role
 from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.registry import type_name
+from llmproxy.storage.location import data_folder
 from llmproxy.tenants.bucket import BUDGETS
 
 _KEY_LIMITS = ("max_concurrent", "weight", "over_limit", *(budget.name for budget in BUDGETS))
@@ -25,6 +26,7 @@ def summarize(source: ConfigSource) -> str:
         *_describe_keys(config.auth),
         f"admin: {config.admin.listen or 'off'}{', with a key' if config.admin.key else ''}",
         f"state: {'shared' if config.state.url else 'in memory'}",
+        f"data folder: {data_folder(config) or 'none'}",
         f"sessions: header {config.sessions.header}, ttl {config.sessions.ttl:g}s",
     ]
     try:

@@ -19,7 +19,7 @@ _COMMANDS = (
     ("doctor", doctor, "try all that a config names, and say what is wrong"),
     ("status", status, "show a running gateway's pools and endpoints"),
     ("usage", usage, "show the requests and tokens of each key and model"),
-    ("key", key, "make a client key, and print the lines for the config"),
+    ("key", key, "add, list or revoke client keys, or make one for the config"),
     ("explain", explain, "show why a recent request went where it did"),
     ("drain", drain, "give an endpoint no new requests, and let its running ones finish"),
     ("restore", restore, "give a drained endpoint requests again"),

@@ -27,7 +27,7 @@ def add_admin_arguments(parser: argparse.ArgumentParser) -> None:
     add("--admin-key", metavar="KEY", help="its key (default: LLMPROXY_ADMIN_KEY)")
 
 
-def call_admin(args: argparse.Namespace, method: str, path: str, **query: str) -> Any:
+def call_admin(args: argparse.Namespace, method: str, path: str, json: object = None, /, **query: str) -> Any:
     """Calls the admin API and gives the JSON of its reply. Any failure is a CommandError with the fix."""
     import httpx
 
@@ -42,6 +42,7 @@ def call_admin(args: argparse.Namespace, method: str, path: str, **query: str) -
             method,
             url + path,
             params=query,
+            json=json,
             headers=headers,
             timeout=_TIMEOUT,
             trust_env=False,

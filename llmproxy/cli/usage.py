@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print_table(report: dict[str, Any]) -> None:
-    source = "all replicas" if report["scope"] == "deployment" else "this replica, since it started"
+    source = "the whole gateway" if report["scope"] == "deployment" else "this replica, since it started"
     print(f"From {report['since']} to {report['until']}, as served by {source}.\n")
     if not (usage := report["usage"]):
         print("No requests.")

@@ -55,8 +55,10 @@ class Replica:
         self._tasks.keep_running(self.tables.sync_forever)
 
     def configure(self, pools: Mapping[str, Pool]) -> None:
-        """Call it once the accounts have the new config's keys."""
         self.routing.configure(pools)
+
+    def keys_changed(self) -> None:
+        """Call it whenever the accounts have been given keys."""
         self._limits.configure()
 
     async def start(self) -> None:
@@ -68,14 +70,15 @@ class Replica:
                 await self.routing.until_caught_up()
                 await self._limits.until_caught_up()
 
-    async def close(self) -> None:
+    async def close(self, usage_is_in_folder: bool) -> None:
         """Sends the last changes, and says goodbye."""
         await self._tasks.close()
         async with move_on_after(_STEP_TIMEOUT):
             await asyncio.gather(
                 self.routing.leave(), self._limits.leave(), self._usage.save(), self.group.leave()
             )
-        self._usage.log_unsaved()
+        if not usage_is_in_folder:
+            self._usage.log_unsaved()
         await self.store.close()
 
     def metrics(self) -> Iterator[Metric]:

@@ -139,12 +139,20 @@ class Tables:
             if unsaved := [row for each, row in self._rows.items() if stored.get(each) != row]:
                 await self._spread(unsaved)
 
+    def restore(self, table: str, key: str, value: Any, *, is_final: bool) -> None:
+        """Takes in a value that was kept elsewhere. Unless it is final, any other row of its key wins."""
+        self._merge(self._latest_row(table, key, value) if is_final else _Row(table, key, 0, value))
+        self._sync_due.set()
+
     async def _write(self, table: str, key: str, value: Any) -> bool:
-        earlier = self._rows.get((table, key))
-        # A change wins over the one that it replaces, even if this machine's clock is behind.
-        row = _Row(table, key, max(time.time_ns() // 1000, earlier.at + 1 if earlier else 0), value)
+        row = self._latest_row(table, key, value)
         self._merge(row)
         return await self._spread([row])
+
+    def _latest_row(self, table: str, key: str, value: Any) -> _Row:
+        """A change wins over the one that it replaces, even if this machine's clock is behind."""
+        earlier = self._rows.get((table, key))
+        return _Row(table, key, max(time.time_ns() // 1000, earlier.at + 1 if earlier else 0), value)
 
     async def _spread(self, rows: list[_Row]) -> bool:
         """The rows go in a note, which also reaches members that are late or that we do not know yet."""

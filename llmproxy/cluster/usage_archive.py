@@ -15,7 +15,7 @@ from typing import Annotated
 import orjson
 from pydantic import Field, TypeAdapter
 
-from llmproxy.cluster.store import Store, StoreDown
+from llmproxy.cluster.store import Command, Store, StoreDown
 from llmproxy.tasks import Tasks
 from llmproxy.tenants.accounts import POST_INTERVAL
 from llmproxy.tenants.ledger import COLUMNS, RESOLUTIONS, Ledger, Pair, Period, Rows, add_row
@@ -29,15 +29,25 @@ _FIELD = TypeAdapter(tuple[str, str, str])  # replica, key and model
 _COUNTS = TypeAdapter[list[int]](
     Annotated[list[Annotated[int, Field(ge=0, lt=2**53)]], Field(min_length=len(COLUMNS))]
 )
+# A replica's row only grows, so the one with more requests is the later.
+_ADOPT_SCRIPT = """
+local function requests(row) return tonumber(string.match(row or '', '%d+')) or -1 end
+if requests(ARGV[2]) > requests(redis.call('HGET', KEYS[1], ARGV[1])) then
+  redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
+  redis.call('EXPIRE', KEYS[1], ARGV[3])
+end
+"""
 
 
 class UsageArchive:
     """The store's copy of every replica's ledger."""
 
+    is_store = True
+
     def __init__(self, store: Store, ledger: Ledger) -> None:
         self._store = store
         self._ledger = ledger
-        self._unsaved = ledger.unsaved = {}
+        self._unsaved = ledger.track_changes()
         self._saved: dict[Period, dict[Pair, list[int]]] = {}  # The rows that the store has, of days only.
         store.on_data_loss.append(self._save_all_again)
 
@@ -71,7 +81,7 @@ class UsageArchive:
                 )
 
     async def add_others(self, periods: Sequence[Period], totals: Rows) -> bool:
-        scans = [(self._name(period), 0) for period in periods]  # each with its cursor
+        scans = [(_name(self._store, period), 0) for period in periods]  # each with its cursor
         # A scan may give a field twice, so those of the hashes that are being scanned are remembered.
         seen: dict[str, set[bytes]] = {}
         try:
@@ -97,15 +107,14 @@ class UsageArchive:
     async def _save_period(self, period: Period) -> None:
         rows = self._ledger.periods.get(period, {})
         pairs = list(self._unsaved.pop(period, ()))
-        name = self._name(period)
-        expires_in = period.end + period.resolution.kept * period.resolution.length - int(time.time())
+        name = _name(self._store, period)
         try:
             for start in range(0, len(pairs), _ROWS_PER_COMMAND):
                 fields: list[bytes] = []
                 batch = {pair: list(rows[pair]) for pair in pairs[start : start + _ROWS_PER_COMMAND]}
                 for pair, counts in batch.items():
                     fields += (orjson.dumps((self._store.replica_id, *pair)), orjson.dumps(counts))
-                await self._store.run(("HSET", name, *fields), ("EXPIRE", name, max(expires_in, 1)))
+                await self._store.run(("HSET", name, *fields), ("EXPIRE", name, _seconds_left(period)))
                 if period.resolution == _DAY:
                     self._saved.setdefault(period, {}).update(batch)
         except (StoreDown, asyncio.CancelledError):
@@ -125,5 +134,29 @@ class UsageArchive:
         if replica != self._store.replica_id:
             add_row(totals, (key, model), counts[: len(COLUMNS)])
 
-    def _name(self, period: Period) -> str:
-        return self._store.key(f"usage:{period.resolution.length}:{period.start}")
+
+async def adopt_usage(store: Store, rows: Sequence[tuple[str, Period, Pair, Sequence[int]]]) -> None:
+    """Saves rows of other replicas, each given after its replica's name. Raises StoreDown."""
+    commands: list[Command] = []
+    for replica, period, pair, counts in rows:
+        field = orjson.dumps((replica, *pair))
+        commands.append(
+            (
+                "EVAL",
+                _ADOPT_SCRIPT,
+                1,
+                _name(store, period),
+                field,
+                orjson.dumps(counts),
+                _seconds_left(period),
+            )
+        )
+    await store.run(*commands)
+
+
+def _name(store: Store, period: Period) -> str:
+    return store.key(f"usage:{period.resolution.length}:{period.start}")
+
+
+def _seconds_left(period: Period) -> int:
+    return max(period.end + period.resolution.kept * period.resolution.length - int(time.time()), 1)

@@ -39,6 +39,7 @@ class Overrides:
     reuse_port: str | bool | None = None
     admin: str | None = None
     admin_key: str | None = field(default=None, repr=False)
+    data_dir: str | None = None
     state: str | None = field(default=None, repr=False)
     scheduler: str | None = None
     hold: str | bool | None = None
@@ -56,6 +57,7 @@ class Overrides:
             "api_key": ("auth",),
             "backend_key": (*pool, "api_key"),
             "reuse_port": ("reuse_port",),
+            "data_dir": ("data_dir",),
             "scheduler": (*pool, "scheduler"),
             "hold": (*pool, "hold", "enabled"),
         }
@@ -120,6 +122,10 @@ def _override_keys(document: dict[str, Any], flags: Overrides) -> None:
     for name, (section, key) in _PLAIN_KEYS.items():
         if (value := getattr(flags, name)) is not None:
             _section(document, section)[key] = str(value).lower() if section == "log" else value
+    if flags.data_dir:
+        # A flag's path is relative to the working directory, and not to the config file.
+        is_ready = flags.data_dir == "none" or flags.data_dir.startswith("~")
+        document["data_dir"] = flags.data_dir if is_ready else str(Path(flags.data_dir).absolute())
     if flags.api_key:
         keys = [{"name": f"key-{number}", "key": key} for number, key in enumerate(flags.api_key, 1)]
         _section(document, "auth")["keys"] = keys

@@ -53,7 +53,7 @@ Dashboard: {admin_url}/
 def run_demo(port: int | None, admin: str | None) -> None:
     port = _free_port_or_zero(8080) if port is None else port
     admin = admin or f"127.0.0.1:{0 if port == 8081 else _free_port_or_zero(8081)}"
-    flags = Overrides(port=str(port), admin=admin, log_level="warning", access_log=False)
+    flags = Overrides(port=str(port), admin=admin, data_dir="none", log_level="warning", access_log=False)
     logs = Logs(sys.stderr)
     logs.start()
     try:

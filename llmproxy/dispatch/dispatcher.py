@@ -1,6 +1,7 @@
 """The dispatcher: what it decides by, and which relays it serves."""
 
 import asyncio
+from copy import copy
 
 from llmproxy.config.schema import Auth
 from llmproxy.contract import Settings, ToRelay
@@ -28,16 +29,20 @@ class Dispatcher:
     def remove_relay(self, relay: ToRelay) -> None:
         self._relays.remove(relay)
 
-    def admit_by(self, auth: Auth) -> None:
-        self.keyring.configure(auth)
+    def admit_by(self, auth: Auth, closed_because: str) -> None:
+        """Puts these keys in the place of those that the routing's config has."""
+        routing = copy(self.resolver.routing)
+        routing.config = routing.config.model_copy(update={"auth": auth})
+        self.resolver = Resolver(routing, self.services.sessions)
+        self.keyring.configure(auth, closed_because)
         self.services.accounts.configure(auth)
         settings = self._settings()
         for relay in self._relays:
             relay.configure(settings)
 
     def route_by(self, routing: Routing) -> None:
+        """Call `admit_by` next, which also tells the relays."""
         self.resolver = Resolver(routing, self.services.sessions)
-        self.admit_by(routing.config.auth)
 
     async def catch_up(self) -> None:
         """Returns when every relay has all that it was told, and we have all that it has told us."""

@@ -13,12 +13,15 @@ class Keyring:
         self._keys: dict[bytes, ClientKey] = {}
         self._had_keys = False
         self._is_required = False
+        self._closed_because = ""
 
-    def configure(self, config: Auth) -> None:
+    def configure(self, config: Auth, closed_because: str = "") -> None:
+        """With `closed_because`, having no keys admits nobody, and that sentence is the lockout."""
         self._keys = {entry.digest: entry for entry in config.keys}
         # Revoking the last key must not open the gateway to everyone.
         self._had_keys |= bool(config.keys)
-        self._is_required = config.required
+        self._is_required = config.required or bool(closed_because)
+        self._closed_because = closed_because
 
     @property
     def is_open(self) -> bool:
@@ -29,6 +32,8 @@ class Keyring:
         """Tells the operator why nobody is admitted. It is empty while somebody is."""
         if self._keys or self.is_open:
             return ""
+        if self._closed_because:
+            return self._closed_because
         if self._is_required:
             return "Nobody is admitted, because auth.required is set and there are no keys. Add a key."
         return (

@@ -1,5 +1,6 @@
 """Finds the API key that a request presents, and makes the salt that keeps its prompts from other keys."""
 
+import secrets
 from collections.abc import Mapping
 from hashlib import sha256
 from typing import TypeVar
@@ -13,6 +14,10 @@ T = TypeVar("T")
 def presented_keys(headers: Mapping[str, str]) -> tuple[str, str]:
     scheme, _, bearer = headers.get("Authorization", "").partition(" ")
     return bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "").strip()
+
+
+def new_key() -> str:
+    return f"sk-{secrets.token_hex(24)}"
 
 
 def key_digest(key: str) -> bytes:

@@ -64,6 +64,7 @@ class Sessions:
     def __init__(self, config: schema.Sessions) -> None:
         self.archive: Archive | None = None
         self.on_write: Callable[[Entry], None] | None = None  # It is not called for a merged entry.
+        self.on_owner: Callable[[Entry], None] | None = None  # The same, for responses alone.
         self._in_use = ExpiringMap(config.max_entries, config.ttl)
         # Most minted ids never come back. They are kept apart, so that they can only push out each other.
         self._minted = ExpiringMap(_minted_capacity(config), config.ttl)
@@ -155,6 +156,8 @@ class Sessions:
         self._responses.put(key, value, now, key_name)
         if self.on_write:
             self.on_write(Entry("response", key, value, now))
+        if self.on_owner:
+            self.on_owner(Entry("response", key, value, now))
 
     async def sweep_forever(self) -> None:
         while True:

@@ -2,80 +2,122 @@
 
 import asyncio
 import logging
-import os
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from time import monotonic
 from typing import TypeVar
 
+from llmproxy.storage import files
 from llmproxy.storage.contract import StorageError
-from llmproxy.storage.schema import ForeignDatabase, migrate, version_of
+from llmproxy.storage.schema import MIGRATIONS, migrate, version_of
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Work = Callable[[sqlite3.Connection], T]
 
-FILE_NAME = "llmproxy.db"
 _LOCK_TIMEOUT = 5.0  # for another process that is writing
-_MAX_IDLE_WAL = 16 * 2**20
+_MAX_IDLE_LOG = 16 * 2**20
+# A full disk takes some writes and refuses others, so one success does not end a problem.
+_CALM_AFTER = 5.0
 
 
 class Database:
-    """Runs transactions one at a time. It opens at the first, and tries again at each while it cannot."""
+    """Runs transactions one at a time, and raises StorageError for those that fail.
+
+    It opens at the first, and tries again at each while it cannot. Once it has met damage it runs no more.
+    """
 
     def __init__(self, folder: Path | None) -> None:
         """Without a folder, it is in memory."""
         self.folder = folder
+        self.problem = ""  # It has the cause and the cure, for the operator.
+        self._failed_at = 0.0
+        self._is_closed = False
         self._thread = ThreadPoolExecutor(1, "storage")
+        # Only that thread uses these three.
         self._db: sqlite3.Connection | None = None
+        self._inode = 0
+        self._damage = ""
 
     async def read(self, work: Work[T]) -> T:
         return await self._run(work, "BEGIN")
 
-    async def write(self, work: Work[T]) -> T:
-        return await self._run(work, "BEGIN IMMEDIATE")
+    async def write(self, work: Work[T], *, flush: bool = False) -> T:
+        """The change survives this process. With `flush`, it survives a power cut too."""
+        return await self._run(
+            work, f"PRAGMA synchronous = {'FULL' if flush else 'NORMAL'}", "BEGIN IMMEDIATE"
+        )
+
+    async def probe(self) -> None:
+        """Makes a write that changes nothing. This is how a problem is found to be over."""
+        await self.write(lambda db: db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}").close())
+        if self.problem and monotonic() - self._failed_at >= _CALM_AFTER:
+            self.problem = ""
+            log.info("The data folder %s can be written again", self.folder)
 
     async def close(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._close))
+        if not self._is_closed:
+            self._is_closed = True
+            await asyncio.wrap_future(self._thread.submit(self._close))
+            self._thread.shutdown(wait=False)
 
-    async def _run(self, work: Work[T], begin: str) -> T:
+    async def _run(self, work: Work[T], *preamble: str) -> T:
+        if self._is_closed:
+            raise StorageError("The gateway is stopping.")
         try:
-            return await asyncio.wrap_future(self._thread.submit(self._transact, work, begin))
-        except (OSError, sqlite3.Error, ForeignDatabase) as error:
-            raise StorageError(f"The data folder {self.folder} cannot be used: {error}") from None
+            return await asyncio.wrap_future(self._thread.submit(self._transact, work, preamble))
+        except files.FAULTS as error:
+            problem = files.describe(self.folder, error)
+            if problem != self.problem:
+                log.error("%s", problem)
+            self.problem = problem
+            self._failed_at = monotonic()
+            raise StorageError(problem) from None
 
-    def _transact(self, work: Work[T], begin: str) -> T:
-        db = self._db = self._db or self._open()
-        with db:
-            db.execute(begin)
-            return work(db)
+    def _transact(self, work: Work[T], preamble: tuple[str, ...]) -> T:
+        if self._damage:
+            raise files.Damaged(self._damage)
+        try:
+            db = self._db = self._db or self._open()
+            # SQLite would go on writing to a file that nobody will find again.
+            if self._find_inode() != self._inode:
+                raise files.Damaged("it was removed or replaced while in use")
+            with db:
+                for statement in preamble:
+                    db.execute(statement)
+                version_of(db)  # A newer process on this folder may have migrated it.
+                return work(db)
+        except files.FAULTS as error:
+            if files.is_damage(error):
+                self._damage = str(error)
+            raise
 
     def _open(self) -> sqlite3.Connection:
-        path = _private_file(self.folder) if self.folder else ":memory:"
+        if self.folder:
+            files.create(self.folder)
+            files.check(self.folder / files.FILE_NAME)
+        path = self.folder / files.FILE_NAME if self.folder else ":memory:"
         db = sqlite3.connect(path, timeout=_LOCK_TIMEOUT, isolation_level=None, check_same_thread=False)
         try:
-            version_of(db)
             db.execute("PRAGMA journal_mode = WAL")
-            db.execute("PRAGMA synchronous = NORMAL")
-            db.execute(f"PRAGMA journal_size_limit = {_MAX_IDLE_WAL}")
+            db.execute(f"PRAGMA journal_size_limit = {_MAX_IDLE_LOG}")
+            db.execute("PRAGMA secure_delete = ON")  # A deleted prompt must not linger in a free page.
             migrate(db)
-        except (sqlite3.Error, ForeignDatabase):
+            self._inode = self._find_inode()
+        except files.FAULTS:
             db.close()
             raise
         return db
 
+    def _find_inode(self) -> int:
+        try:
+            return (self.folder / files.FILE_NAME).stat().st_ino if self.folder else 0
+        except FileNotFoundError:
+            return 0
+
     def _close(self) -> None:
         if self._db:
             self._db.close()
-            self._db = None
-
-
-def _private_file(folder: Path) -> Path:
-    """SQLite gives its other files the permissions of this one."""
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    path = folder / FILE_NAME
-    if not path.exists():
-        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
-    return path

@@ -69,11 +69,13 @@ class DatabaseRecords:
         return await self._database.write(select)
 
 
-def delete_expired(db: sqlite3.Connection) -> None:
-    db.execute(
+def delete_expired(db: sqlite3.Connection) -> bool:
+    """Deletes a batch, and gives whether there may be more."""
+    deleted = db.execute(
         "DELETE FROM records WHERE id IN (SELECT id FROM records WHERE expires <= ? LIMIT ?)",
         (time.time(), _SWEEP_BATCH),
     )
+    return deleted.rowcount == _SWEEP_BATCH
 
 
 def _json(names: Sequence[str]) -> str:

@@ -26,6 +26,17 @@ MIGRATIONS: Sequence[Sequence[str]] = (
             DELETE FROM record_sizes WHERE space = old.space AND owner = old.owner AND size = 0;
         END""",
     ),
+    (
+        """CREATE TABLE usage (
+            run TEXT, length INTEGER, start INTEGER, key TEXT, model TEXT, requests INTEGER,
+            prompt_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER, estimated_requests INTEGER,
+            PRIMARY KEY (length, start, run, key, model)) WITHOUT ROWID""",
+        "CREATE INDEX usage_by_run ON usage (run)",
+        """CREATE TABLE budgets (
+            key TEXT, budget TEXT, owed REAL, size INTEGER, saved REAL, PRIMARY KEY (key, budget))""",
+        "CREATE TABLE owners (id INTEGER PRIMARY KEY AUTOINCREMENT, key BLOB, value BLOB, written REAL)",
+        "CREATE TABLE table_rows (name TEXT, key TEXT, value BLOB, PRIMARY KEY (name, key))",
+    ),
 )
 
 

@@ -22,8 +22,10 @@ _MAX_MODELS = 1024
 
 
 class Archive(Protocol):
+    is_store: bool  # Otherwise it is the data folder.
+
     async def add_others(self, periods: Sequence[Period], totals: Rows) -> bool:
-        """Adds what other replicas served, past ones included. False if that cannot be known now."""
+        """Adds what other processes served, past ones included. False if that cannot be known now."""
 
 
 class Totals(NamedTuple):

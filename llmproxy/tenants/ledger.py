@@ -66,8 +66,13 @@ def add_row(rows: Rows, pair: Pair, counts: Iterable[int]) -> None:
 class Ledger:
     def __init__(self) -> None:
         self.periods: dict[Period, Rows] = {}
-        self.unsaved: dict[Period, set[Pair]] | None = None  # It is kept only if there is a store.
+        self._changes: list[dict[Period, set[Pair]]] = []
         self._latest: dict[Pair, list[int]] = {}
+
+    def track_changes(self) -> dict[Period, set[Pair]]:
+        """Gives a map in which every row that changes is noted. The caller takes out what it has saved."""
+        self._changes.append({})
+        return self._changes[-1]
 
     def add(self, key: str, model: str, usage: Usage, is_estimated: bool) -> None:
         """It runs for each request, so it leaves the periods to `post`."""
@@ -101,11 +106,11 @@ class Ledger:
             for pair, counts in latest.items():
                 name = pair if pair in rows or len(rows) < MAX_ROWS else (pair[0], OTHER_MODELS)
                 add_row(rows, name, counts)
-                if self.unsaved is not None:
-                    self.unsaved.setdefault(period, set()).add(name)
+                for changes in self._changes:
+                    changes.setdefault(period, set()).add(name)
 
     def _drop_old_periods(self, now: float) -> None:
         for period in [each for each in self.periods if each.start < each.resolution.oldest_start(now)]:
             del self.periods[period]
-            if self.unsaved:
-                self.unsaved.pop(period, None)
+            for changes in self._changes:
+                changes.pop(period, None)

@@ -28,6 +28,7 @@ class Limits:
     def __init__(self) -> None:
         self.tenants: dict[str, Tenant] = {}
         self.arbiter: Arbiter | None = None
+        self.charged: set[str] | None = None  # If it is set, each name that is charged is added to it.
 
     def configure(self, keys: Sequence[ClientKey]) -> None:
         """A name that stays keeps what it has spent."""
@@ -64,5 +65,7 @@ class Limits:
 
     def settle(self, tenant: Tenant, held: Amount, cost: Amount) -> None:
         charged = tenant.settle(held, cost, monotonic())
+        if charged and self.charged is not None:
+            self.charged.add(tenant.name)
         if self.arbiter:
             self.arbiter.note_change(tenant, charged)

@@ -9,14 +9,13 @@ from llmproxy.cluster.store import Store
 from llmproxy.config.schema import State
 from llmproxy.storage.database import Database
 from llmproxy.storage.records import DatabaseRecords
-from tests.support.valkey import valkey  # noqa: F401
 from tests.support.waiting import eventually
 
 HOUR = 3600
 
 
 @pytest.fixture(params=["memory", "folder", "store"])
-async def storage(request, tmp_path, valkey):  # noqa: F811
+async def storage(request, tmp_path, valkey):
     if request.param == "store":
         home = Store(State(url=(await valkey()).url))
         await home.start()

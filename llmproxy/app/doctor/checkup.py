@@ -19,6 +19,8 @@ from llmproxy.fleet.pool import Pool
 from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.registry import type_name
 from llmproxy.scale_from_zero.lifecycle import check_activator, find_activator, scales_from_zero
+from llmproxy.storage import files
+from llmproxy.storage.location import data_folder
 from llmproxy.upstream.connector import Connector
 
 _MAX_PAGE_TIMEOUT = 10.0
@@ -43,7 +45,7 @@ async def examine(plan: Plan) -> list[Finding]:
         _check_pool(pools[name], pool, plan.config.resume_of(pool.config))
         for name, pool in plan.pools.items()
     ]
-    findings = await asyncio.gather(*checks, _check_store(plan.config.state))
+    findings = await asyncio.gather(*checks, _check_store(plan.config.state), _check_folder(plan.config))
     listed = {name: pool for name, pool in pools.items() if _has_listed_all(pool)}
     return [*chain.from_iterable(findings), *check_models(plan.config, listed)]
 
@@ -98,6 +100,14 @@ async def _check_activator(activator: object | None, pool: Pool, connector: Conn
     if cause:
         return [Finding(Level.FAULT, subject, f"It cannot work: {cause.rstrip('.')}.")]
     return [Finding(Level.OK, subject, _ACTIVATOR_PASSED.get(kind, "It passed its check."))]
+
+
+async def _check_folder(config: schema.Config) -> list[Finding]:
+    if (folder := data_folder(config)) is None:
+        return []
+    if problem := await asyncio.to_thread(files.examine, folder):
+        return [Finding(Level.FAULT, "data folder", problem)]
+    return [Finding(Level.OK, "data folder", f"{folder} can be written.")]
 
 
 async def _check_store(config: schema.State) -> list[Finding]:
