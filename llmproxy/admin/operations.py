@@ -111,6 +111,8 @@ class Operations:
             problems.append(lockout)
         if self._folder and (problem := self._folder.database.problem):
             problems.append(problem)
+        if self._replica and (problem := self._replica.records.problem):
+            problems.append(problem)
         return problems + self.keys.problems()
 
     async def _sample_forever(self) -> None:

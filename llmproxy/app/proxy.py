@@ -14,7 +14,6 @@ from llmproxy.app.pool_runner import PoolRunner
 from llmproxy.app.relays import LocalRelay, Relays
 from llmproxy.app.workers.pool import WorkerPool
 from llmproxy.clock import RunningClock
-from llmproxy.cluster.records import StoreRecords
 from llmproxy.cluster.replica import Replica
 from llmproxy.config.schema import Config
 from llmproxy.config.values import Address
@@ -72,7 +71,7 @@ class Proxy:
         self._database = database = Database(data_folder(plan.config))
         self.folder = DataFolder(database, self.sessions, self.accounts, store) if database.folder else None
         self.keys = Keys(self.replica, self.folder, self._admit)
-        storage = StoreRecords(store) if store else DatabaseRecords(database)
+        storage = self.replica.records if self.replica else DatabaseRecords(database)
         self.dispatcher = Dispatcher(Services(self.sessions, self.accounts, self.recorder, storage))
         self.relays = self._new_relays(workers)
         self._pollers = Pollers()

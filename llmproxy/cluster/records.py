@@ -1,11 +1,18 @@
 """The records' home in the store, where every replica finds the same."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llmproxy.cluster.store import Command, Store, StoreDown
 from llmproxy.storage import Listed, StorageError
 
+log = logging.getLogger(__name__)
+
+_FULL = (
+    "The store has used nine tenths of its memory, so no more records are kept. "
+    "Raise its maxmemory, or lower responses.max_storage."
+)
 # Every script begins with this, which also deletes a batch of expired records. A value has a key of its own,
 # which expires by itself. The other keys are indexes, in which a record's id is its owner in hex, a colon and
 # its name. Times are in microseconds on the store's clock.
@@ -32,7 +39,14 @@ for _, id in ipairs(redis.call('ZRANGEBYSCORE', expiries, '-inf', whole(now), 'L
 end
 """
 # It takes the milliseconds to keep, the number of values, each name and value, and the names to renew.
+# A full store would fail all that replicas share, and lets a script that has deleted something write on. So
+# records leave a tenth of its memory free, if our user may ask about that.
 _PUT = """
+local memory = redis.pcall('INFO', 'memory')
+if type(memory) == 'string' then
+  local limit = tonumber(string.match(memory, '%smaxmemory:(%d+)')) or 0
+  if limit > 0 and tonumber(string.match(memory, 'used_memory:(%d+)')) > 0.9 * limit then return 'full' end
+end
 local keep, first_renewed = tonumber(ARGV[2]), 4 + 2 * ARGV[3]
 local function stamp(name)
   redis.call('ZADD', ages, whole(now), name)
@@ -70,13 +84,19 @@ class StoreRecords:
     """A `Storage`."""
 
     def __init__(self, store: Store) -> None:
+        self.problem = ""  # It is set while puts are refused for lack of memory.
         self._store = store
 
     async def put(
         self, space: str, owner: str, values: Mapping[str, bytes], keep: float, renew: Sequence[str] = ()
     ) -> None:
         pairs = [part for name, value in values.items() for part in (name.encode(), value)]
-        await self._script(_PUT, space, owner, max(int(keep * 1000), 1), len(values), *pairs, *renew)
+        if await self._script(_PUT, space, owner, max(int(keep * 1000), 1), len(values), *pairs, *renew):
+            if not self.problem:
+                log.error("%s", _FULL)
+            self.problem = _FULL
+            raise StorageError(_FULL)
+        self.problem = ""
 
     async def get(self, space: str, owner: str, names: Sequence[str]) -> list[bytes | None]:
         prefix = self._store.key(f"records:{space}:value:{owner.encode().hex()}:")

@@ -8,6 +8,7 @@ from prometheus_client import Metric
 from llmproxy.cluster.group import Group
 from llmproxy.cluster.limits import LimitsSync
 from llmproxy.cluster.members import Members
+from llmproxy.cluster.records import StoreRecords
 from llmproxy.cluster.routing import RoutingSync
 from llmproxy.cluster.session_archive import SessionArchive
 from llmproxy.cluster.store import Store
@@ -36,6 +37,7 @@ class Replica:
         self.store = store = Store(config)
         self.members = members = Members()
         self.group = Group(store, members, self._tasks)
+        self.records = StoreRecords(store)
         self.tables = Tables(store, self.group)
         self._sessions = sessions.archive = SessionArchive(store, members, sessions, config.timeout)
         self._usage = accounts.archive = UsageArchive(store, accounts.ledger)

@@ -66,6 +66,7 @@ async def test_keys_share_no_cache_with_each_other_or_with_one_that_was_revoked(
     salts = []
 
     async def script(received):
+        assert "Authorization" not in received.headers
         salts.append(json.loads(received.body).get("cache_salt"))
         await received.reply({})
 

@@ -7,6 +7,7 @@ import pytest
 from llmproxy.cluster.records import StoreRecords
 from llmproxy.cluster.store import Store
 from llmproxy.config.schema import State
+from llmproxy.storage import StorageError
 from llmproxy.storage.database import Database
 from llmproxy.storage.records import DatabaseRecords
 from tests.support.waiting import eventually
@@ -77,3 +78,17 @@ async def test_a_record_expires_unless_it_is_renewed(storage):
     await storage.put("s", "ann", {}, HOUR, renew=["brief"])
     assert await storage.get("s", "ann", ["brief", "renewed"]) == [None, b"22"]
     assert await storage.sizes("s") == {"ann": 2}
+
+
+async def test_records_never_fill_the_store(valkey):
+    store = Store(State(url=(await valkey("maxmemory 8mb")).url))
+    await store.start()
+    storage = StoreRecords(store)
+    with pytest.raises(StorageError, match="maxmemory"):
+        for number in range(100):
+            await storage.put("s", "ann", {str(number): bytes(100_000)}, HOUR)
+    assert await store.run(("SET", "other", "1"))
+
+    await storage.delete("s", "ann", await names(storage, limit=20))
+    await storage.put("s", "ann", {"new": b"1"}, HOUR)
+    await store.close()
