@@ -462,6 +462,34 @@ async def test_another_sites_page_can_neither_read_nor_drive_it(with_admin, back
     assert running.endpoint("a").state == "ready"
 
 
+async def test_a_key_is_added_and_revoked(with_admin, backend, page):
+    running = await with_admin(await backend(), admin={"key": "admin"}, auth={"keys": [key()]})
+    await page.goto(running.admin_url)
+    await page.get_by_label("Admin key").fill("admin")
+    await page.keyboard.press("Enter")
+    await page.get_by_text("Add a client key").click()
+    await page.locator("#key-form").get_by_label("Name").fill("new")
+    await page.get_by_label("Tokens a day").fill("5000")
+    await page.get_by_label("Expires").fill("soon")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#notice")).to_contain_text("is not a time to come")
+    await page.get_by_label("Expires").fill("2999-01-01")
+    await page.keyboard.press("Enter")
+    await expect(row(page, "new")).to_contain_text(re.compile("expires 2999-01-01.*5,000 of 5,000"))
+    await expect(page.locator("#secret")).to_be_in_viewport()
+    made = {"Authorization": f"Bearer {await page.locator('#secret').text_content()}"}
+    assert (await running.chat(headers=made)).status == 200
+    await page.set_viewport_size(PHONE)
+    assert await cut_off(page) == []
+    await page.get_by_role("button", name="Done").click()
+    await expect(page.locator("#secret")).to_have_text("")
+
+    page.once("dialog", lambda dialog: dialog.accept())
+    await page.get_by_role("button", name="Revoke").click()
+    await expect(row(page, "new")).to_have_count(0)
+    assert (await running.chat(headers=made)).status == 401
+
+
 async def test_it_shows_each_keys_use_its_budget_and_a_rejected_reload(with_admin, backend, page):
     keys = [
         key(tokens_per_day=900, max_concurrent=4),

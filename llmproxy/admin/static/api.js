@@ -3,10 +3,11 @@
 const TIMEOUT_MS = 5000;
 
 // An error that the proxy answered with has a `status`. One without it means that there was no answer.
-async function ask(method, path, query = {}) {
+async function ask(method, path, query = {}, sent = undefined) {
   const key = sessionStorage.getItem("key");
   const reply = await fetch(`${path}?${new URLSearchParams(query)}`, {
     method,
+    body: JSON.stringify(sent),
     headers: key ? { Authorization: `Bearer ${key}` } : {},
     signal: AbortSignal.timeout(TIMEOUT_MS),
   });
@@ -22,6 +23,10 @@ export const getDecision = (id) => ask("GET", "api/decisions/", { id });
 export const getUsage = (since) => ask("GET", "api/usage", { since });
 
 export const drainOrRestore = (action, pool, endpoint) => ask("POST", `api/${action}`, { pool, endpoint });
+
+export const makeKey = (entry) => ask("POST", "api/keys", {}, entry);
+
+export const revokeKey = (name) => ask("DELETE", "api/keys", { name });
 
 export const hasKey = () => Boolean(sessionStorage.getItem("key"));
 

@@ -8,6 +8,7 @@ import { byId, onClick, onSubmit, patch } from "./dom.js";
 import { Drainer } from "./drain.js";
 import { FAILURES } from "./failures.js";
 import { plural } from "./format.js";
+import { setUpKeyForm } from "./key-form.js";
 import { Keys } from "./keys.js";
 import { showConnected, showUnreachable } from "./link.js";
 import { notifyError } from "./notice.js";
@@ -23,7 +24,7 @@ const problems = new Problems(byId("problems"));
 const pools = new Pools(byId("pools"), new Drainer(refresh));
 const failures = new RequestList(byId("failures"), FAILURES);
 const decisions = new RequestList(byId("decisions"), DECISIONS);
-const keys = new Keys(byId("keys"));
+const keys = new Keys(byId("key-list"), refresh);
 
 let state = null;
 let latestRefresh = 0;
@@ -50,7 +51,7 @@ function render() {
   pools.update(fleet.pools);
   failures.update(state.failures, state.time);
   decisions.update(state.decisions, state.time);
-  keys.update(state.keys);
+  keys.update(state.keys, state.issued);
 }
 
 async function pollForever() {
@@ -70,5 +71,6 @@ onSubmit(byId("unlock"), () => {
 onClick(document, "data-reveal", ({ pool, reveal }) => pools.reveal(pool, reveal));
 // A hidden tab does not poll, so what it shows is old when it comes back.
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
+setUpKeyForm(refresh);
 setUpTheme();
 pollForever();

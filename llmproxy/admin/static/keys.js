@@ -1,8 +1,9 @@
-// Each key's use in the last hour, and what is left of its budgets.
+// Each key's use in the last hour, what is left of its budgets, and the button that revokes it.
 
-import { getUsage } from "./api.js";
-import { bar, h, headings, patch } from "./dom.js";
+import { getUsage, revokeKey } from "./api.js";
+import { bar, h, headings, onClick, patch } from "./dom.js";
 import { NONE, count } from "./format.js";
+import { notify, notifyError } from "./notice.js";
 
 const USAGE_POLL_MS = 3000;
 const BUDGETS = ["requests_per_minute", "tokens_per_minute", "tokens_per_day"];
@@ -12,14 +13,17 @@ const SUMS = ["requests", ...TOKENS, "estimated_requests"];
 export class Keys {
   #element;
   #keys = [];
+  #issued = [];
   #usage = null;
   #usageDueAt = 0;
 
-  constructor(element) {
+  constructor(element, refresh) {
     this.#element = element;
+    onClick(element, "data-revoke", ({ revoke: name }) => revoke(name).then(refresh));
   }
 
-  update(keys) {
+  update(keys, issued) {
+    this.#issued = issued;
     this.#keys = keys;
     this.#render();
     if (keys.length && performance.now() >= this.#usageDueAt) this.#refreshUsage();
@@ -35,40 +39,53 @@ export class Keys {
 
   #render() {
     this.#element.hidden = !this.#keys.length;
-    patch(this.#element, card(this.#keys, this.#usage));
+    patch(this.#element, card(this.#keys, this.#issued, this.#usage));
   }
 }
 
-function card(configured, report) {
+async function revoke(name) {
+  if (!confirm(`Revoke the keys that were added here as ${name}? Their clients are refused at once.`)) return;
+  try {
+    const { partial } = await revokeKey(name);
+    notify(`${name} is revoked. ${partial ?? ""}`, partial ? "warn" : "info");
+  } catch (error) {
+    notifyError(error);
+  }
+}
+
+function card(configured, issued, report) {
   const used = new Map();
   for (const row of report?.usage ?? []) {
     const sums = used.get(row.key) ?? {};
     for (const name of SUMS) sums[name] = (sums[name] ?? 0) + row[name];
     used.set(row.key, sums);
   }
-  const scope = report?.scope === "deployment" ? "on all replicas" : "on this proxy";
+  const scope = report?.scope === "deployment" ? "on the whole gateway" : "on this proxy";
+  const revocable = new Map(issued.filter((key) => !key.expired).map((key) => [key.name, key]));
   return [
     h("div.heading", null,
       h("h2", null, "Keys"),
       h("span.muted", null, `Use in the last hour, ${scope}`)),
     h("div.scroll", { tabindex: 0 }, h("table", null,
       headings("Key", "Running", "Requests", "Prompt", "Cached", "Output",
-        "Requests left a minute", "Tokens left a minute", "Tokens left a day"),
-      h("tbody", null, configured.map((key) => row(key, used.get(key.name) ?? {}))))),
+        "Requests left a minute", "Tokens left a minute", "Tokens left a day", ""),
+      h("tbody", null, configured.map((key) => row(key, used.get(key.name) ?? {}, revocable.get(key.name)))))),
   ];
 }
 
-function row({ name, weight, over_limit, running, max_concurrent, budgets }, use) {
+function row({ name, weight, over_limit, running, max_concurrent, budgets }, use, issued) {
   return h("tr", { "data-key": name },
     h("td", null,
       h("div.name", null, name),
-      h("div.note", null, `weight ${weight}${over_limit === "demote" ? " · demoted when over" : ""}`)),
+      h("div.note", null, `weight ${weight}${over_limit === "demote" ? " · demoted when over" : ""}`,
+        issued?.expires && ` · expires ${issued.expires.slice(0, 10)}`)),
     h("td", null, count(running), max_concurrent && h("span.muted", null, ` / ${count(max_concurrent)}`)),
     h("td", null,
       count(use.requests ?? 0),
       use.estimated_requests > 0 && h("div.note", null, `${count(use.estimated_requests)} estimated`)),
     TOKENS.map((kind) => h("td", null, count(use[kind] ?? 0))),
-    BUDGETS.map((budget) => h("td.budget", null, left(budgets[budget]))));
+    BUDGETS.map((budget) => h("td.budget", null, left(budgets[budget]))),
+    h("td", null, issued && h("button", { "data-revoke": name, "aria-label": `Revoke ${name}` }, "Revoke")));
 }
 
 function left(budget) {
