@@ -16,7 +16,6 @@ x-llmproxy: &llmproxy
 
 x-proxy: &proxy
   <<: *llmproxy
-  volumes: ["./config/compose:/etc/llmproxy:ro"]
   environment:
     # The default is only fit for ports that are published on loopback.
     LLMPROXY_ADMIN_KEY: &admin-key ${LLMPROXY_ADMIN_KEY:-local-admin-key}
@@ -27,6 +26,7 @@ services:
   proxy:
     <<: *proxy
     command: [serve, --config, /etc/llmproxy/llmproxy.yaml, --admin, "0.0.0.0:8081"]
+    volumes: ["./config/compose:/etc/llmproxy:ro", "data:/var/lib/llmproxy"]
     ports: ["127.0.0.1:8080:8080", "127.0.0.1:8081:8081"]
     depends_on: [replica]
 
@@ -54,6 +54,8 @@ services:
     <<: *proxy
     profiles: [ha]
     command: [serve, --config, /etc/llmproxy/llmproxy.yaml, --state, "redis://valkey:6379"]
+    # Each has a volume of its own.
+    volumes: ["./config/compose:/etc/llmproxy:ro", /var/lib/llmproxy]
     # The name that Prometheus scrapes.
     networks: {default: {aliases: [proxy]}}
     deploy: {replicas: 2}
@@ -100,4 +102,5 @@ configs:
     content: *admin-key
 
 volumes:
+  data:
   models:

@@ -110,7 +110,7 @@ class Testbed(ExitStack):
                 stdout=output,
                 stderr=output,
                 cwd=log.parent,
-                env=_environment(),
+                env={**_environment(), "XDG_STATE_HOME": str(log.parent)},
                 start_new_session=True,
             )
         program = Program(name, process, log)

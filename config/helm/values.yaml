@@ -19,6 +19,13 @@ resources:
   requests: {cpu: 500m, memory: 256Mi}
   limits: {memory: 2Gi}
 
+# The data folder, with usage, budgets and keys. Without a claim it outlives the container, but not the pod.
+persistence:
+  enabled: false  # This is for one pod, which is then stopped before its replacement starts.
+  size: 16Gi
+  storageClass: ""  # Empty means the cluster's default.
+  existingClaim: ""
+
 # The pods of the pool `default`, unless `config` has pools of its own.
 backends:
   selector: app=vllm

@@ -95,6 +95,8 @@ class LocalStack:
         root.mkdir()
         words = [self._localize(word, host) for word in service["command"]]
         for volume in service.get("volumes", ()):
+            if volume["type"] != "bind":
+                continue
             mounted = shutil.copytree(volume["source"], root / Path(volume["target"]).name)
             for file in mounted.iterdir():
                 file.write_text(self._localize(file.read_text().replace("/tmp/", f"{root}/"), host))
@@ -104,7 +106,7 @@ class LocalStack:
         else:
             program, *arguments = [*(service.get("entrypoint") or ()), *words]
             command = [require(program), *arguments]
-        environ = {"PATH": os.environ["PATH"], **service.get("environment", {})}
+        environ = {"PATH": os.environ["PATH"], "XDG_STATE_HOME": str(root), **service.get("environment", {})}
         with (root / "log").open("w") as log:
             process = subprocess.Popen(
                 command, cwd=root, env=environ, stdout=log, stderr=log, start_new_session=True

@@ -185,6 +185,20 @@ def test_an_existing_config_map_is_mounted(helm):
     assert volumes[0]["configMap"] == {"name": "own"}
 
 
+def test_persistence_puts_the_data_folder_on_a_claim_that_one_pod_can_write(helm):
+    objects = helm.render({"persistence": {"enabled": True}})
+    deployment = objects["Deployment", "llmproxy"]
+    pod, container = deployment["spec"]["template"]["spec"], container_of(deployment)
+    folder = f"{environment_of(container)['XDG_STATE_HOME']}/llmproxy"
+    [mounted] = [each["name"] for each in container["volumeMounts"] if each["mountPath"] == folder]
+    [claim] = [each["persistentVolumeClaim"] for each in pod["volumes"] if each["name"] == mounted]
+    assert ("PersistentVolumeClaim", claim["claimName"]) in objects
+    assert pod["securityContext"]["fsGroup"] == pod["securityContext"]["runAsGroup"]
+    assert deployment["spec"]["strategy"] == {"type": "Recreate"}
+    with pytest.raises(HelmError, match="for one pod"):
+        helm.render({"persistence": {"enabled": True}, "replicaCount": 2})
+
+
 def test_each_selector_picks_only_its_own(helm):
     objects = helm.render(EVERYTHING)
 

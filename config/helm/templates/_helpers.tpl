@@ -95,6 +95,9 @@ helm.sh/chart: {{ printf "%s-%s" $root.Chart.Name $root.Chart.Version | replace 
 {{- if and .valkey.enabled .secrets.stateUrl.name }}
 {{- fail "valkey.enabled and secrets.stateUrl each give a store; set only one" }}
 {{- end }}
+{{- if and .persistence.enabled (gt (int .replicaCount) 1) }}
+{{- fail "persistence is for one pod; several keep their data in a store, so set secrets.stateUrl instead" }}
+{{- end }}
 {{- if and .admin.service.enabled (not .secrets.adminKey.name) }}
 {{- fail "admin.service.enabled needs a key; name its Secret in secrets.adminKey.name" }}
 {{- end }}

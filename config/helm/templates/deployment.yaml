@@ -10,7 +10,7 @@ metadata:
   labels: {{- include "llmproxy.labels" (list . "proxy") | nindent 4 }}
 spec:
   replicas: {{ .Values.replicaCount }}
-  {{- if eq .Values.strategy.type "Recreate" }}
+  {{- if or .Values.persistence.enabled (eq .Values.strategy.type "Recreate") }}
   strategy: {type: Recreate}
   {{- else }}
   strategy: {{- toYaml .Values.strategy | nindent 4 }}
@@ -30,7 +30,11 @@ spec:
       serviceAccountName: {{ include "llmproxy.serviceAccount" . | quote }}
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ .Values.terminationGracePeriodSeconds }}
-      securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      {{- $security := deepCopy (.Values.podSecurityContext | default dict) }}
+      {{- if and .Values.persistence.enabled $security.runAsGroup }}
+      {{- $security = merge $security (dict "fsGroup" $security.runAsGroup "fsGroupChangePolicy" "OnRootMismatch") }}
+      {{- end }}
+      securityContext: {{- toYaml $security | nindent 8 }}
       {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
       {{- with get $.Values $key }}
       {{ $key }}: {{- toYaml . | nindent 8 }}
@@ -62,6 +66,7 @@ spec:
             - {name: LLMPROXY_WORKERS, value: {{ quote .Values.workers }}}
             - name: LLMPROXY_ADMIN
               value: "{{ ternary (printf "[%s]" $adminHost) $adminHost (contains ":" $adminHost) }}:{{ .Values.admin.port }}"
+            - {name: XDG_STATE_HOME, value: /var/lib}
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
@@ -101,6 +106,7 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/llmproxy, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            - {name: llmproxy-data, mountPath: /var/lib/llmproxy}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -109,6 +115,12 @@ spec:
           configMap: {name: {{ .Values.existingConfigMap | default $name | quote }}}
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
+        - name: llmproxy-data
+          {{- if .Values.persistence.enabled }}
+          persistentVolumeClaim: {claimName: {{ .Values.persistence.existingClaim | default $name | quote }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -49,6 +49,10 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: config, mountPath: /etc/llmproxy, readOnly: true}
+            - {name: data, mountPath: /var/lib/llmproxy}
       volumes:
         - name: config
           configMap: {name: llmproxy}
+        # It outlives the container, but not the pod: see docs/deployment.md.
+        - name: data
+          emptyDir: {}
