@@ -3,6 +3,7 @@
 import json
 import time
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,12 +36,16 @@ class IssuedKey(BaseModel):
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def describe(self) -> dict[str, Any]:
+        return {**self._description, "expired": self.expires is not None and self.expires <= time.time()}
+
+    @cached_property
+    def _description(self) -> dict[str, Any]:
+        """The dashboard asks for every key's each second."""
         return {
             **self.entry.model_dump(mode="json", exclude={"key", "key_sha256"}),
             "models": None if self.entry.models is None else sorted(self.entry.models),
             "created": _timestamp(self.created),
             "expires": self.expires and _timestamp(self.expires),
-            "expired": self.expires is not None and self.expires <= time.time(),
         }
 
 

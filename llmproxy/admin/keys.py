@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -116,7 +117,7 @@ class Keys:
             raise Refused(503, "storage_unavailable", f"No key was made. {error}") from None
         except TableFull:
             raise Refused(409, "too_many_keys", f"The admin API keeps at most {MAX_KEYS} keys.") from None
-        self._on_change()
+        self._review()
         log.info("The operator at %s made a key named %s", caller, key.entry.name)
         for problem in self.problems():
             log.warning("%s", problem)
@@ -133,7 +134,7 @@ class Keys:
         log.info("The operator at %s revokes the keys named %s", caller, name)
         self._unsaved_revocations |= keys.keys()
         is_confirmed = all(await asyncio.gather(*(self._table.set(*each) for each in keys.items())))
-        self._on_change()
+        self._review()
         if not is_confirmed and (obstacle := self._table.obstacle):
             message = f"This process has revoked the key, and will save that when it can. {obstacle}"
             raise Refused(503, "storage_unavailable", message)
@@ -150,20 +151,22 @@ class Keys:
     async def _review_forever(self) -> None:
         """Applies what other processes have changed, many changes at once, and ends keys on time."""
         while True:
-            now = time.time()
-            if self._review_due.is_set() or now >= self._next_expiry or self._was_read != self._table.is_read:
-                self._review_due.clear()
-                self._was_read = self._table.is_read
-                expiries = [
-                    key.expires for key in self._table.keys.values() if key.expires and key.works_at(now)
-                ]
-                self._next_expiry = min(expiries, default=float("inf"))
-                self._on_change()
-                if self._table.keys:
-                    with suppress(StorageError):  # The database reports a folder that cannot be written.
-                        await self._table.mark()
+            self._review()
+            if self._table.keys:
+                with suppress(StorageError):  # The database reports a folder that cannot be written.
+                    await self._table.mark()
             async with move_on_after(min(self._next_expiry - time.time(), _REVIEW_INTERVAL)):
                 await self._review_due.wait()
+
+    def _review(self) -> None:
+        now = time.time()
+        table = self._table
+        if self._review_due.is_set() or now >= self._next_expiry or self._was_read != table.is_read:
+            self._review_due.clear()
+            self._was_read = table.is_read
+            expiries = [key.expires for key in table.keys.values() if key.expires and key.works_at(now)]
+            self._next_expiry = min(expiries, default=math.inf)
+            self._on_change()
 
 
 def _revoked(key: IssuedKey) -> IssuedKey:
