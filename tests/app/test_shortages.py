@@ -11,7 +11,7 @@ import aiohttp
 import psutil
 import pytest
 
-from llmproxy.relay.parser_pool import Workers
+from llmproxy.relay.parser_pool import ParserPool
 from tests.gateway.jobs import process_id
 from tests.gateway.wire import connected
 from tests.monitor.test_pauses import pause
@@ -123,7 +123,7 @@ async def test_a_large_body_needs_no_shared_memory(backend, limited):
 
 @pytest.mark.parametrize("program", ["/no/such/python", "false"])
 async def test_a_large_body_is_parsed_even_if_no_process_can_start(monkeypatch, caplog, program):
-    workers, body = Workers(), LARGE.encode()
+    workers, body = ParserPool(), LARGE.encode()
     try:
         with monkeypatch.context() as patch:
             patch.setattr(sys, "executable", program)

@@ -139,6 +139,12 @@ async def test_a_burst_on_all_workers_gets_exactly_its_limit_whatever_is_frozen(
     assert len(a.requests) == 5
 
 
+async def test_a_place_is_free_on_every_worker_as_soon_as_its_reply_has_been_read(backend, with_workers):
+    running = await with_workers(await backend(), auth=keys(max_concurrent=1))
+    clients = await running.client_of_each()
+    assert {(await each.chat(headers=TEAM)).status for each in clients * 50} == {200}
+
+
 async def test_one_queue_keeps_the_order_of_arrival_over_all_workers(backend, with_workers):
     a = await backend(script=respond)
     running = await with_workers(a, workers=3, pool={"max_in_flight": 1})

@@ -99,6 +99,7 @@ async def test_a_request_must_be_sent_in_time(backend, proxy):
         assert await half_a_head.read() == b""
 
 
+@pytest.mark.one_relay
 async def test_buffered_bodies_are_bounded_and_freed_when_a_reply_begins(backend, proxy):
     a = await backend(script=(held := Held()))
     gateway = await proxy(a, limits={"max_buffered": 10_000})

@@ -148,7 +148,10 @@ def test_an_adapter_goes_where_it_runs_and_last_where_no_slot_is_free(pool):
     pool.models = {"lora": ListedModel("m", None, {}), "m": ListedModel(None, None, {})}
     slots = {"max_adapters": 1}
     scrape(
-        pool, a={**slots, "running_adapters": {"lora"}}, b=slots, c={**slots, "running_adapters": {"other"}}
+        pool,
+        a={**slots, "running_adapters": frozenset({"lora"})},
+        b=slots,
+        c={**slots, "running_adapters": frozenset({"other"})},
     )
     found = scores(pool, b"Hi", model="lora")
     assert found["a"] > found["b"] > found["c"]

@@ -81,6 +81,12 @@ class InProcess(Client):
     def log(self):
         return self._log.getvalue()
 
+    async def chat(self, text="Hi", **options):
+        """A worker reports a request's end after its client has the reply, so this waits for that too."""
+        reply = await super().chat(text, **options)
+        await self.proxy.dispatcher.catch_up()
+        return reply
+
     async def metrics_page(self):
         """With client keys it is the operator's page, since the public one has no series by key."""
         if self.proxy.dispatcher.keyring.is_open:
