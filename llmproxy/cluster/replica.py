@@ -72,7 +72,7 @@ class Replica:
                 await self.routing.until_caught_up()
                 await self._limits.until_caught_up()
 
-    async def close(self, usage_is_in_folder: bool) -> None:
+    async def close(self, usage_is_in_folder: bool = False) -> None:
         """Sends the last changes, and says goodbye."""
         await self._tasks.close()
         async with move_on_after(_STEP_TIMEOUT):
