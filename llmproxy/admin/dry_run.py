@@ -36,8 +36,7 @@ async def dry_run(
         else:
             record.status, record.error, message = refusal.status, refusal.code, refusal.message
     if record.hold_reason:
-        max_wait = request.pool.config.hold.max_wait
-        message = f"A real request would be held for up to {max_wait:g} s (reason: {record.hold_reason})."
+        message = f"A real request would be held (reason: {record.hold_reason})."
     cached = {}
     for attempt in record.attempts:
         cached = {each.engine_name: int(request.cached_tokens(each)) for each in attempt.decision.candidates}

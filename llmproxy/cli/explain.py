@@ -7,7 +7,11 @@ from typing import Any
 from llmproxy.cli.admin_client import add_admin_arguments, call_admin
 from llmproxy.cli.tables import duration, table
 
-_WAITS_FOR = {"cache": "room in a cache", "fairness": "its turn at a full endpoint"}
+_WAITS_FOR = {
+    "cache": "room in a cache",
+    "fairness": "its turn at a full endpoint",
+    "background": "spare capacity",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,11 @@ import { facts, h, headings, pill, segment } from "./dom.js";
 import { NONE, count, duration, plural } from "./format.js";
 
 const SCORER_TONES = ["accent", "good", "info", "warn", "bad"];
-const WAITS_FOR = { cache: "room in a cache", fairness: "its turn at a full endpoint" };
+const WAITS_FOR = {
+  cache: "room in a cache",
+  fairness: "its turn at a full endpoint",
+  background: "spare capacity",
+};
 const toneOf = (index) => SCORER_TONES[index % SCORER_TONES.length];
 
 export function breakdown(decision, { rowShowsMessage }) {

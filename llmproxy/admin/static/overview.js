@@ -50,6 +50,7 @@ function load({ pools, endpoints }) {
     `${count(sum(pools, "queued"))} queued`,
     ifAny(held("fairness"), "held for fairness"),
     ifAny(held("cache"), "held for cache"),
+    ifAny(held("background"), "held as background"),
     ifAny(sum(endpoints, "waiting"), "waiting in engines"),
     ifAny(ready.filter((endpoint) => endpoint.saturated).length, "saturated"),
     reporting.length > 0 && `KV use ${percent(sum(reporting, "kv_use") / reporting.length)}`,
