@@ -8,6 +8,7 @@ from llmproxy.admission.hold.policy import HoldPolicy
 from llmproxy.registry import type_name
 from llmproxy.scheduling.filters.nearest import Nearest
 from llmproxy.scheduling.scheduler import Decision
+from llmproxy.telemetry.printable import printable
 from llmproxy.telemetry.records import AttemptRecord, RequestRecord, SplitRecord
 
 
@@ -22,7 +23,7 @@ def summarize(record: RequestRecord) -> dict[str, Any]:
         "path": record.path,
         "key": record.key_name or None,
         "model": record.model or None,
-        "requested_model": record.requested_model or None,
+        "requested_model": printable(record.requested_model) or None,
         "target": record.target or None,
         "pool": record.pool or None,
         "endpoint": record.endpoint and record.endpoint.name,

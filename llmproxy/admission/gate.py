@@ -124,6 +124,12 @@ class Gate:
             if lease := ticket.lease:
                 return lease
 
+    def has_just_filled(self, request: Request) -> bool:
+        """Whether the request would be the first to find every endpoint at `max_in_flight`."""
+        if self.pool.max_in_flight is None or self.pool in self._queue.waiting:
+            return False
+        return all(endpoint.full for endpoint in self.pool.serving(request.model))
+
     def untried(self, ticket: Ticket) -> list[Endpoint]:
         """The endpoints that a retry could go to, and on which the request has not failed."""
         return [endpoint for endpoint in usable(ticket) if endpoint not in ticket.avoid]

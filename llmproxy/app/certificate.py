@@ -1,9 +1,11 @@
 """The certificate that clients are shown."""
 
 import ssl
+from typing import Any
 
 from llmproxy.config.errors import ConfigError
 from llmproxy.config.schema import Tls
+from llmproxy.relay.listener import HEAD_TIMEOUT
 
 
 def load_certificate(files: Tls) -> ssl.SSLContext:
@@ -24,6 +26,11 @@ class Certificate:
     def __init__(self) -> None:
         self.context: ssl.SSLContext | None = None  # The first one, for the listener. None means plain HTTP.
         self._latest: ssl.SSLContext | None = None
+
+    @property
+    def listener_options(self) -> dict[str, Any]:
+        """A handshake gets no longer than a request's head, since it too holds a descriptor."""
+        return {"ssl": self.context, "ssl_handshake_timeout": HEAD_TIMEOUT} if self.context else {}
 
     def use(self, context: ssl.SSLContext) -> None:
         self._latest = context

@@ -63,9 +63,9 @@ class LocalRelay:
             await loop.create_server(
                 self.relay.listener,
                 sock=each,
-                ssl=self._certificate.context,
                 backlog=BACKLOG,
                 start_serving=False,
+                **self._certificate.listener_options,
             )
             for each in sockets
         ]

@@ -31,6 +31,7 @@ from llmproxy.fleet.catalog import Resolution
 from llmproxy.fleet.lease import Lease
 from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.failure import Failure
+from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.routes import Route
 from llmproxy.sessions import Binding, state_key
 
@@ -112,21 +113,18 @@ class Call:
 
     def close(self, report: Report | None, result: Result) -> None:
         """Releases all that the request holds, and charges what it has used."""
-        lease = self._lease
-        if self._split:
-            self._split.close(lease, report)
-        if lease and report:
-            self._learn_from(lease, report)
-            if self._retries:
-                self._retries.settle(report.outcome)
-        if self._was_cut:
-            self._meter.take_ending(has_failed=result.error not in ("", Failure.CLIENT_LEFT))
-        if result.error == Failure.ABORTED:
-            self._record_owner(NOT_STORED)  # Its server would give it out as completed.
-        self._meter.settle(self._services.background, self._destination.connector)
-        if self._ticket.lease:
-            self._ticket.lease.release()
-        self._ticket.on_hold = None  # It refers back to the call, and a cycle would wait for the collector.
+        try:
+            self._settle(report, result)
+        finally:
+            if self._ticket.lease:
+                self._ticket.lease.release()
+            self._ticket.on_hold = None  # It refers back to the call, which would make a cycle.
+
+    def relay_lost(self) -> None:
+        """The attempt that was running will have no report, so it is charged as an abandoned one."""
+        if self._lease and not self._resume:
+            outcome = Outcome(Failure.CLIENT_LEFT, "", 0, False, False, monotonic(), None, None)
+            self._meter.add(self._lease, Reader().reading(), outcome)
 
     # What the relay tells meanwhile.
 
@@ -185,6 +183,8 @@ class Call:
             try:
                 gate = self._destination.gate
                 fallbacks, ticket = self._fallbacks, self._ticket
+                if self._services.catch_up and gate.has_just_filled(ticket.request):
+                    await self._services.catch_up()  # A place may have become free on another worker.
                 lease = await (fallbacks.admit(gate, ticket) if fallbacks else gate.enter(ticket))
                 is_admitted = True
                 if self._split:
@@ -214,6 +214,20 @@ class Call:
             count,
             fallbacks is not None and not fallbacks.is_last,
         )
+
+    def _settle(self, report: Report | None, result: Result) -> None:
+        lease = self._lease
+        if self._split:
+            self._split.close(lease, report)
+        if lease and report:
+            self._learn_from(lease, report)
+            if self._retries:
+                self._retries.settle(report.outcome)
+        if self._was_cut:
+            self._meter.take_ending(has_failed=result.error not in ("", Failure.CLIENT_LEFT))
+        if result.error == Failure.ABORTED:
+            self._record_owner(NOT_STORED)  # Its server would give it out as completed.
+        self._meter.settle(self._services.background, self._destination.connector)
 
     def _learn_from(self, lease: Lease, report: Report) -> None:
         """Meters and judges an attempt, however it has ended."""

@@ -47,7 +47,12 @@ class Calls:
         """Releases all that the relay held, once no decision is under way for it."""
         self._dispatcher.remove_relay(self._relay)
         for number in list(self._records):
-            self.close(number, None, _WORKER_LOST)
+            try:
+                if call := self._calls.get(number):
+                    call.relay_lost()
+                self.close(number, None, _WORKER_LOST)
+            except Exception:  # One request's fault must not keep the others' places taken.
+                log.exception("Closing a request of a lost worker failed")
 
     async def open(self, arrival: Arrival) -> Order:
         record = self._records[arrival.number] = _new_record(arrival.line)
@@ -139,7 +144,7 @@ class Calls:
             await dispatcher.catch_up()  # Another worker may have just told us who owns the response.
         elif arrival.line.method == "GET" and not (facts.model or arrival.size):
             facts.model = resolver.implied_model(key)
-        await resolver.catch_up(key_name, route, facts, given)
+        await resolver.prefetch(key_name, route, facts, given)
         session = given or new_id()
         ticket = resolver.resolve(record, route, headers, facts, key, session, not given)
         ticket.request.size = arrival.size

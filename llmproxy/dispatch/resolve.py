@@ -35,7 +35,7 @@ class Resolver:
         self._catalog = routing.catalog
         self._sessions = sessions
 
-    async def catch_up(self, key_name: str, route: Route, facts: BodyFacts, session: str) -> None:
+    async def prefetch(self, key_name: str, route: Route, facts: BodyFacts, session: str) -> None:
         """Fetches what `resolve` needs and this process may not know yet."""
         if self._sessions.is_shared:
             await self._sessions.recall(key_name, session, route.stored_response or facts.previous_response)

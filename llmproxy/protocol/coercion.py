@@ -17,4 +17,12 @@ def as_integer(value: object) -> int | None:
 
 def is_true(value: object) -> bool:
     """It also takes numbers and words."""
-    return str(value).lower() in ("true", "1", "1.0", "t", "y", "yes", "on")
+    return not isinstance(value, (list, dict)) and str(value).lower() in (
+        "true",
+        "1",
+        "1.0",
+        "t",
+        "y",
+        "yes",
+        "on",
+    )

@@ -73,11 +73,6 @@ def parse_engine_metrics(page: bytes) -> EngineMetrics | None:
     return _read(series, engines, ranks)
 
 
-def essential_lines(page: bytes) -> bytes:
-    """Gives a page of a few kilobytes that reads the same."""
-    return b"".join(line[0] for line in _LINE.finditer(b"\n" + page))
-
-
 def _read(series: Series, engines: int, ranks: Mapping[int, EngineMetrics]) -> EngineMetrics:
     kv_use = series.parts(*_KV_USE)
     caches = [sample.labels for sample in series.samples(b"cache_config_info")]

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable
 
 from llmproxy.protocol.replies.facts import Json
-from llmproxy.protocol.rewrite import edit_members
+from llmproxy.protocol.rewrite import edit_members, too_deep
 
 # Parts stand in these members of a body. A tool's schema and its arguments may have a `uuid` of their own.
 _OF_SCORING = ("query", "queries", "documents", "items", "data_1", "data_2", "text_1", "text_2")
@@ -20,11 +20,15 @@ def has_media_ids(fields: Json) -> bool:
 
 def rename_media(body: bytes, rename: Callable[[str], str]) -> bytes:
     """`body` is a JSON object that `read_body` took."""
-    fields, changes = json.loads(body), {}
-    for name in _TOP_LEVEL.intersection(fields):
-        for part in _named_parts(fields[name]):
-            part["uuid"] = rename(str(part["uuid"]))
-            changes[name] = fields[name]
+    changes = {}
+    try:
+        fields = json.loads(body)
+        for name in _TOP_LEVEL.intersection(fields):
+            for part in _named_parts(fields[name]):
+                part["uuid"] = rename(str(part["uuid"]))
+                changes[name] = fields[name]
+    except RecursionError:
+        raise too_deep() from None
     return edit_members(body, changes)
 
 

@@ -57,11 +57,11 @@ def value_of(body: bytes, name: str) -> slice:
     try:
         *_, member = (each for each in _members(body.decode("latin-1")) if each.name == name)
     except RecursionError:
-        raise _too_deep() from None
+        raise too_deep() from None
     return slice(member.value_start, member.end)
 
 
-def _too_deep() -> Refused:
+def too_deep() -> Refused:
     return Refused(400, "invalid_json", "The request body is nested too deeply.")
 
 
@@ -99,7 +99,7 @@ def _parse_and_edit(body: bytes, changes: Mapping[str, object]) -> bytes:
         # With one character for each byte, the text can be cut anywhere and turned back unharmed.
         return _edit(body.decode("latin-1"), changes).encode("latin-1")
     except RecursionError:
-        raise _too_deep() from None
+        raise too_deep() from None
 
 
 def _edit(text: str, changes: Mapping[str, object]) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 import orjson
 
 from llmproxy.contract import Send
-from llmproxy.protocol.body import BodyFacts
 from llmproxy.protocol.errors import Refused, error_event
 from llmproxy.protocol.replies.document import Document, parse_object
 from llmproxy.protocol.replies.facts import Event, Json, Kind, as_object
@@ -82,10 +81,12 @@ class Endings:
             return self._terms is not None
 
 
-def endings_for(route: Route, facts: BodyFacts, send: Send, token_texts: TokenTexts) -> Endings | None:
-    if not (facts.ending_terms or route.stored_response):
+def endings_for(
+    route: Route, terms: EndingTerms | None, send: Send, token_texts: TokenTexts
+) -> Endings | None:
+    if not (terms or route.stored_response):
         return None
-    return Endings(facts.ending_terms, (send.pool, send.target.vllm_checkpoint), token_texts)
+    return Endings(terms, (send.pool, send.target.vllm_checkpoint), token_texts)
 
 
 class HeldEnding:

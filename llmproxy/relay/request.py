@@ -57,6 +57,8 @@ class RelayedRequest:
         self._turn = turn
         self._number = arrival.number
         self._facts = arrival.facts
+        # These can be large, and the dispatcher has no use for them.
+        self._ending_terms, self._facts.ending_terms = self._facts.ending_terms, None
         self._first_headers = client.own_headers
         self._reply = ClientReply(client, route, resources.watchdog)
         self._sink: Sink = self._reply  # It leads to the reply.
@@ -187,7 +189,7 @@ class RelayedRequest:
         """A prefill has no `send` of its own, and nobody sees its ending."""
         endings = None
         if send and target.vllm_checkpoint:
-            endings = endings_for(self._route, self._facts, send, self._resources.token_texts)
+            endings = endings_for(self._route, self._ending_terms, send, self._resources.token_texts)
         must_be_read = self._facts.stream or self._route.creates_response
         return Sender(
             self._resources,

@@ -91,10 +91,6 @@ class Sessions:
         """Whether there is an archive. Without one, `recall` does nothing."""
         return self.archive is not None
 
-    def needs_recall(self, key_name: str, session: str, response: str) -> bool:
-        """Whether `recall` has anything to look for. If not, a caller that must not wait can skip it."""
-        return self.is_shared and bool(self.missing(*_keys_of(key_name, session, response)))
-
     async def recall(self, key_name: str, session: str, response: str) -> None:
         """Fetches a request's session and response from the archive, if we lack them. Either may be empty."""
         if self.archive:

@@ -30,6 +30,14 @@ async def by_prompt(received):
         await answer(received)
 
 
+async def test_half_a_character_in_a_models_name_does_not_break_the_lists(with_admin, backend):
+    running = await with_admin(await backend())
+    assert (await running.chat(model="\ud800")).status == 404
+    [failure] = await failed(running, 1)
+    assert failure["requested_model"] == "\\ud800"
+    assert (await running.admin.get("/dashboard/state")).status == 200
+
+
 async def test_a_failure_outlasts_good_traffic_and_has_what_the_client_got(
     with_admin, backend, llmproxy, monkeypatch
 ):

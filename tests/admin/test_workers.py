@@ -62,7 +62,8 @@ async def test_one_worker_that_shuts_down_is_not_the_gateway_draining(machine, b
     gateway = await machine(open_pool(await backend(script=respond)))
     streams = [await client.open_chat("hold", stream=True) for client in await gateway.client_of_each()]
     gateway.workers[0].terminate()
-    await gateway.gateway.until_metric("llmproxy_workers", 1)
+    await eventually(lambda: "is draining; starting another" in gateway.gateway.log)
+    await gateway.gateway.until_metric("llmproxy_workers", 2)
     assert not (await get(gateway, "/dashboard/state"))["draining"]
     assert (await gateway.gateway.http.get("/health")).status == 200
     for stream in streams:

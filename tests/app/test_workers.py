@@ -50,7 +50,6 @@ async def test_sessions_responses_and_prefixes_hold_on_every_worker_and_on_repla
     fleet = [await backend(name, script=respond) for name in "abcd"]
     running = await with_workers(*fleet, workers=3)
     clients = await running.client_of_each()
-    assert {running.worker_of(client) for client in clients} == set(running.workers)
 
     homes = {}
     for number in range(30):
@@ -90,6 +89,8 @@ async def test_limits_hold_over_all_workers_and_a_dead_ones_share_is_released(ba
     await running.replace(running.workers[0])
     [endpoint] = (await ask_admin(running.gateway, "/api/endpoints"))["endpoints"]
     assert endpoint["load"] == 1
+    [usage] = (await ask_admin(running.gateway, "/api/usage"))["usage"]
+    assert usage["requests"] == 3, "two clients left, and one request was lost with its worker"
     streams.append(await (await running.connect()).open_chat(stream=True, headers=TEAM))
     held.release()
     bodies = await asyncio.gather(*(stream.read() for stream in streams), return_exceptions=True)
@@ -139,8 +140,13 @@ async def test_a_burst_on_all_workers_gets_exactly_its_limit_whatever_is_frozen(
     assert len(a.requests) == 5
 
 
-async def test_a_place_is_free_on_every_worker_as_soon_as_its_reply_has_been_read(backend, with_workers):
-    running = await with_workers(await backend(), auth=keys(max_concurrent=1))
+@pytest.mark.parametrize(
+    "limit",
+    [{"auth": keys(max_concurrent=1)}, {"pool": {"max_in_flight": 1}, "queue": {"max_requests": 0}}],
+    ids=["max_concurrent", "max_in_flight"],
+)
+async def test_a_place_is_free_on_every_worker_once_its_reply_has_been_read(backend, with_workers, limit):
+    running = await with_workers(await backend(), **limit)
     clients = await running.client_of_each()
     assert {(await each.chat(headers=TEAM)).status for each in clients * 50} == {200}
 
@@ -337,9 +343,19 @@ async def test_a_second_signal_ends_the_streams_visibly(backend, with_workers):
 
 
 async def test_a_stopped_worker_is_passed_over(backend, with_workers):
-    running = await with_workers(await backend())
-    with suspended(running.workers[0]):
-        assert [await client.served_by() for client in await running.client_of_each()] == ["a", "a"]
+    a = await backend(script=respond)
+    running = await with_workers(a, pool={"max_in_flight": 1})
+    stopped, other = await running.client_of_each()
+    holding = asyncio.create_task(other.chat("hold"))
+    await arrived(1, a)
+    waiting = asyncio.create_task(stopped.chat())
+    await running.gateway.until_metric("llmproxy_queued_requests", 1)
+    await running.gateway.http.connector.close()
+    with suspended(running.worker_of(stopped)):
+        await eventually(lambda: "error=worker_stalled" in running.gateway.log)
+        holding.cancel()
+        assert [await (await running.connect()).served_by() for _ in range(2)] == ["a", "a"]
+    assert (await waiting).status == 503
 
 
 async def test_workers_finish_their_streams_and_end_when_the_dispatcher_is_killed(backend, with_workers):
@@ -371,7 +387,7 @@ async def test_a_worker_that_cannot_start_is_tried_again_while_the_rest_serve(
     broken.touch()
     running.workers[0].kill()
     await eventually(lambda: running.gateway.log.count("with status 3; starting another") >= 2, timeout=60)
-    assert [await client.served_by() for client in await running.client_of_each()] == ["a", "a"]
+    assert [await (await running.connect()).served_by() for _ in range(2)] == ["a", "a"]
     broken.unlink()
     await running.gateway.until_metric("llmproxy_workers", 2)
 

@@ -123,14 +123,3 @@ async def test_no_prompt_key_or_client_id_is_sent_to_the_store(fleet):
     assert all(part in seen for part in (":v1:session:", ":v1:response:", "prompts"))
     assert "secret" not in seen
     assert response not in seen
-
-
-async def test_only_an_unknown_id_needs_a_recall_and_only_with_a_store(fleet, proxy):
-    replica = await fleet.replica()
-    await replica.chat(session="known")
-    response, _ = await create_response(replica)
-    needs_recall = replica.proxy.sessions.needs_recall
-    assert not needs_recall("", "", "") and not needs_recall("", "known", response)
-    assert needs_recall("", "new", "") and needs_recall("", "known", "resp_new")
-    alone = await proxy(*fleet.backends)
-    assert not alone.proxy.sessions.needs_recall("", "new", "resp_new")

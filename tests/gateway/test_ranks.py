@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from llmproxy.protocol.engine_metrics import essential_lines, parse_engine_metrics
+from llmproxy.protocol.engine_metrics import parse_engine_metrics
 from tests.support.backend import answer
 from tests.support.recordings import RECORDINGS, recorded
 from tests.support.waiting import eventually
@@ -30,7 +30,6 @@ def test_a_recorded_page_gives_each_rank_and_their_sum():
     assert (found.waiting, found.running, found.kv_tokens, found.cache_hits) == (5, 2, 1280, 352)
     ranks = {label: (rank.waiting, rank.kv_tokens, rank.cache_hits) for label, rank in found.ranks.items()}
     assert ranks == {0: (3, 640, 160), 1: (2, 640, 192)}
-    assert parse_engine_metrics(essential_lines(page)) == found
     older = parse_engine_metrics(page.replace(b"kv_cache_size_tokens", b"other"))
     assert (older.kv_tokens, older.ranks[1].kv_tokens) == (1280, 640)
 

@@ -56,8 +56,16 @@ class WorkerGateway:
         return ports
 
     async def client_of_each(self):
-        """Connections go to the workers in turn."""
-        return [await self.connect() for _ in range(self.size)]
+        """Connections go to the workers in turn, but a starved worker may be passed over."""
+        clients = {}
+
+        async def has_all():
+            client = await self.connect()
+            clients.setdefault(self.worker_of(client), client)
+            return len(clients) == self.size
+
+        await eventually(has_all)
+        return list(clients.values())
 
     async def replace(self, worker):
         worker.kill()

@@ -1,5 +1,6 @@
 """What `metering.exact` and `auth.separate_caches` change, and what they leave alone."""
 
+import asyncio
 import json
 
 import pytest
@@ -8,6 +9,7 @@ from llmproxy.protocol import rewrite
 from tests.gateway.wire import CHAT, replying
 from tests.support.backend import DONE, event
 from tests.support.proxy import chat_body, pool_of
+from tests.support.waiting import eventually
 from tests.tenants.teams import TEAM, auth, key, metered, sent_by, usage_rows
 
 USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":11,"completion_tokens":5}}\n\n'
@@ -88,6 +90,30 @@ async def test_an_id_for_media_names_only_the_keys_own(proxy, backend):
     first, again, other = (parts[0]["uuid"] for parts in sent)
     assert first == again != other
     assert [parts[1] for parts in sent] == [call] * 3
+
+
+async def test_nesting_just_within_the_limit_is_no_fault_of_ours(proxy, backend):
+    gateway = await proxy(await backend(), auth=SALTED)
+    deep = "[" * 1010 + "]" * 1010
+    media = f'{{"model": "m", "messages": [{{"role": "user", "content": [{{"uuid": "1", "x": {deep}}}]}}]}}'
+    for path, body in ((CHAT, media), ("/v1/responses", f'{{"model": "m", "input": "", "store": {deep}}}')):
+        assert (await gateway.http.post(path, data=body, headers=sent_by("a"))).status in (200, 400)
+
+
+async def test_a_key_that_a_reload_adds_has_its_own_cache_while_the_reload_still_polls(proxy, backend):
+    server, silent = await backend(), await asyncio.start_server(lambda *_: None, "127.0.0.1")
+    gateway = await proxy(server, auth={"keys": SALTED["keys"][:1]})
+    pool = pool_of(server)
+    pool["discovery"][0]["endpoints"].append(f"127.0.0.1:{silent.sockets[0].getsockname()[1]}")
+    reload = asyncio.create_task(gateway.reload(pools={"default": pool}, auth={"keys": SALTED["keys"]}))
+
+    async def is_admitted():
+        return (await gateway.chat(headers=sent_by("b"))).status == 200
+
+    await eventually(is_admitted)
+    assert server.requests[-1].json["cache_salt"]
+    silent.close()
+    reload.cancel()
 
 
 async def test_a_client_cannot_choose_another_keys_salt(proxy, backend):

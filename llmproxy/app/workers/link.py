@@ -36,12 +36,16 @@ class Link(asyncio.Protocol):
 
     def __init__(self) -> None:
         self.handlers: Handlers = {}  # By the name of the call.
-        # The other process is not reading, so nothing should be sent that can wait.
-        self.is_backed_up = False
+        self.writable = asyncio.Event()  # It is clear while the other process is far behind in reading.
+        self.writable.set()
         self.lost = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._unsent: list[tuple[str, tuple[object, ...]]] = []
         self._unread = bytearray()
+
+    @property
+    def is_backed_up(self) -> bool:
+        return not self.writable.is_set()
 
     async def connect(self, sock: socket.socket) -> None:
         await self._loop.connect_accepted_socket(lambda: self, sock)
@@ -61,7 +65,11 @@ class Link(asyncio.Protocol):
         calls, self._unsent = self._unsent, []
         if calls and not self._transport.is_closing():
             frame = io.BytesIO()
-            _Pickler(frame, pickle.HIGHEST_PROTOCOL).dump(calls)
+            try:
+                _Pickler(frame, pickle.HIGHEST_PROTOCOL).dump(calls)
+            except Exception:
+                self._transport.abort()  # Otherwise the lost calls' requests would wait for ever.
+                raise
             self._transport.write(_LENGTH.pack(frame.tell()) + frame.getbuffer())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -84,10 +92,11 @@ class Link(asyncio.Protocol):
                     log.exception("The call `%s` between the dispatcher and a worker failed", name)
 
     def pause_writing(self) -> None:
-        self.is_backed_up = True
+        self.writable.clear()
 
     def resume_writing(self) -> None:
-        self.is_backed_up = False
+        self.writable.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.lost.set()
+        self.writable.set()

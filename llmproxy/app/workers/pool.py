@@ -85,6 +85,9 @@ class WorkerPool:
 
     async def close(self) -> None:
         self.stop_listening()
+        for worker in self._workers:
+            if worker.silent_for > _UNRESPONSIVE:
+                worker.kill()
         await self._tell_all_to_end("stop", timeout=_CLOSE_TIMEOUT)
         for worker in self._workers:
             worker.kill()
@@ -92,7 +95,7 @@ class WorkerPool:
         await self._tasks.close()
 
     def metrics(self) -> Iterator[Metric]:
-        serving = sum(worker.started.is_set() and not worker.is_draining for worker in self._workers)
+        serving = sum(worker.started.is_set() and not worker.draining.is_set() for worker in self._workers)
         yield scalar("gauge", "workers", "Worker processes that serve.", serving)
         yield scalar("counter", "worker_restarts", "Workers that ended and were replaced.", self._restarts)
 
@@ -115,9 +118,9 @@ class WorkerPool:
         backoff = Backoff(_FIRST_DELAY, _MAX_DELAY)
         while True:
             since = self._clock.now()
-            log.warning(
-                "%s has ended %s; starting another", worker, _in_words(await asyncio.shield(exit_code))
-            )
+            await first_of(worker.draining.wait(), asyncio.wait([exit_code]))
+            news = f"has ended {_in_words(exit_code.result())}" if exit_code.done() else "is draining"
+            log.warning("%s %s; starting another", worker, news)
             if self._clock.now() - since > _SETTLED:
                 backoff.reset()
             while True:
@@ -145,7 +148,7 @@ class WorkerPool:
         """Gives those that are best placed for a new connection. Draining ones still answer probes."""
         started = [worker for worker in self._workers if worker.started.is_set()]
         responsive = [worker for worker in started if worker.silent_for < _UNRESPONSIVE] or started
-        return [worker for worker in responsive if not worker.is_draining] or responsive
+        return [worker for worker in responsive if not worker.draining.is_set()] or responsive
 
     async def _watch_forever(self) -> None:
         while True:
@@ -156,6 +159,7 @@ class WorkerPool:
                     worker.kill()
                 elif worker.silent_for > _UNRESPONSIVE and worker not in self._takers():
                     self._acceptor.place(worker.take_back_connections())
+                    worker.turn_away_waiters()
 
 
 async def _has_started(worker: WorkerProcess, exit_code: "asyncio.Task[int]") -> bool:

@@ -36,7 +36,7 @@ class WorkerProcess:
         self.slot = slot
         self.pid = process.pid
         self.started = asyncio.Event()
-        self.is_draining = False
+        self.draining = asyncio.Event()
         self.send = link.send
         self._process = process
         self._link = link
@@ -51,7 +51,7 @@ class WorkerProcess:
         link.handlers = {
             **self._relay.handlers,
             "started": self.started.set,
-            "draining": self._note_draining,
+            "draining": self.draining.set,
             "heartbeat": self._note_heartbeat,
             "pong": self._note_pong,
             "say": lambda fields: log.handle(logging.makeLogRecord(fields)),
@@ -69,6 +69,9 @@ class WorkerProcess:
 
     def take_back_connections(self) -> list[socket.socket]:
         return list(waiting_connections(self._far_end))
+
+    def turn_away_waiters(self) -> None:
+        self._relay.turn_away_waiters()
 
     async def catch_up(self) -> None:
         """Returns when we have all that the worker has sent so far, and it has all that we have sent."""
@@ -97,9 +100,6 @@ class WorkerProcess:
     def close(self) -> None:
         self._channel.close()
         self._far_end.close()
-
-    def _note_draining(self) -> None:
-        self.is_draining = True
 
     def _note_heartbeat(self, lag: float) -> None:
         self._heard_at = self._clock.now()

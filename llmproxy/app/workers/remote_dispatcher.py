@@ -57,7 +57,7 @@ class RemoteDispatcher:
         return await self._ask("look_up", next(self._page_numbers), (headers, lookup), _UNAVAILABLE)
 
     async def keep(self, key_name: str, turn: Turn) -> bool:
-        """A turn goes in pieces, since a large one would back the link up and other requests be refused."""
+        """A turn goes in pieces, since a large one would hold up the other requests on the link."""
         upload, data = next(self._page_numbers), pickle.dumps(turn, pickle.HIGHEST_PROTOCOL)
         try:
             for start in range(0, len(data), _PIECE):
@@ -88,7 +88,9 @@ class RemoteDispatcher:
             self.answer(number, default)
 
     async def _ask(self, name: str, number: int, arguments: tuple[object, ...], default: T) -> T:
-        if self._link.lost.is_set() or self._link.is_backed_up:
+        while self._link.is_backed_up:
+            await self._link.writable.wait()
+        if self._link.lost.is_set():
             return default
         answer: asyncio.Future[T] = self._loop.create_future()
         self._questions[number] = answer, default

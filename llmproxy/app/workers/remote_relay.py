@@ -7,9 +7,13 @@ from functools import partial
 from typing import Any
 
 from llmproxy.app.workers.link import Handlers, Link
-from llmproxy.contract import Report, Result
+from llmproxy.contract import Refuse, Report, Result
 from llmproxy.dispatch.calls import Calls
 from llmproxy.dispatch.dispatcher import Dispatcher
+
+_SILENT = Refuse(
+    503, "worker_stalled", "The worker with this request stalled while it waited.", retry_after=1
+)
 
 
 class RemoteRelay:
@@ -46,6 +50,13 @@ class RemoteRelay:
             task.cancel()
         await asyncio.gather(*self._deciding.values(), return_exceptions=True)
         self._calls.disconnect()
+
+    def turn_away_waiters(self) -> None:
+        """A relay that does not run must not be given places that others could use."""
+        for number, task in list(self._deciding.items()):
+            if number > 0 and not task.cancelling():  # The other numbers are those of questions.
+                self._link.send("answer", number, _SILENT)
+                self._close(number, None, Result(_SILENT.status, _SILENT.code, _SILENT.message))
 
     def _decide(
         self, decide: Callable[..., Coroutine[Any, Any, object]], number: int, *arguments: object

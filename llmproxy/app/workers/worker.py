@@ -18,6 +18,7 @@ from llmproxy.config.errors import ConfigError
 from llmproxy.contract import Settings
 from llmproxy.relay.server import Relay
 from llmproxy.tasks import Tasks
+from llmproxy.upstream import descriptors
 from llmproxy.waiting import first_of
 
 log = logging.getLogger("llmproxy.worker")
@@ -110,12 +111,16 @@ class Worker:
 
     def _accept(self) -> None:
         for connection in waiting_connections(self._channel):
-            self._tasks.start(self._serve(connection))
+            if descriptors.allows(descriptors.Use.REQUEST, connection.fileno()):
+                self._tasks.start(self._serve(connection))
+            else:  # The listener would notice only after a TLS handshake, which may never come.
+                descriptors.report_shortage("some new connections of clients are closed")
+                connection.close()
 
     async def _serve(self, connection: socket.socket) -> None:
         try:
             await self._loop.connect_accepted_socket(
-                self._relay.listener, connection, ssl=self._certificate.context
+                self._relay.listener, connection, **self._certificate.listener_options
             )
         except OSError:  # The client has left, or its TLS handshake has failed.
             connection.close()
