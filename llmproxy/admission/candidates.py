@@ -1,7 +1,7 @@
 """Which endpoints a request may go to now, as far as their state and its own past attempts say."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from llmproxy.admission.ranks import engines_for
 from llmproxy.admission.ticket import Ticket
@@ -10,6 +10,7 @@ from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Serving
 from llmproxy.fleet.roles import decodes
+from llmproxy.protocol.engine_series import MAX_RANKS
 from llmproxy.protocol.errors import Refused, quoted
 from llmproxy.scheduling.request import Request
 
@@ -63,6 +64,19 @@ def with_slow_start(
     servers = dict.fromkeys(each.server for each in candidates)  # A server's ranks are drawn together.
     drawn = {each for each in servers if each.name == home or random.random() < each.health.share(now)}
     return [each for each in candidates if each.server in drawn] or candidates
+
+
+def waits_for(ticket: Ticket) -> Hashable:
+    """Requests that are equal in this have the same candidates."""
+    offered = None if isinstance(ticket.offered, Serving) else tuple(ticket.offered)
+    request = ticket.request
+    # Names that no endpoint lists share one line, or a client could make as many lines as waiters.
+    model, pool = request.model, request.pool
+    line_name = model if not model or model in pool.models else pool.base_of_adapter(model)
+    # Only a rank that exists changes the candidates, which bounds the number of lines.
+    named = request.named_rank if request.named_rank in range(MAX_RANKS) else None
+    ranks = (request.can_pin_rank_since, named) if request.pool.has_ranks else None
+    return line_name, request.version, request.pinned, offered, ticket.avoid, ranks
 
 
 def _accepts_new_work(endpoint: Endpoint, now: float) -> bool:

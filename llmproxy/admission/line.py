@@ -101,6 +101,9 @@ class Line:
                 if group.waiters and waiter.place not in group.waiters:
                     heapq.heappush(firsts, (group.first().place, number, wants))
 
+    def is_first(self, waiter: Waiter) -> bool:
+        return self._groups[waiter.wants].first() is waiter
+
     def ahead_of(self, waiter: Waiter) -> Iterator[Waiter]:
         """Yields those of its group that come first. The caller takes each out of the line."""
         group = self._groups[waiter.wants]

@@ -1,10 +1,11 @@
-"""The one place where requests wait. It is bounded in count, bytes and time.
+"""The one place where requests wait. It is bounded in count and bytes.
 
 A waiter brings an `attempt`, which the queue calls whenever its pool may have changed. The attempt
 takes what it waited for there and then, so no newcomer can slip in between the wake-up and the use.
 """
 
 import asyncio
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -35,13 +36,17 @@ class WaitQueue:
     def __init__(self, limits: Queue) -> None:
         self.limits = limits
         self.waiting: Counter[Pool] = Counter()
-        self._count = 0
         self._bytes = 0
         self._lines: dict[Pool, Line] = {}
-        self._lanes: dict[tuple[bool, int, str], _Lane] = {}
+        self._lanes: dict[tuple[int, str], _Lane] = {}
+        self._waiters: dict[Request, Waiter] = {}
 
     def has_waiters(self, pool: Pool, wants: Hashable) -> bool:
         return pool in self._lines and wants in self._lines[pool]
+
+    def has_waiters_like(self, request: Request) -> bool:
+        """Whether others of its key and rank are waiting, for any pool."""
+        return _lane_of(request) in self._lanes
 
     def charge(self, request: Request, tokens: float) -> None:
         if line := self._lines.get(request.pool):
@@ -49,15 +54,16 @@ class WaitQueue:
 
     async def wait(self, request: Request, attempt: Attempt, wants: Hashable, timeout: float) -> bool:
         """Gives True once `attempt` has succeeded, or False after `timeout`. Its errors are raised here."""
-        waiter = Waiter(request, attempt, wants, False, asyncio.get_running_loop().create_future())
-        if not self._make_room(waiter):
-            raise _full()
-        return await self._wait(waiter, timeout)
+        return await self._wait(request, attempt, wants, False, timeout)
 
     async def hold(self, request: Request, attempt: Attempt, wants: Hashable, timeout: float) -> bool:
-        """As `wait`, for a request that could go without. It gives False where `wait` would refuse."""
-        waiter = Waiter(request, attempt, wants, True, asyncio.get_running_loop().create_future())
-        return self._make_room(waiter) and await self._wait(waiter, timeout)
+        """As `wait`, for a request that could go without."""
+        return await self._wait(request, attempt, wants, True, timeout)
+
+    def let_try(self, request: Request) -> None:
+        """Lets one waiter try out of its turn, because what it waits for has changed."""
+        if waiter := self._waiters.get(request):
+            self._let_try(waiter, self._lines[request.pool])
 
     def advance(self, pool: Pool, is_concerned: Callable[[Waiter], bool] | None = None) -> None:
         """Lets the pool's waiters try, in their order.
@@ -91,17 +97,24 @@ class WaitQueue:
         elif wants != waiter.wants:
             line.regroup(waiter, wants)
 
-    async def _wait(self, waiter: Waiter, timeout: float) -> bool:
+    async def _wait(
+        self, request: Request, attempt: Attempt, wants: Hashable, is_held: bool, timeout: float
+    ) -> bool:
+        loop = asyncio.get_running_loop()
+        waiter = Waiter(request, attempt, wants, is_held, loop.create_future())
+        if not self._make_room(waiter):
+            raise _full()
         self._add(waiter)
-        timer = asyncio.get_running_loop().call_later(timeout, self._time_out, waiter)
+        timer = loop.call_later(timeout, self._time_out, waiter) if timeout < math.inf else None
         try:
-            if waiter.is_held:
+            if is_held and self._lines[request.pool].is_first(waiter):
                 # Its place may be ahead of one that does not fit.
-                self.advance(waiter.request.pool, lambda each: each is waiter)
+                self.advance(request.pool, lambda each: each is waiter)
             await asyncio.wait((waiter.turn,))
             return waiter.turn.result()
         finally:
-            timer.cancel()
+            if timer:
+                timer.cancel()
             if waiter.turn.done():
                 waiter.turn.exception()  # Otherwise asyncio would log a refusal that crossed a disconnect.
             else:
@@ -124,32 +137,36 @@ class WaitQueue:
         request = waiter.request
         if request.pool not in self._lines:
             self._lines[request.pool] = Line()
+            request.pool.has_line = True
         self._lines[request.pool].join(waiter)
-        lane = self._lanes.setdefault(_lane_of(waiter), _Lane())
+        lane = self._lanes.setdefault(_lane_of(request), _Lane())
         lane.waiters[waiter] = None
         lane.size += request.size
         self.waiting[request.pool] += 1
-        self._count += 1
+        self._waiters[request] = waiter
+        request.pool.background += request.is_background
         self._bytes += request.size
 
     def _remove(self, waiter: Waiter, was_served: bool) -> None:
         request = waiter.request
         self._lines[request.pool].leave(waiter, was_served)
-        lane = self._lanes[_lane_of(waiter)]
+        lane = self._lanes[_lane_of(request)]
         del lane.waiters[waiter]
         lane.size -= request.size
         if not lane.waiters:
-            del self._lanes[_lane_of(waiter)]
-        self._count -= 1
+            del self._lanes[_lane_of(request)]
+        del self._waiters[request]
+        request.pool.background -= request.is_background
         self._bytes -= request.size
         self.waiting[request.pool] -= 1
         if not self.waiting[request.pool]:
             del self.waiting[request.pool]
             del self._lines[request.pool]
+            request.pool.has_line = False
 
     def _make_room(self, newcomer: Waiter) -> bool:
         """Turns out waiters with less claim to a place than the newcomer, if that is enough."""
-        places = self._count + 1 - self.limits.max_requests
+        places = len(self._waiters) + 1 - self.limits.max_requests
         size = self._bytes + newcomer.request.size - self.limits.max_bytes
         leaving = []
         candidates = self._with_less_claim(newcomer, by_size=size > 0)
@@ -160,15 +177,12 @@ class WaitQueue:
             places -= 1
             size -= waiter.request.size
         for waiter in leaving:
-            if waiter.is_held:
-                self._give_up(waiter)
-            else:
-                self._remove(waiter, was_served=False)
-                waiter.turn.set_exception(_full())
+            self._remove(waiter, was_served=False)
+            waiter.turn.set_exception(_full())
         return True
 
     def _with_less_claim(self, newcomer: Waiter, by_size: bool) -> Iterator[Waiter]:
-        """Yields held waiters before others, lower ranks before higher, and the newest of a lane first.
+        """Yields lower ranks before higher, the key with the most first, and of that its newest.
 
         Among the newcomer's equals, a key only loses what it has beyond the newcomer's key.
         """
@@ -176,21 +190,21 @@ class WaitQueue:
         def use_of(lane: _Lane) -> int:
             return lane.size if by_size else len(lane.waiters)
 
-        own = _lane_of(newcomer)
+        own = _lane_of(newcomer.request)
         fair_use = use_of(self._lanes.get(own, _Lane())) + (newcomer.request.size if by_size else 1)
-        for name in sorted(self._lanes, key=lambda name: (name[:2], use_of(self._lanes[name])), reverse=True):
-            if name[:2] < own[:2]:
+        for name in sorted(self._lanes, key=lambda name: (name[0], use_of(self._lanes[name])), reverse=True):
+            if name[0] < own[0]:
                 return
             use = use_of(self._lanes[name])
             for waiter in reversed(self._lanes[name].waiters):
-                if name[:2] == own[:2] and use <= fair_use:
+                if name[0] == own[0] and use <= fair_use:
                     break
                 yield waiter
                 use -= waiter.request.size if by_size else 1
 
 
-def _lane_of(waiter: Waiter) -> tuple[bool, int, str]:
-    return waiter.is_held, waiter.request.precedence, waiter.request.key_name
+def _lane_of(request: Request) -> tuple[int, str]:
+    return request.precedence, request.key_name
 
 
 def _full() -> Refused:

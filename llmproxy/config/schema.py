@@ -32,6 +32,7 @@ class Criticality(StrEnum):
     CRITICAL = "critical"
     STANDARD = "standard"
     SHEDDABLE = "sheddable"
+    BACKGROUND = "background"
 
     @classmethod
     def _missing_(cls, value: object) -> Self | None:
@@ -75,7 +76,7 @@ class Tracing(Section):
 
 class OverLimit(StrEnum):
     REJECT = "reject"
-    DEMOTE = "demote"  # The request runs, behind all others.
+    DEMOTE = "demote"  # The request runs as background work.
 
 
 def _sha256_digest(text: str) -> str:
@@ -151,7 +152,7 @@ class Limits(Section):
 
 
 class Queue(Section):
-    max_requests: Annotated[int, Field(ge=0)] = 4096
+    max_requests: Annotated[int, Field(ge=0)] = 65_536
     max_bytes: Size = 512 * 2**20
     timeout: Duration = 60
 
@@ -242,7 +243,7 @@ class Ejection(Section):
 
 class Hold(Section):
     enabled: bool | None = None  # None leaves it to the scheduler: it is on under `balanced` only.
-    max_wait: Duration = 55
+    max_wait: Duration | None = None  # None leaves it to the proxy, which goes by the reason and the load.
 
 
 class SchedulerConfig(Section):

@@ -25,6 +25,7 @@ from llmproxy.tenants.separation import cache_of
 
 # This stands for the endpoint of a response that none has stored.
 NOT_STORED = ""
+_BACKGROUND = Criticality.BACKGROUND
 _MAX_TOPOLOGY_KEY = 1024
 _RANK_NUMBER = re.compile(r"\s*\+?[0-9]{1,8}\s*")
 
@@ -34,6 +35,9 @@ class Resolver:
         self.routing = routing
         self._catalog = routing.catalog
         self._sessions = sessions
+        config = routing.config
+        criticalities = {Criticality.STANDARD, *(model.criticality for model in config.models.values())}
+        self._has_rivals = len({key.name for key in config.auth.keys}) > 1 or len(criticalities) > 1
 
     async def prefetch(self, key_name: str, route: Route, facts: BodyFacts, session: str) -> None:
         """Fetches what `resolve` needs and this process may not know yet."""
@@ -83,6 +87,9 @@ class Resolver:
             sequences=facts.sequences,
             weight=key.weight if key else 1.0,
         )
+        request.has_rivals = self._has_rivals
+        if facts.is_flex or request.criticality is _BACKGROUND:
+            request.demote()
         request.can_pin_rank_since = route.obeys_rank_header_since
         if (named_rank := headers.get(RANK)) is not None:
             request.named_rank = int(named_rank) if _RANK_NUMBER.fullmatch(named_rank) else -1
@@ -121,6 +128,7 @@ class Resolver:
         blocks = self._blocks(facts, to, key)
         request = replace(ticket.request, pool=to.pool, model=to.target, blocks=blocks, trail=[])
         request.is_underway = request.is_parked = request.was_held = request.has_queued = False
+        request.skips_cache_line = False
         request.is_fallback = True
         redirected = Ticket(request, record, ticket.session_key, ticket.minted)
         redirected.broken, redirected.waited = ticket.broken, ticket.waited

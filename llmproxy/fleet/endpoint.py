@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from llmproxy.config.schema import PoolConfig
+from llmproxy.config.schema import Criticality, PoolConfig
 from llmproxy.fleet.adapters import LostAdapters
 from llmproxy.fleet.capacity import CacheCapacity
 from llmproxy.fleet.generation import Generation
@@ -24,6 +24,8 @@ _ASSUMED_KV_TOKENS = 256_000
 
 
 class OpenLease(Protocol):
+    key_name: str
+    criticality: Criticality
     started_at: float
     prompt_tokens: int
     sequences: int

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from time import monotonic
 from typing import Protocol
 
+from llmproxy.config.schema import Criticality
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
@@ -16,6 +17,9 @@ class Work(Protocol):
     """What a lease must know of its request."""
 
     model: str
+    key_name: str
+    criticality: Criticality
+    is_background: bool
     is_fallback: bool
     path: str
     blocks: Sequence[int]
@@ -33,6 +37,9 @@ class Lease:
         self.engine = engine  # One of the endpoint's ranks, or else the endpoint itself.
         self.pinned_rank = engine.rank if work.named_rank is None else None  # The rank that we ask for.
         self.model = work.model
+        self.key_name = work.key_name
+        self.criticality = work.criticality
+        self._is_background = work.is_background
         self.is_for_adapter = endpoint.has_adapter(work.model)
         self.is_fallback = work.is_fallback
         self.path = work.path
@@ -57,6 +64,8 @@ class Lease:
         self._prefill = engine.prefill.add(work.prompt_tokens - self.cached_tokens, work.stream, now)
         self._loaded = (endpoint,) if engine is endpoint else (endpoint, engine)
         endpoint.in_flight += 1
+        if work.is_background:
+            pool.background += 1
         for loaded in self._loaded:
             loaded.leases[self] = None
             loaded.sequences += work.sequences
@@ -92,6 +101,8 @@ class Lease:
         # Time spent behind another replica's prompts would make the endpoint look slow.
         self.engine.prefill.done(self._prefill, now, timed=not self._behind_peers)
         self.pool.rests.served(self.model, self.path)
+        if self.pool.has_line:
+            self.pool.released(self.endpoint)  # The engine has room for another prompt.
 
     def renew(self, older_than: float, now: float) -> None:
         """Keeps a long request in its endpoint's working set."""
@@ -119,6 +130,8 @@ class Lease:
         if self in endpoint.leases:
             self.engine.prefill.drop(self._prefill)
             endpoint.in_flight -= 1
+            if self._is_background:
+                self.pool.background -= 1
             for loaded in self._loaded:
                 del loaded.leases[self]
                 loaded.sequences -= self.sequences

@@ -52,7 +52,9 @@ class Pool:
         self.pace = Pace()
         self.cache = CacheView(self.token_length)
         self.is_short_of_cache = False  # Requests are being held for the cache.
-        self.held = {"cache": 0, "fairness": 0}  # How many are held now, by reason.
+        self.held = {"cache": 0, "fairness": 0, "background": 0}  # How many are held now, by reason.
+        self.has_line = False  # Some requests are in the wait queue.
+        self.background = 0  # The background requests that are queued or in flight.
         self.by_name: dict[str, Endpoint] = {}
         self.has_ranks = False  # Some endpoint has, or once had, several data-parallel ranks.
         self.leaving: list[Endpoint] = []  # gone from discovery, with requests still running

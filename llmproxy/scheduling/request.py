@@ -48,12 +48,18 @@ class Request:
     weight: float = 1.0  # Its key's share of a fleet that is short.
     waited: float = 0.0  # The seconds that it has spent in pre-schedule and admission so far.
     is_underway: bool = False  # It was admitted once, and an attempt failed.
-    is_demoted: bool = False  # Its key is over a budget.
+    is_background: bool = False  # It follows `criticality`, and is cheaper to read. `demote` sets both.
+    has_rivals: bool = False  # The config has another key or criticality, whose requests could come.
     has_queued: bool = False  # Its `cost` was counted towards its key's share.
     was_held: bool = False
     is_parked: bool = False  # Its conversation has given up its place in the cache's working set.
+    skips_cache_line: bool = False  # Its key is light, or it has waited long enough for room in a cache.
     # The filters that ran in the current decision, each with what it kept.
     trail: list[tuple[object, Sequence[Endpoint]]] = field(default_factory=list)
+
+    @property
+    def is_critical(self) -> bool:
+        return self.criticality is Criticality.CRITICAL
 
     @property
     def target(self) -> str:
@@ -63,8 +69,7 @@ class Request:
     @property
     def precedence(self) -> int:
         """Waiters with a lower number go first: by criticality, and then those that are underway."""
-        place = len(_CLASSES) if self.is_demoted else _CLASSES.index(self.criticality)
-        return 2 * place + (not self.is_underway)
+        return 2 * _CLASSES.index(self.criticality) + (not self.is_underway)
 
     @property
     def cost(self) -> int:
@@ -77,10 +82,7 @@ class Request:
         return self.prompt_tokens * _CONTEXT_MARGIN + self.max_tokens
 
     def demote(self) -> None:
-        """Puts it behind all others. A critical request is never held, so it can no longer be one."""
-        self.is_demoted = True
-        if self.criticality is Criticality.CRITICAL:
-            self.criticality = Criticality.STANDARD
+        self.criticality, self.is_background = Criticality.BACKGROUND, True
 
     def is_home(self, candidate: Endpoint) -> bool:
         """Whether the request's session is bound to the candidate."""

@@ -78,8 +78,8 @@ class Scheduler:
                         raise ValueError("it kept an endpoint that was no candidate")
                     candidates = kept
             except Refused as refusal:
-                # It was not shed when it came, and holding must only ever delay it.
-                if not (request.was_held and refusal.code == "shed"):
+                # Background work waits instead. A held request was not shed when it came.
+                if not (refusal.code == "shed" and (request.was_held or request.is_background)):
                     decision.refused_by = step
                     raise
             except Exception as error:

@@ -66,14 +66,14 @@ def pool_metrics(pools: Sequence[Pool], queued: Mapping[Pool, int]) -> Iterator[
     yield family(
         "gauge",
         "demand_requests",
-        "Requests queued or in flight.",
+        "Requests queued or in flight, other than background work.",
         "pool",
-        (([pool.name], queued.get(pool, 0) + pool.in_flight) for pool in pools),
+        (([pool.name], queued.get(pool, 0) + pool.in_flight - pool.background) for pool in pools),
     )
     yield family(
         "gauge",
         "held_requests",
-        "Queued requests that wait for room in a cache, or for their key's turn.",
+        "Queued requests that wait for room in a cache, for their key's turn, or for spare capacity.",
         "pool reason",
         (([pool.name, reason], count) for pool in pools for reason, count in pool.held.items()),
     )

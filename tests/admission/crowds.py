@@ -74,8 +74,8 @@ def every_second(fleet, client, tokens, **fields):
 
 
 def small_fleet(servers=2, **options):
-    """Each server runs 16 requests at once."""
-    return VirtualFleet([Server(max_num_seqs=16) for _ in range(servers)], **options)
+    """Each server runs 16 requests at once, and several keys are configured."""
+    return VirtualFleet([Server(max_num_seqs=16) for _ in range(servers)], **{"has_rivals": True, **options})
 
 
 def of(client, turns):

@@ -79,7 +79,7 @@ async def test_at_max_in_flight_stale_metrics_leave_only_the_wait_for_room():
     assert fleet.pool.held["cache"] > 10
     fleet.unscraped = {"A", "B"}
     await fleet.run_for(1)
-    assert fleet.pool.held == {"cache": 0, "fairness": 0}
+    assert not any(fleet.pool.held.values())
     assert fleet.pool.in_flight == 6
 
 
@@ -99,6 +99,8 @@ async def test_replicas_hold_a_crowd_as_one():
     # The share is about 0.92, and has been as low as 0.83 with another seed.
     # With no holding it is about 0.35.
     assert finished(three) > 0.85 * finished(alone)
+    # It cannot be the 0.85 of one proxy: each replica orders only its own line, and so a conversation can be
+    # passed by later ones that wait at another.
     assert fairness(three) > 0.8
 
 
@@ -134,6 +136,36 @@ async def test_a_prompt_that_no_engine_can_take_does_not_end_the_hold():
 
 
 @in_virtual_time
+async def test_a_light_key_passes_the_crowd_though_its_prompts_are_long():
+    fleet = await crowd(TOO_MANY)
+    every_second(fleet, "chat", 2000, key_name="chat")
+    turns = await fleet.run_for(20)
+    assert fleet.pool.held["cache"] > 10
+    assert not any(turn.record.hold_reason == "cache" for turn in of("chat", turns))
+
+
+@pytest.mark.parametrize(("stream", "shortest", "longest"), [(True, 100, 240), (False, 54, 55)])
+@in_virtual_time
+async def test_in_a_deep_line_only_streams_wait_longer(stream, shortest, longest):
+    fleet = VirtualFleet([Server(kv_tokens=CACHE_TOKENS)])
+    for number in range(45):
+        fleet.start(agent(fleet, number, stream=stream))
+    turns = await fleet.run_for(330)
+    assert shortest < max(turn.record.held for turn in turns) <= longest + 0.001
+
+
+@in_virtual_time
+async def test_a_fleet_that_keeps_up_in_spite_of_misses_holds_nobody():
+    fleet = VirtualFleet([Server(kv_tokens=CACHE_TOKENS, speed=2) for _ in range(2)])
+    documents = [text(5000) for _ in range(40)]
+    for number in range(600):
+        fleet.start(fleet.ask([documents[number % len(documents)], text(50)]))
+        await fleet.run_for(0.2)
+    assert hit_rate(fleet.turns) < 0.5
+    assert were_held(fleet.turns) == []
+
+
+@in_virtual_time
 async def test_at_max_wait_a_request_is_forwarded():
     turns = await measure(TOO_MANY, hold={"max_wait": 3})
     assert max(turn.record.held for turn in turns) == pytest.approx(3)
@@ -156,7 +188,7 @@ async def test_stale_metrics_end_the_hold():
     assert fleet.pool.held["cache"] > 10
     fleet.unscraped = {"A", "B"}
     await fleet.run_for(1)
-    assert fleet.pool.held == {"cache": 0, "fairness": 0}
+    assert not any(fleet.pool.held.values())
 
 
 @in_virtual_time
@@ -165,7 +197,7 @@ async def test_when_the_crowd_leaves_the_gauges_are_zero_and_an_idle_server_hold
     assert fleet.pool.held["cache"] > 10
     fleet.dismiss_clients()
     await fleet.run_for(0.01)
-    assert (fleet.pool.held, fleet.pool.in_flight) == ({"cache": 0, "fairness": 0}, 0)
+    assert not (any(fleet.pool.held.values()) or fleet.pool.in_flight)
     assert not fleet.replicas[0].queue.waiting
     assert fleet.pool.is_short_of_cache
     assert were_held([await fleet.ask([text(CACHE_TOKENS // 2)])]) == []
@@ -177,7 +209,7 @@ async def test_when_the_crowd_leaves_the_gauges_are_zero_and_an_idle_server_hold
 async def test_the_capacity_of_an_offload_tier_is_learned_and_nobody_waits_for_the_cache():
     fleet = await crowd(TOO_MANY, offload_tokens=4 * CACHE_TOKENS)
     turns = await fleet.run_for(120)
-    assert all(1.5 < endpoint.cache_tokens / CACHE_TOKENS < 6 for endpoint in fleet.pool.endpoints)
+    assert all(2 < endpoint.cache_tokens / CACHE_TOKENS < 6 for endpoint in fleet.pool.endpoints)
     assert hit_rate(turns) > 0.85
     assert [turn for turn in turns if turn.record.hold_reason == "cache"] == []
 

@@ -54,7 +54,63 @@ async def test_a_burst_is_not_held():
     assert were_held([*turns, await fleet.ask([text(100)])]) == []
 
 
-@pytest.mark.parametrize("weight", [1, 2])
+@in_virtual_time
+async def test_nobody_is_held_until_there_is_someone_to_be_fair_to():
+    fleet = await flood(has_rivals=False)
+    assert were_held(fleet.turns) == []
+    every_second(fleet, "chat", 500, key_name="chat")
+    await fleet.run_for(30)
+    assert p90_wait(of("chat", await fleet.run_for(20))) < 1.5
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@in_virtual_time
+async def test_chat_does_not_wait_however_deep_and_sudden_the_backlog_is(stream):
+    fleet = small_fleet()
+    keep_open(fleet, 1400, "batch", stream=stream)
+    every_second(fleet, "chat", 500, key_name="chat")
+    turns = await fleet.run_for(65)
+    assert max(turn.wait for turn in of("batch", turns)) > 60
+    assert p90_wait(of("chat", turns)) < 1.5
+
+
+@in_virtual_time
+async def test_late_first_tokens_do_not_starve_an_engine_that_has_no_queue():
+    async def throughput(**options):
+        fleet = VirtualFleet([Server(max_num_seqs=64)], has_rivals=True, **options)
+        generate = fleet.servers["A"].generate
+
+        async def from_afar(*arguments):
+            await asyncio.sleep(1)
+            return await generate(*arguments)
+
+        fleet.servers["A"].generate = from_afar
+        keep_open(fleet, 200, "batch")
+        await fleet.run_for(30)
+        done = finished(await fleet.run_for(40))
+        fleet.stop()
+        return done
+
+    assert await throughput() > 0.9 * await throughput(holds=False)
+
+
+@in_virtual_time
+async def test_a_full_queue_refuses_the_key_with_the_most_in_it_unless_that_is_alone():
+    fleet = await flood(queue={"max_requests": 50})
+    assert (await fleet.ask([text(500)], key_name="batch")).ended_at
+    fleet.dismiss_clients()
+    await fleet.run_for(0.01)
+    await fleet.ask([text(500)], key_name="chat")
+    batch = [asyncio.create_task(fleet.ask([text(500)], key_name="batch")) for _ in range(200)]
+    await asyncio.sleep(0.01)
+    assert (await fleet.ask([text(500)], key_name="chat")).ended_at
+    refusals = [
+        each for each in await asyncio.gather(*batch, return_exceptions=True) if isinstance(each, Refused)
+    ]
+    assert {(each.status, each.code, each.retry_after) for each in refusals} == {(429, "queue_full", 1)}
+
+
+@pytest.mark.parametrize("weight", [1, 3])
 @in_virtual_time
 async def test_keys_take_turns_by_tokens_and_weight(weight):
     fleet = small_fleet()
@@ -94,10 +150,13 @@ async def test_a_critical_request_is_not_held():
 
 
 @in_virtual_time
-async def test_one_endpoint_without_metrics_ends_the_hold():
+async def test_the_hold_ends_only_when_no_endpoint_has_metrics():
     fleet = await flood()
     assert fleet.pool.held["fairness"] > 100
     fleet.unscraped = {"B"}
+    await fleet.run_for(1)
+    assert fleet.pool.held["fairness"] > 100
+    fleet.unscraped = {"A", "B"}
     await fleet.run_for(1)
     assert fleet.pool.held["fairness"] == 0
 
@@ -153,7 +212,7 @@ async def test_long_conversations_wait_for_their_caches_when_every_engine_is_ful
             history.append(text(100))
             await fleet.ask(list(history), random.randint(20, 200))
 
-    fleet = VirtualFleet([Server(max_num_seqs=2, kv_tokens=1_000_000) for _ in range(3)])
+    fleet = VirtualFleet([Server(max_num_seqs=2, kv_tokens=1_000_000) for _ in range(3)], has_rivals=True)
     for _ in range(18):
         fleet.start(converse(fleet))
     await fleet.run_for(60)

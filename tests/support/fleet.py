@@ -43,7 +43,8 @@ def make_pool(*metrics, name="default", models=("x",), places=None, **config):
 
 
 def make_request(pool, model="x", criticality="standard", **fields):
-    return Request(pool, model, criticality=Criticality(criticality), **fields)
+    is_background = criticality == "background"
+    return Request(pool, model, criticality=Criticality(criticality), is_background=is_background, **fields)
 
 
 def plugin(kind, type, **parameters):

@@ -20,9 +20,10 @@ class Overload:
         self.tasks = []
 
     async def script(self, received):
-        self._open += 1
-        await self._relieved.wait()
-        self._open -= 1
+        if "service_tier" not in received.json:
+            self._open += 1
+            await self._relieved.wait()
+            self._open -= 1
         await answer(received)
 
     async def metrics(self, received):
@@ -34,7 +35,9 @@ class Overload:
         return self.tasks[-1]
 
     async def fill(self, running):
-        """Returns when the proxy has seen the queue stand."""
+        """Returns when the proxy has seen the queue stand, and a second user to be fair to."""
+        await running.chat(service_tier="flex")
+        self.backend.requests.clear()
         for _ in range(FILLERS):
             self.send(running)
         await eventually(lambda: len(self.backend.requests) == FILLERS)

@@ -105,7 +105,8 @@ class Replica:
 class VirtualFleet:
     """Endpoints A, B, C and so on stand for the servers. Requests go to the replicas in turn."""
 
-    def __init__(self, servers, replicas=1, holds=True, queue=None, **pool):
+    def __init__(self, servers, replicas=1, holds=True, queue=None, has_rivals=False, **pool):
+        self._has_rivals = has_rivals
         self.servers = {chr(ord("A") + index): server for index, server in enumerate(servers)}
         self.replicas = [Replica(servers, holds, queue or {}, pool) for _ in range(replicas)]
         self.pool = self.replicas[0].pool
@@ -144,8 +145,9 @@ class VirtualFleet:
         replica = self.replicas[len(self.turns) % len(self.replicas)]
         tokens = sum(map(len, messages)) // TOKEN_BYTES
         blocks = hash_blocks(messages)[::-1]
+        fields = {"stream": True, "has_rivals": self._has_rivals, **fields}
         request = make_request(
-            replica.pool, blocks=blocks, prompt_tokens=tokens, max_tokens=output_tokens, stream=True, **fields
+            replica.pool, blocks=blocks, prompt_tokens=tokens, max_tokens=output_tokens, **fields
         )
         turn = Turn(client, RequestRecord("", "POST", request.path, started=now()))
         turn.record.prompt_tokens = tokens
@@ -154,7 +156,8 @@ class VirtualFleet:
 
         def on_first_token():
             turn.first_token_at = now()
-            lease.first_token(now())
+            if request.stream:
+                lease.first_token(now())
 
         try:
             await replica.gate.pre_schedule(ticket)

@@ -1,1 +1,1 @@
-"""Decides when a request should wait in the proxy rather than in an engine. It has no I/O and no clock."""
+"""Holding: a request that could go now waits in the proxy, because the fleet does better if it does."""

@@ -1,6 +1,7 @@
 """Notices when conversations evict each other, and learns how long they pause between turns.
 
 The evidence is the engines' own: prompts come back that were sent moments ago, and yet do not hit.
+That matters only if the engines fall behind. A fleet that keeps up in spite of the misses is left alone.
 """
 
 import math
@@ -17,6 +18,7 @@ _PAUSES_IN_WINDOW = 3.0
 # These are shares of all prompt tokens.
 _LOST = 0.15  # This much should have hit and did not.
 _RETURNING = 0.4  # With less coming back, there is too little for holding to save.
+_BEHIND = 0.5  # The share of all scrapes that must find requests waiting for the engine.
 
 
 class ThrashDetector:
@@ -25,7 +27,7 @@ class ThrashDetector:
         # Each is a decaying sum over the requests that have arrived.
         self._tokens = self._squares = self._shared = self._returning = self._paused = 0.0
         # These are the same for the engines' counters.
-        self._queries = self._hits = 0.0
+        self._queries = self._hits = self._scrapes = self._queued = 0.0
         self._aged_at = 0.0
         self._losing_since = math.inf
 
@@ -49,6 +51,11 @@ class ThrashDetector:
             self._returning += history.own
             self._paused += history.own * pause
 
+    def record_queue(self, has_queue: bool) -> None:
+        """Takes a scrape of an engine whose cache is crowded."""
+        self._scrapes += 1
+        self._queued += has_queue
+
     def record_counters(self, queries: float, hits: float) -> None:
         self._queries += queries
         self._hits += hits
@@ -62,7 +69,8 @@ class ThrashDetector:
             expected = (self._shared + self._returning) / self._tokens
             is_losing = self._hits / self._queries < expected - _LOST
             self._losing_since = min(self._losing_since, now) if is_losing else math.inf
-            self.is_thrashing |= now - self._losing_since >= _LASTING
+            is_behind = self._queued > _BEHIND * self._scrapes
+            self.is_thrashing |= is_behind and now - self._losing_since >= _LASTING
 
     def age(self, now: float) -> None:
         kept = 0.5 ** ((now - self._aged_at) / _HALF_LIFE)
@@ -74,3 +82,5 @@ class ThrashDetector:
         self._paused *= kept
         self._queries *= kept
         self._hits *= kept
+        self._scrapes *= kept
+        self._queued *= kept

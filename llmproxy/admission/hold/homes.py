@@ -1,10 +1,25 @@
-"""The requests that wait for a place on one particular endpoint, and since when."""
+"""Which endpoint a conversation belongs on, and who waits for each."""
+
+from collections.abc import Sequence
 
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.scheduling.request import Request
 
 
+def cache_home(request: Request, candidates: Sequence[Endpoint]) -> Endpoint | None:
+    """The endpoint that has most of the request's own history. A place elsewhere is not worth its loss."""
+    cache = request.pool.cache
+    expected = cache.warmth(candidates, request.blocks).expected
+    most = max(expected)
+    half = request.prompt_tokens / 2
+    if most > half and cache.history(candidates, request.blocks).own > half:
+        return candidates[expected.index(most)]
+    return None
+
+
 class HomeLines:
+    """The requests that wait for a place on one particular endpoint, and since when."""
+
     def __init__(self) -> None:
         self._home_of: dict[Request, Endpoint] = {}
         self._joined_at: dict[Endpoint, dict[Request, float]] = {}  # The oldest comes first.
