@@ -88,7 +88,7 @@ async def test_who_is_held_and_why_is_explained(with_admin, overload, llmproxy):
     _, text = await llmproxy("explain", "r", "--admin", running.admin_url)
     assert re.search(r"Outcome +held", text) and "so far, waiting for its turn at a full endpoint" in text
     (pool,) = (await (await running.admin.get("/api/endpoints")).json())["pools"]
-    assert (pool["queued"], pool["held"]) == (1, {"cache": 0, "fairness": 1})
+    assert (pool["queued"], pool["held"]) == (1, {"cache": 0, "fairness": 1, "background": 0})
     assert "1 for fairness" in (await llmproxy("status", "--admin", running.admin_url))[1]
     dry_run = await (await running.admin.post("/api/explain", json=chat_body())).json()
     assert (dry_run["would_queue"], dry_run["held_for"]) == (True, "fairness")
