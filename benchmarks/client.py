@@ -163,6 +163,7 @@ async def send_chat(
     chat: Chat,
     headers: dict[str, str] | None = None,
     on_tokens: Callable[[int], None] | None = None,
+    only_text: bool = False,
 ) -> Outcome:
     """Calls `on_tokens` with the number of tokens in each event, as it arrives."""
     started = time.monotonic()
@@ -178,7 +179,7 @@ async def send_chat(
     # The SDKs raise nothing when a stream ends cleanly without [DONE], so only the text can tell.
     if not reader.has_text_of(chat):
         return Outcome(Ending.WRONG_TEXT, "the reply ended cleanly, but is not the uncut text")
-    if flaw := reader.flaw(chat):
+    if not only_text and (flaw := reader.flaw(chat)):
         return Outcome(Ending.MALFORMED, flaw)
     return Outcome(
         Ending.WHOLE,

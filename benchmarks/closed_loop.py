@@ -14,7 +14,7 @@ from benchmarks.processes import RESULTS, above_zero
 from benchmarks.routers import REPLICATED_ROUTER_HELP, ROUTER_SYNTAX, parse_router
 
 WARM_UP_SHARE = 0.25
-REQUEST_TIMEOUT = 180
+REQUEST_TIMEOUT = 900  # Schedulers for agents make some wait for many minutes.
 # A client waits this long after a failure, so that a router which refuses at once is not hammered.
 RETRY_SECONDS = 1
 

@@ -17,6 +17,7 @@ from benchmarks.routers import Config, Replica, Router, start_router
 
 # Some peers serve their first completion before they have registered every server.
 _SETTLE_SECONDS = 2
+_DYNAMO_SETTLE_SECONDS = 15
 _MAX_DETAILS = 100
 
 
@@ -35,9 +36,12 @@ class Lane:
         chat: Chat,
         key: str | None = None,
         on_tokens: Callable[[int], None] | None = None,
+        agent: int = 0,
     ) -> Outcome:
         url = self.spread.choice(self.replicas).url
-        outcome = await send_chat(session, url, chat, bearer(key), on_tokens)
+        headers = bearer(key) | self.router.headers_of(agent)
+        # Dynamo writes its own events and counts its own tokens, so only its text can be checked.
+        outcome = await send_chat(session, url, chat, headers, on_tokens, only_text=self.router.is_dynamo)
         if outcome.ending is not Ending.WHOLE:
             has_room = outcome.detail in self.failures or len(self.failures) < _MAX_DETAILS
             self.failures[outcome.detail if has_room else "other reasons"] += 1
@@ -59,9 +63,13 @@ async def start_lanes(
     lanes = []
     for router in routers:
         endpoints = await start_fleet(testbed, servers)
-        replicas = await start_router(testbed, router, endpoints, config=config)
+        replicas = await start_router(
+            testbed, router, endpoints, config=config, kv_tokens=servers[0].kv_tokens
+        )
         lanes.append(Lane(router, replicas, endpoints, random.Random(seed)))
-    await asyncio.sleep(_SETTLE_SECONDS)
+    await asyncio.sleep(
+        _DYNAMO_SETTLE_SECONDS if any(each.is_dynamo for each in routers) else _SETTLE_SECONDS
+    )
     # With thousands of requests open, a collection takes long enough to count as the routers' latency.
     gc.collect()
     gc.disable()

@@ -1,10 +1,13 @@
 """The routers under test: how they are named, and how each is started."""
 
 import argparse
+import json
+import os
 import re
 import shlex
 import shutil
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,9 +19,16 @@ import yaml
 from benchmarks.chats import build_chat
 from benchmarks.client import bearer
 from benchmarks.processes import HOST, BenchmarkError, Program, Testbed, find_program, url_of
+from llmproxy.sim.settings import SimSettings
+from llmproxy.sim.tokens import TOKEN_BYTES
 
 PRESETS = ("balanced", "gateway", "least-requests", "round-robin")
-PEERS = ("smg", "vllm-router", "nginx")
+PROXIES = ("smg", "vllm-router", "nginx")  # The peers that stand in front of any HTTP server.
+# A scheduler for agents must be told each cache's size, and each agent's name in a header.
+_AGENT_HEADERS = {"vllm-router:agents": "x-session-id", "dynamo:agents": "x-dynamo-session-id"}
+PEERS = (*PROXIES, "dynamo", *_AGENT_HEADERS)
+# Dynamo is a library, so this variable names the Python that has it.
+_DYNAMO_PYTHON = "DYNAMO_PYTHON"
 ROUTER_HELP = (
     f"an llmproxy preset ({', '.join(PRESETS)}), a YAML file with a pool's `scheduler`, or a peer "
     f"({', '.join(PEERS)}). Flags may follow within the same quotes, as in 'balanced --no-hold'"
@@ -62,6 +72,13 @@ class Router:
         return self.name in PEERS
 
     @property
+    def is_dynamo(self) -> bool:
+        return self.name.startswith("dynamo") and self.is_peer
+
+    def headers_of(self, agent: int) -> dict[str, str]:
+        return {header: f"agent-{agent}"} if (header := _AGENT_HEADERS.get(self.name)) else {}
+
+    @property
     def label(self) -> str:
         title = self.name if self.is_peer else f"llmproxy {Path(self.name).stem}"
         title = " ".join([title.replace("nginx", "nginx least_conn"), *self.flags])
@@ -92,8 +109,13 @@ def parse_single_router(text: str) -> Router:
     return router
 
 
-def installed_peers() -> list[Router]:
-    return [Router(name) for name in PEERS if shutil.which(name)]
+def installed_peers(names: Iterable[str] = PROXIES) -> list[Router]:
+    return [Router(name) for name in names if shutil.which(_program_of(name))]
+
+
+def _program_of(peer: str) -> str:
+    name = peer.partition(":")[0]
+    return os.environ.get(_DYNAMO_PYTHON, f"${_DYNAMO_PYTHON}") if name == "dynamo" else name
 
 
 def read_config(path: Path) -> Config:
@@ -123,6 +145,7 @@ async def start_router(
     endpoints: list[str],
     cores: list[int] | None = None,
     config: Config | None = None,
+    kv_tokens: int = SimSettings.kv_tokens,
 ) -> list[Replica]:
     """Returns once every replica has served a completion. Peers do without `config`."""
     config = config or {}
@@ -131,7 +154,7 @@ async def start_router(
     for _ in range(router.replicas):
         port = testbed.port()
         if router.is_peer:
-            command = _peer_command(testbed, router.name, port, endpoints)
+            command = _peer_command(testbed, router.name, port, endpoints, kv_tokens)
         else:
             command = _llmproxy_command(testbed, router.name, port, endpoints, config)
         program = testbed.start(router.label, *command, *state, *router.flags, cores=cores)
@@ -159,8 +182,14 @@ async def _start_store(testbed: Testbed) -> str:
     return f"redis://{HOST}:{port}"
 
 
-def _peer_command(testbed: Testbed, name: str, port: int, endpoints: list[str]) -> list[object]:
-    program = find_program(name)
+def _peer_command(
+    testbed: Testbed, name: str, port: int, endpoints: list[str], kv_tokens: int
+) -> list[object]:
+    program = find_program(_program_of(name))
+    if name.startswith("dynamo"):
+        stack = [program, "-P", Path(__file__).with_name("dynamo_stack.py"), "--host", HOST, "--port", port]
+        stack += ["--model", SimSettings.model, "--cache-bytes", kv_tokens * TOKEN_BYTES]
+        return [*stack, "--servers", *endpoints, *["--agents"] * (name in _AGENT_HEADERS)]
     if name == "nginx":
         folder = testbed.folder()
         servers = " ".join(f"server {url.removeprefix('http://')};" for url in endpoints)
@@ -171,6 +200,14 @@ def _peer_command(testbed: Testbed, name: str, port: int, endpoints: list[str]) 
     flags += ["--prometheus-host", HOST, "--prometheus-port", testbed.port()]
     if name == "smg":
         return [program, "launch", *flags, "--backend", "vllm", "--disable-tokenizer-autoload"]
+    if name in _AGENT_HEADERS:
+        scheduling = {
+            "program_scheduling_enable_key": "auto",
+            "global_queue": True,
+            "token_capacity_per_dp_rank": kv_tokens,
+            "binding_strategy": "reasoning_token_balance",
+        }
+        flags += ["--enable-program-scheduling", "--program-scheduling-config-json", json.dumps(scheduling)]
     return [program, *flags, "--worker-startup-check-interval", 1]
 
 

@@ -26,6 +26,7 @@ from benchmarks.processes import (
 from benchmarks.report import Score, plot, require_matplotlib, score, score_table
 from benchmarks.routers import (
     PRESETS,
+    PROXIES,
     REPLICATED_ROUTER_HELP,
     ROUTER_SYNTAX,
     Router,
@@ -107,7 +108,7 @@ async def measure_workload(workload: Workload, routers: list[Router], seed: int)
 async def main(args: argparse.Namespace) -> int:
     require_matplotlib()
     scale = Scale(args.servers, args.duration, args.load, args.seed)
-    routers = args.routers or [*map(Router, PRESETS), *installed_peers()]
+    routers = args.routers or [*map(Router, PRESETS), *installed_peers([*PROXIES, "dynamo"])]
     workloads = [build_workload(name, scale) for name in args.workloads or ([] if args.trace else WORKLOADS)]
     workloads += [read_trace(path, scale) for path in args.trace]
     report = (

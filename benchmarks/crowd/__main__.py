@@ -16,7 +16,7 @@ from benchmarks.crowd.report import crowd_table, plot_crowd
 from benchmarks.crowd.run import measure_crowd
 from benchmarks.processes import BenchmarkError, above_zero, progress, publish, run_benchmark
 from benchmarks.report import require_matplotlib
-from benchmarks.routers import Router, installed_peers
+from benchmarks.routers import PEERS, Router, installed_peers
 
 
 async def main(args: argparse.Namespace) -> int:
@@ -27,7 +27,7 @@ async def main(args: argparse.Namespace) -> int:
         f"# Crowd\n\n{describe_setup(args)} A tool takes {args.tool_seconds:g} s on average. A wait lasts "
         "until the first token, and fairness is Jain's index of the agents' turns.\n"
     )
-    routers = args.routers or [Router("balanced"), *installed_peers()]
+    routers = args.routers or [Router("balanced"), *installed_peers(PEERS)]
     results = {}
     args.output.mkdir(parents=True, exist_ok=True)
     for agents in args.agents:

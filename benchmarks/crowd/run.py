@@ -70,7 +70,7 @@ class Crowd:
 
         # A retry goes on with the wait of the request that failed.
         self._waiting.setdefault(number, time.monotonic())
-        return await self._lane.send(session, chat, on_tokens=on_tokens)
+        return await self._lane.send(session, chat, on_tokens=on_tokens, agent=number)
 
     def score(self) -> CrowdScore:
         # A wait that is still open counts with its length so far, or starving an agent would not show.
