@@ -63,6 +63,21 @@ async def test_chat_gets_as_few_servers_as_will_do_and_gives_them_back():
 
 
 @in_virtual_time
+async def test_a_little_background_work_moves_no_conversation():
+    fleet = fleet_of(4)
+    sessions = [f"session {number}" for number in range(4)]
+
+    async def homes():
+        turns = await asyncio.gather(*(fleet.ask([text(200)], session=each) for each in sessions))
+        return [turn.record.endpoint.name for turn in turns]
+
+    before = await homes()
+    keep_open(fleet, 1, "job", criticality="background")
+    await fleet.run_for(2)
+    assert len(set(before)) == 4 and await homes() == before
+
+
+@in_virtual_time
 async def test_a_job_alone_has_the_whole_fleet():
     async def throughput(**options):
         fleet = fleet_of(2, **options)

@@ -17,11 +17,13 @@ from llmproxy.fleet.roles import decodes
 from llmproxy.scheduling.request import Request
 
 # The foreground should take about this much of each of its engines, in time for prefill plus KV cache.
-_TARGET_USE = 0.4
-_MEAN_OVER = 5.0  # Seconds.
+_TARGET_USE = 0.5
+_MEAN_OVER = 10.0  # Seconds.
+_PATIENCE = 2.0  # For each time this long that the foreground queues, it gets one more engine.
 _KEPT_FOR = 30.0  # An engine is given back when the foreground has not needed it for this long.
-# On an engine that it must share, background work gets these parts of the time for prefill and the KV cache.
-_SHARED_TIME = 0.2
+# On an engine that it must share, background work gets this part of the time for prefill that is left,
+# and this part of the KV cache.
+_SHARED_TIME = 0.25
 _SHARED_KV = 0.125
 
 
@@ -32,14 +34,17 @@ class Background:
         self._needed_at: list[float] = []  # When the foreground last needed one engine, two, and so on.
         self._prefill_use = 0.0  # How many engines the foreground's prompts keep busy.
         self._kv_use: WeakKeyDictionary[Endpoint, float] = WeakKeyDictionary()
-        self._next_at: WeakKeyDictionary[Endpoint, float] = WeakKeyDictionary()  # For work on a shared one.
-        self._revised_at = 0.0
+        # For a shared engine, when it last got background work, and the seconds of prefill that it was.
+        self._last_shared: WeakKeyDictionary[Endpoint, tuple[float, float]] = WeakKeyDictionary()
+        self._revised_at = self._content_at = 0.0
 
     def narrow(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Sequence[Endpoint]:
         """Gives the candidates that are for the request's kind. Only background work may be left none."""
         if not request.is_background:
-            clear = [each for each in candidates if each in self._kept_clear] if self._pool.background else ()
-            return clear if any(not each.saturated for each in clear) else candidates
+            if not self._pool.background:
+                return candidates
+            calm = [each for each in candidates if each in self._kept_clear or not self._runs_a_job(each)]
+            return calm if any(not each.saturated for each in calm) else candidates
         if others := [each for each in candidates if each not in self._kept_clear]:
             return others
         if self._is_foreground_held:
@@ -49,9 +54,9 @@ class Background:
     def record_lease(self, lease: Lease, now: float) -> None:
         seconds = (lease.prompt_tokens - lease.cached_tokens) * lease.engine.prefill.pace.seconds_per_token
         if lease.criticality is not Criticality.BACKGROUND:
-            self._prefill_use += seconds / _MEAN_OVER
+            self._prefill_use += seconds / _MEAN_OVER if self._pool.background else 0.0
         elif lease.engine in self._kept_clear:
-            self._next_at[lease.engine] = now + seconds / _SHARED_TIME
+            self._last_shared[lease.engine] = now, seconds
 
     def record_arrival(self, request: Request, now: float) -> None:
         if not request.is_background:
@@ -64,6 +69,10 @@ class Background:
             return  # Each of them is recorded too.
         self._prefill_use *= math.exp((self._revised_at - now) / _MEAN_OVER)
         self._revised_at = now
+        if not self._pool.background:
+            # All that the engine has computed was the foreground's, so no request needs to be counted.
+            computed = endpoint.new_queries - endpoint.new_hits
+            self._prefill_use += computed * endpoint.prefill.pace.seconds_per_token / _MEAN_OVER
         tokens = sum(
             each.prompt_tokens for each in endpoint.leases if each.criticality is not Criticality.BACKGROUND
         )
@@ -71,12 +80,8 @@ class Background:
             self._kv_use[endpoint] = tokens / endpoint.kv_tokens
         else:
             self._kv_use.pop(endpoint, None)
-        in_use = [use for each, use in self._kv_use.items() if each.leases]
-        needed = math.ceil((self._prefill_use + sum(in_use)) / _TARGET_USE) if in_use else 0
-        is_outgrown = endpoint in self._kept_clear and endpoint.saturated and not _background_tokens(endpoint)
-        if is_outgrown or self._is_foreground_held:
-            needed = max(needed, len(self._kept_clear) + 1)
-        self._record_need(needed, now)
+        kv_use = sum(use for each, use in self._kv_use.items() if each.leases)
+        self._record_use(self._prefill_use + kv_use if kv_use else 0.0, now)
         # Most pools never have background work, and a large one should not pay for it at each scrape.
         self._kept_clear = frozenset()
         if self._pool.background:
@@ -86,8 +91,17 @@ class Background:
     def _is_foreground_held(self) -> bool:
         return bool(self._pool.held["cache"] or self._pool.held["fairness"])
 
-    def _record_need(self, needed: int, now: float) -> None:
-        needed = min(needed, sum(len(each.engines) for each in self._pool.endpoints)) if needed else 0
+    def _record_use(self, use: float, now: float) -> None:
+        """`use` is in engines. Other limits, such as the batch size, show as a queue instead."""
+        needed = math.ceil(use / _TARGET_USE)
+        is_queueing = any(each.saturated and not _background_tokens(each) for each in self._kept_clear)
+        if not (is_queueing or self._is_foreground_held):
+            self._content_at = now
+        elif now - self._content_at >= _PATIENCE:
+            self._content_at = now
+            needed = max(needed, len(self._needed_at) + 1)
+        if needed > 1:
+            needed = min(needed, sum(len(each.engines) for each in self._pool.endpoints))
         self._needed_at[:needed] = [now] * needed
         while self._needed_at and now - self._needed_at[-1] > _KEPT_FOR:
             self._needed_at.pop()
@@ -100,9 +114,19 @@ class Background:
         # A request that cannot name a rank has the whole server as its candidate.
         self._kept_clear = frozenset((*kept, *(engine.server for engine in kept)))
 
+    def _runs_a_job(self, endpoint: Endpoint) -> bool:
+        """A few background requests are no reason for a conversation to leave its cache."""
+        return bool(self._pool.held["background"]) or not _is_within_kv_share(endpoint)
+
     def _may_share(self, endpoint: Endpoint, now: float) -> bool:
-        is_due = now >= self._next_at.get(endpoint, 0.0)
-        return is_due and _background_tokens(endpoint) < _SHARED_KV * endpoint.kv_tokens
+        sent_at, seconds = self._last_shared.get(endpoint, (0.0, 0.0))
+        time_left = 1 - self._prefill_use / max(len(self._needed_at), 1)
+        is_due = (now - sent_at) * time_left * _SHARED_TIME >= seconds
+        return is_due and _is_within_kv_share(endpoint)
+
+
+def _is_within_kv_share(endpoint: Endpoint) -> bool:
+    return _background_tokens(endpoint) < _SHARED_KV * endpoint.kv_tokens
 
 
 def _background_tokens(endpoint: Endpoint) -> int:
