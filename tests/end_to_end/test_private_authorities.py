@@ -96,7 +96,7 @@ async def test_the_store(private, valkey):  # noqa: F811
 async def test_the_kubernetes_api(private, backend, tmp_path):
     server = await backend(tls=private.serving, script=lambda received: received.reply({"major": "1"}))
     config = write_kubeconfig(tmp_path / "config", server.url, private.authority, {})
-    assert await KubernetesApi(config).get("/version") == {"major": "1"}
+    assert await KubernetesApi(config).get("/apis") == {"major": "1"}
 
 
 @pytest.mark.parametrize("is_named", [True, False], ids=["named", "among the public ones"])

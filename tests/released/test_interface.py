@@ -19,6 +19,8 @@ TRAFFIC = recorded("traffic")
 CHANGED_ON_PURPOSE = {
     "auth.separate_caches: was False, is None",
     "metering.exact: was False, is None",
+    "queue.max_requests: was 4096, is 65536",
+    "pools.NAME.hold.max_wait: was 55, is None",
 }
 
 
