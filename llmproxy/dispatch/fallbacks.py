@@ -22,6 +22,7 @@ from llmproxy.scheduling.request import Request
 _UNAVAILABLE = (429, 503)
 _TURNED_AWAY = (Failure.REFUSED, Failure.UNREACHABLE, Failure.ABORTED)
 _RECHECK = 0.1
+_RECHECK_SHARE = 0.1  # Of the wait so far.
 
 
 def is_unavailable(refusal: Refused) -> bool:
@@ -80,10 +81,13 @@ class Fallbacks:
 
         def check() -> None:
             nonlocal timer
-            if self.due_at <= monotonic():
+            now = monotonic()
+            if (left := self.due_at - now) <= 0:
                 limit.reschedule(loop.time())
             else:
-                timer = loop.call_later(_RECHECK, check)
+                # Tens of thousands may be held for minutes, so the longer one waits, the less often it looks.
+                pause = min((now - self._since) * _RECHECK_SHARE, left)
+                timer = loop.call_later(max(pause, _RECHECK), check)
 
         async with asyncio.timeout(None) as limit:
             timer = loop.call_later(_RECHECK, check)

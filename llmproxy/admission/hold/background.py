@@ -19,6 +19,7 @@ from llmproxy.scheduling.request import Request
 # The foreground should take about this much of each of its engines, in time for prefill plus KV cache.
 _TARGET_USE = 0.5
 _MEAN_OVER = 10.0  # Seconds.
+_REVISE_EVERY = 0.25  # It looks at the whole pool, which a large one cannot afford at each scrape.
 _PATIENCE = 2.0  # For each time this long that the foreground queues, it gets one more engine.
 _KEPT_FOR = 30.0  # An engine is given back when the foreground has not needed it for this long.
 # On an engine that it must share, background work gets this part of the time for prefill that is left,
@@ -67,8 +68,6 @@ class Background:
     def record_scrape(self, endpoint: Endpoint, now: float) -> None:
         if endpoint.ranks:
             return  # Each of them is recorded too.
-        self._prefill_use *= math.exp((self._revised_at - now) / _MEAN_OVER)
-        self._revised_at = now
         if not self._pool.background:
             # All that the engine has computed was the foreground's, so no request needs to be counted.
             computed = endpoint.new_queries - endpoint.new_hits
@@ -80,31 +79,34 @@ class Background:
             self._kv_use[endpoint] = tokens / endpoint.kv_tokens
         else:
             self._kv_use.pop(endpoint, None)
-        kv_use = sum(use for each, use in self._kv_use.items() if each.leases)
-        self._record_use(self._prefill_use + kv_use if kv_use else 0.0, now)
-        # Most pools never have background work, and a large one should not pay for it at each scrape.
-        self._kept_clear = frozenset()
-        if self._pool.background:
-            self._choose_engines()
+        if now - self._revised_at >= _REVISE_EVERY:
+            self._revise(now)
 
     @property
     def _is_foreground_held(self) -> bool:
         return bool(self._pool.held["cache"] or self._pool.held["fairness"])
 
-    def _record_use(self, use: float, now: float) -> None:
-        """`use` is in engines. Other limits, such as the batch size, show as a queue instead."""
-        needed = math.ceil(use / _TARGET_USE)
+    def _revise(self, now: float) -> None:
+        """Works out how many engines the foreground needs."""
+        self._prefill_use *= math.exp((self._revised_at - now) / _MEAN_OVER)
+        self._revised_at = now
+        kv_use = sum(use for each, use in self._kv_use.items() if each.leases)
+        needed = math.ceil((self._prefill_use + kv_use) / _TARGET_USE) if kv_use else 0
+        # Other limits, such as the batch size, show as a queue instead.
         is_queueing = any(each.saturated and not _background_tokens(each) for each in self._kept_clear)
         if not (is_queueing or self._is_foreground_held):
             self._content_at = now
         elif now - self._content_at >= _PATIENCE:
             self._content_at = now
             needed = max(needed, len(self._needed_at) + 1)
-        if needed > 1:
-            needed = min(needed, sum(len(each.engines) for each in self._pool.endpoints))
+        needed = min(needed, sum(len(each.engines) for each in self._pool.endpoints))
         self._needed_at[:needed] = [now] * needed
         while self._needed_at and now - self._needed_at[-1] > _KEPT_FOR:
             self._needed_at.pop()
+        if self._pool.background:
+            self._choose_engines()
+        else:
+            self._kept_clear = frozenset()
 
     def _choose_engines(self) -> None:
         """Replicas agree on the first ones by name."""
