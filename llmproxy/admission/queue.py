@@ -30,6 +30,7 @@ class _Lane:
     # A plain dict would walk over all who have left to find its last entry.
     waiters: OrderedDict[Waiter, None] = field(default_factory=OrderedDict)
     size: int = 0
+    prompt_tokens: int = 0
 
 
 class WaitQueue:
@@ -44,9 +45,10 @@ class WaitQueue:
     def has_waiters(self, pool: Pool, wants: Hashable) -> bool:
         return pool in self._lines and wants in self._lines[pool]
 
-    def has_waiters_like(self, request: Request) -> bool:
-        """Whether others of its key and rank are waiting, for any pool."""
-        return _lane_of(request) in self._lanes
+    def tokens_waiting_like(self, request: Request) -> int:
+        """The prompt tokens that wait under its key and rank, for any pool."""
+        lane = self._lanes.get(_lane_of(request))
+        return lane.prompt_tokens if lane else 0
 
     def charge(self, request: Request, tokens: float) -> None:
         if line := self._lines.get(request.pool):
@@ -142,6 +144,7 @@ class WaitQueue:
         lane = self._lanes.setdefault(_lane_of(request), _Lane())
         lane.waiters[waiter] = None
         lane.size += request.size
+        lane.prompt_tokens += request.prompt_tokens
         self.waiting[request.pool] += 1
         self._waiters[request] = waiter
         request.pool.background += request.is_background
@@ -153,6 +156,7 @@ class WaitQueue:
         lane = self._lanes[_lane_of(request)]
         del lane.waiters[waiter]
         lane.size -= request.size
+        lane.prompt_tokens -= request.prompt_tokens
         if not lane.waiters:
             del self._lanes[_lane_of(request)]
         del self._waiters[request]

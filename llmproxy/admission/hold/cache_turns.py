@@ -55,14 +55,16 @@ class CacheTurns:
             and _takes_cache(request, candidates)
         )
 
-    def is_within_share(self, request: Request, candidates: Sequence[Endpoint], other_users: int) -> bool:
-        """Whether its key runs so little that it cannot be what crowds the caches."""
+    def is_light(
+        self, request: Request, candidates: Sequence[Endpoint], queued: int, other_users: int
+    ) -> bool:
+        """Whether its key, with `queued` tokens waiting, asks for too little to be what crowds the caches."""
         cache_tokens = sum(each.cache_tokens for each in candidates)
         share = cache_tokens * request.weight / (request.weight + other_users)
         leases = (lease for endpoint in candidates for lease in endpoint.leases)
         running = sum(lease.prompt_tokens for lease in leases if lease.key_name == request.key_name)
         # As much again may belong to its conversations that are between turns.
-        return 2 * (running + request.prompt_tokens) <= share
+        return 2 * (running + queued + request.prompt_tokens) <= share
 
     def decide(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Verdict:
         cache = self._pool.cache

@@ -62,7 +62,7 @@ class Holder:
         if not ticket.has_arrived and request.computes:
             ticket.has_arrived = True
             candidates = engines_for(request, usable(ticket))
-            policy.record_arrival(request, candidates, self._queue.has_waiters_like(request), monotonic())
+            policy.record_arrival(request, candidates, self._queue.tokens_waiting_like(request), monotonic())
         max_wait = None if request.is_background else self._pool.config.hold.max_wait
         patience = math.inf if max_wait is None else max_wait - sum(ticket.held_for.values())
         if patience <= 0 or not request.computes or (wants := self._try(ticket, is_in_line=False)) is None:
@@ -144,7 +144,7 @@ class Holder:
 
     def _is_in_the_way(self, request: Request, policy: HoldPolicy) -> bool:
         """Whether a request that has no place in the queue would make others wait if it were forwarded."""
-        is_heavy = request.is_background or self._queue.has_waiters_like(request)
+        is_heavy = request.is_background or self._queue.tokens_waiting_like(request) > 0
         return is_heavy and policy.users.besides(request) > 0
 
     def _worth_waiting_for(self, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:

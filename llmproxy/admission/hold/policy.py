@@ -102,15 +102,15 @@ class HoldPolicy:
         self.is_watching = self.is_engaged or self._pool.cache.is_crowded
 
     def record_arrival(
-        self, request: Request, candidates: Sequence[Endpoint], key_is_waiting: bool, now: float
+        self, request: Request, candidates: Sequence[Endpoint], keys_queued_tokens: int, now: float
     ) -> None:
         self.users.record(request.key_name, request.criticality, now)
         self._background.record_arrival(request, now)
         self._cache.record_arrival(request, candidates, now)
         if request.is_background:
             self._engage(now)
-        elif self._pool.is_short_of_cache and not key_is_waiting and (others := self.users.besides(request)):
-            request.skips_cache_line = self._cache.is_within_share(request, candidates, others)
+        elif self._pool.is_short_of_cache and (others := self.users.besides(request)):
+            request.skips_cache_line = self._cache.is_light(request, candidates, keys_queued_tokens, others)
 
     def record_lease(self, lease: Lease, now: float) -> None:
         if self.is_engaged:
