@@ -9,6 +9,7 @@ from llmproxy.storage.database import Database
 from llmproxy.tenants.limits import Limits
 
 _KEPT_FOR = 7 * 86400
+_Row = tuple[str, str, float, int, float]  # The name, the budget, what is owed, the limit, and when.
 
 
 class SavedBudgets:
@@ -18,12 +19,13 @@ class SavedBudgets:
         self._database = database
         self._limits = limits
         self._unsaved = limits.charged = set()
-        self._loaded: list[tuple[str, str, float, int, float]] = []
+        # It outlives a tenant, so that a name whose key is revoked and made again keeps its debt.
+        self._debts: dict[tuple[str, str], _Row] = {}
 
     async def save(self) -> None:
         names = set(self._unsaved)
         self._unsaved.clear()
-        rows = []
+        rows: list[_Row] = []
         for name in names & self._limits.tenants.keys():
             tenant = self._limits.tenants[name]
             tenant.refill(time.monotonic())
@@ -32,6 +34,7 @@ class SavedBudgets:
             ]
         if not rows:
             return
+        self._debts |= {row[:2]: row for row in rows}
         try:
             await self._database.write(
                 lambda db: db.executemany("REPLACE INTO budgets VALUES (?, ?, ?, ?, ?)", rows).close()
@@ -41,12 +44,15 @@ class SavedBudgets:
             raise
 
     async def load(self) -> None:
-        self._loaded = await self._database.read(lambda db: db.execute("SELECT * FROM budgets").fetchall())
+        rows = await self._database.read(lambda db: db.execute("SELECT * FROM budgets").fetchall())
+        self._debts = {row[:2]: row for row in rows}
         self.apply()
 
     def apply(self) -> None:
         """Call it when the keys have changed, since a key that is new here may have spent before."""
-        for name, budget, owed, limit, saved_at in self._loaded:
+        oldest = time.time() - _KEPT_FOR
+        self._debts = {pair: row for pair, row in self._debts.items() if row[-1] >= oldest}
+        for name, budget, owed, limit, saved_at in self._debts.values():
             if (tenant := self._limits.tenants.get(name)) and (bucket := tenant.buckets.get(budget)):
                 bucket.refill(time.monotonic())
                 refilled = max(time.time() - saved_at, 0.0) * limit / bucket.budget.period

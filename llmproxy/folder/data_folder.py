@@ -100,7 +100,8 @@ class DataFolder:
     async def _load(self) -> None:
         """SQLite changes this version when another process has written."""
         [version] = await self.database.read(lambda db: db.execute("PRAGMA data_version").fetchone())
-        if version != self._loaded_version:
+        # Versions compare only within a connection, and a folder that cannot be written has no lasting one.
+        if version != self._loaded_version or self.database.problem:
             for copy in self._copies:
                 await copy.load()
             self._loaded_version = version
@@ -121,4 +122,5 @@ class DataFolder:
                 await self.database.write(sweep)
                 while await self.database.write(delete_expired):
                     pass
+                await self.database.empty_log()
             await asyncio.sleep(_SWEEP_INTERVAL)

@@ -5,6 +5,8 @@ import logging
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import TypeVar
@@ -43,13 +45,25 @@ class Database:
         self._damage = ""
 
     async def read(self, work: Work[T]) -> T:
-        return await self._run(work, "BEGIN")
+        """It also works in a folder that cannot be written, so that keys work after a restart there."""
+        return await self._run(partial(self._read, work))
 
     async def write(self, work: Work[T], *, flush: bool = False) -> T:
         """The change survives this process. With `flush`, it survives a power cut too."""
-        return await self._run(
-            work, f"PRAGMA synchronous = {'FULL' if flush else 'NORMAL'}", "BEGIN IMMEDIATE"
-        )
+        synchronous = f"PRAGMA synchronous = {'FULL' if flush else 'NORMAL'}"
+        return await self._run(partial(self._transact, work, synchronous, "BEGIN IMMEDIATE"))
+
+    async def empty_log(self) -> None:
+        """SQLite's log holds copies of deleted records until they happen to be overwritten."""
+
+        def empty(db: sqlite3.Connection) -> None:
+            db.execute("PRAGMA busy_timeout = 0")  # A backup that is running must not hold up our thread.
+            try:
+                db.execute("PRAGMA wal_checkpoint(TRUNCATE)").close()
+            finally:
+                db.execute(f"PRAGMA busy_timeout = {_LOCK_TIMEOUT * 1000:.0f}")
+
+        await self._run(partial(self._transact, empty))
 
     async def probe(self) -> None:
         """Makes a write that changes nothing. This is how a problem is found to be over."""
@@ -64,11 +78,11 @@ class Database:
             await asyncio.wrap_future(self._thread.submit(self._close))
             self._thread.shutdown(wait=False)
 
-    async def _run(self, work: Work[T], *preamble: str) -> T:
+    async def _run(self, job: Callable[[], T]) -> T:
         if self._is_closed:
             raise StorageError("The gateway is stopping.")
         try:
-            return await asyncio.wrap_future(self._thread.submit(self._transact, work, preamble))
+            return await asyncio.wrap_future(self._thread.submit(job))
         except files.FAULTS as error:
             problem = files.describe(self.folder, error)
             if problem != self.problem:
@@ -77,7 +91,19 @@ class Database:
             self._failed_at = monotonic()
             raise StorageError(problem) from None
 
-    def _transact(self, work: Work[T], preamble: tuple[str, ...]) -> T:
+    def _read(self, work: Work[T]) -> T:
+        try:
+            return self._transact(work, "BEGIN")
+        except (OSError, sqlite3.OperationalError):
+            if self.folder and not self._db:
+                path = self.folder / files.FILE_NAME
+                with suppress(*files.FAULTS), closing(files.open_read_only(path)) as db:
+                    db.execute("BEGIN")
+                    version_of(db)
+                    return work(db)
+            raise
+
+    def _transact(self, work: Work[T], *preamble: str) -> T:
         if self._damage:
             raise files.Damaged(self._damage)
         try:

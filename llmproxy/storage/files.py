@@ -1,5 +1,6 @@
 """The database as a file: making it, finding it sound, and saying what is wrong with it."""
 
+import errno
 import os
 import sqlite3
 from contextlib import closing, suppress
@@ -38,6 +39,10 @@ def check(path: Path) -> None:
         # SQLite would not notice this while its log has a copy of the first page.
         if file.read(len(_MAGIC)) not in (b"", _MAGIC):
             raise Damaged("it is not a database")
+    # SQLite would open such a file for reading, and keep it so after the operator has fixed it.
+    for each in (path, Path(f"{path}-wal"), Path(f"{path}-shm")):
+        if not os.access(each, os.W_OK) and each.exists():
+            raise PermissionError(errno.EACCES, f"{each.name} is read-only")
     with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
         try:
             version_of(db)
@@ -49,12 +54,19 @@ def check(path: Path) -> None:
             raise Damaged("it fails SQLite's check")
 
 
+def open_read_only(path: Path) -> sqlite3.Connection:
+    """Needs no room and no right to write, unlike a plain `mode=ro`. Use it for one transaction only."""
+    log = Path(f"{path}-wal")
+    # `immutable` ignores the log, which after a SIGKILL has the latest changes, such as a revocation.
+    option = "readonly_shm" if log.exists() and log.stat().st_size else "immutable"
+    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&{option}=1", uri=True, isolation_level=None)
+
+
 def examine(folder: Path) -> str:
     """Gives what would keep a gateway from using the folder, or nothing. It makes no folder or database."""
     try:
         if (path := folder / FILE_NAME).exists():
             check(path)
-            path.open("r+b").close()
         nearest = next(each for each in (folder, *folder.parents) if each.exists())
         with TemporaryFile(dir=nearest, buffering=0) as file:
             file.write(bytes(4096))

@@ -1,14 +1,17 @@
 """A data folder that cannot be used is a problem for the operator, and never for a request."""
 
+import os
 import resource
+import signal
 import sqlite3
 
 import pytest
 
 from llmproxy.storage import StorageError, database
 from llmproxy.storage.database import Database
+from llmproxy.storage.records import DatabaseRecords
 from llmproxy.storage.schema import MIGRATIONS, migrate, version_of
-from tests.storage.admin_calls import fleet_of, make_key, problems_of, revoke, sql, status_of
+from tests.storage.admin_calls import fleet_of, kill, make_key, problems_of, revoke, sql, status_of
 from tests.support.waiting import eventually
 from tests.tenants.teams import TEAM, auth, metered
 
@@ -96,6 +99,41 @@ async def test_a_full_disk_confirms_nothing(process, backend, folder):
     resource.prlimit(running.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
     assert await revoke(running) == 200
     assert sql(folder, "SELECT count(*) FROM table_rows WHERE instr(value, 'revoked')") == [(1,)]
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+async def test_keys_hold_after_a_restart_on_a_full_disk(process, backend, is_killed):
+    server = await backend()
+    first = await process(server)
+    kept, revoked = await make_key(first, "kept"), await make_key(first, "revoked")
+    await revoke(first, "revoked")
+    if is_killed:  # This leaves the keys in SQLite's log.
+        await kill(first)
+    else:
+        first.process.send_signal(signal.SIGINT)
+        await first.process.wait()
+
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, resource.RLIM_INFINITY))
+
+    second = await process(server, spawn={"preexec_fn": fill_the_disk})
+    assert [await status_of(second, each) for each in (kept, revoked, None)] == [200, 401, 401]
+    assert "cannot be written" in await problems_of(second)
+
+
+async def test_a_read_only_database_is_read_and_later_written(folder, monkeypatch):
+    first = Database(folder)
+    await DatabaseRecords(first).put("s", "ann", {"a": b"kept"}, 3600)
+    await first.close()
+
+    db = Database(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "access", lambda *_: False)  # A file's mode would not bind root.
+        assert await DatabaseRecords(db).get("s", "ann", ["a"]) == [b"kept"]
+        with pytest.raises(StorageError, match="is read-only"):
+            await db.probe()
+    await db.probe()
+    await db.close()
 
 
 async def test_a_database_that_is_removed_while_in_use_confirms_nothing(folder):

@@ -5,6 +5,7 @@ import stat
 import pytest
 
 from llmproxy.config.loading import ConfigSource, Overrides
+from llmproxy.folder import data_folder as upkeep
 from llmproxy.storage.location import data_folder
 from tests.cluster.fleet import create_response, respond
 from tests.storage.admin_calls import fleet_of, kill, make_key, revoke, sql, status_of
@@ -47,6 +48,26 @@ async def test_all_survives_sigkill(process, backend, folder):
     for file in folder.iterdir():
         assert stat.S_IMODE(file.stat().st_mode) == 0o600
         assert kept["Authorization"][-40:].encode() not in file.read_bytes()
+
+
+async def test_a_name_whose_key_is_revoked_and_made_again_keeps_its_debt(gateway, backend, folder):
+    running = await gateway(await backend(script=using(200, 100)))
+    assert await status_of(running, await make_key(running, tokens_per_day=200), max_tokens=100) == 200
+    await eventually(lambda: sql(folder, "SELECT 1 FROM budgets"))
+    await revoke(running)
+    assert await status_of(running, await make_key(running, tokens_per_day=200), max_tokens=100) == 429
+
+
+async def test_a_deleted_record_is_soon_in_no_file(gateway, backend, folder, monkeypatch):
+    def is_in_a_file():
+        return any(b"a private prompt" in file.read_bytes() for file in folder.iterdir())
+
+    monkeypatch.setattr(upkeep, "_SWEEP_INTERVAL", 0.05)
+    storage = (await gateway(await backend())).proxy.dispatcher.services.storage
+    await storage.put("s", "ann", {"a": b"a private prompt"}, 3600)
+    await eventually(is_in_a_file)
+    await storage.delete("s", "ann", ["a"])
+    await eventually(lambda: not is_in_a_file())
 
 
 async def test_each_run_adds_its_usage_once(gateway, backend):
