@@ -150,6 +150,14 @@ def edit_response(response: bytes, changes: Mapping[str, object]) -> bytes:
     return edit_members(response, changes)
 
 
+def as_stored(response: bytes, changes: Mapping[str, object]) -> bytes:
+    """Also empties the lists of messages, which would repeat the whole history in every turn."""
+    fields = load_object(response)
+    emptied = dict.fromkeys(name for name in ("input_messages", "output_messages") if fields.get(name))
+    response = edit_members(response, {**changes, **emptied})
+    return add_members(response, emptied) if emptied else response
+
+
 def edit_event(event: bytes, changes: Mapping[str, object]) -> bytes:
     """Changes members of the response in an event."""
     data = _data_of(event)

@@ -11,6 +11,7 @@ from llmproxy.protocol.replies.stream import MAX_EVENT
 from llmproxy.protocol.turns import (
     Turn,
     Wishes,
+    as_stored,
     edit_event,
     edit_response,
     read_input,
@@ -64,7 +65,7 @@ class OpenTurn:
         given = await parsers.run(key_name, read_input, self._body.data)
         if (made := await parsers.run(key_name, read_output, response, given.digest)) is None:
             return False
-        response = await parsers.run(key_name, edit_response, response, self._echo | {"store": True})
+        response = await parsers.run(key_name, as_stored, response, self._echo | {"store": True})
         return await self._resources.dispatcher.keep(key_name, Turn(made[0], model, given, made[1], response))
 
 

@@ -83,6 +83,8 @@ class _Response:
         if self.generation.transfer_params:
             body["kv_transfer_params"] = self.generation.transfer_params
         if self.with_messages:
+            # These come last, as in vLLM, which is where the proxy looks for them.
+            del body["input_messages"], body["output_messages"]
             body["input_messages"] = [_raw_message(readable(sequence.prompt), sequence.prompt)]
             said = [_raw_message(self.generation.text, self.generation.tokens)]
             body["output_messages"] = said if sequence.output_tokens else []

@@ -44,6 +44,14 @@ async def test_storage_grows_with_the_turns(keeping, way):
     assert sizes[47] < 3.3 * sizes[15]
 
 
+@pytest.mark.parametrize("is_asked", [False, True])
+async def test_the_engines_copy_of_the_prompt_is_not_kept(sim, proxy, is_asked):
+    client = Caller(await proxy(await sim("a"), responses=ON))
+    made = await client.say(max_output_tokens=16, enable_response_messages=is_asked)
+    assert bool(made["input_messages"]) == is_asked
+    assert await client.call("GET", made) == (200, made | {"input_messages": None, "output_messages": None})
+
+
 async def test_deleting_leaves_later_responses_whole_and_in_the_end_nothing(keeping, home):
     client, server = await keeping(**home)
     first, second, third = await chain(client, 3)
