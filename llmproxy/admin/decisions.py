@@ -152,5 +152,5 @@ def _step_name(step: object) -> str:
 
 
 def _rule(step: object) -> str:
-    """Never the `repr`, which may show a plugin's parameters, and so a secret."""
+    """Gives a filter's own description. Its `repr` may show its parameters, and so a secret."""
     return "" if type(step).__str__ is object.__str__ else str(step)

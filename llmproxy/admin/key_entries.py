@@ -1,6 +1,5 @@
 """A client key as the admin API takes it, and as it is kept."""
 
-import json
 import time
 from datetime import UTC, datetime
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from llmproxy.admin.bodies import read_object
 from llmproxy.config.errors import ConfigError, validate
 from llmproxy.config.schema import ClientKey
 from llmproxy.config.values import Context, parse_duration
@@ -22,7 +22,7 @@ _Moment = Annotated[float, Field(ge=0, le=_LATEST)]
 
 
 class IssuedKey(BaseModel):
-    """Its times are in Unix time."""
+    """A key that the admin API has made. Its times are in Unix time."""
 
     entry: ClientKey  # It has the key's digest, and never the key.
     created: _Moment
@@ -51,14 +51,7 @@ class IssuedKey(BaseModel):
 
 def read_key_entry(body: bytes, digest: str) -> IssuedKey:
     """Reads what the config has for a key, less the secret, and with an optional `expires`."""
-    try:
-        # Unlike orjson, this takes the byte order mark and the UTF-16 that PowerShell writes.
-        fields = json.loads(body)
-        json.dumps(fields, ensure_ascii=False).encode()  # This refuses half of a surrogate pair.
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
-        raise Refused(400, "invalid_json", 'The body must be a JSON object, such as {"name": "team-a"}.')
+    fields = read_object(body, '{"name": "team-a"}')
     if "key" in fields or "key_sha256" in fields:
         raise _invalid("The gateway makes the secret; leave out `key` and `key_sha256`.")
     expires = fields.pop("expires", None)

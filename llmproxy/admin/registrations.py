@@ -1,6 +1,5 @@
 """Servers that register themselves. They are kept in a shared table, which feeds the pools' `api` sources."""
 
-import json
 import logging
 import math
 import time
@@ -12,6 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from llmproxy.admin.bodies import read_object
 from llmproxy.admin.entries import Disuse, Entries, EntryId
 from llmproxy.admin.inquiry import Inquiries
 from llmproxy.cluster.tables import Table
@@ -44,14 +44,7 @@ class _Registration(Entry):
 
 def read_registration(body: bytes, default_pool: str) -> tuple[str, EndpointSpec]:
     """Gives the pool's name, which may be empty, and the endpoint."""
-    try:
-        # Unlike orjson, this takes the byte order mark and the UTF-16 that PowerShell writes.
-        fields = json.loads(body)
-        json.dumps(fields, ensure_ascii=False).encode()  # This refuses half of a surrogate pair.
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
-        raise Refused(400, "invalid_json", f"The body must be a JSON object, such as {_EXAMPLE}.")
+    fields = read_object(body, _EXAMPLE)
     try:
         registration = validate(_Registration, fields, Context(Path()))
     except ConfigError as error:

@@ -26,7 +26,7 @@ def usable(ticket: Ticket) -> Sequence[Endpoint]:
 
 
 def candidates_for(ticket: Ticket, now: float) -> Sequence[Endpoint]:
-    """Never gives none: it raises `Refused` instead."""
+    """Gives the engines that the request may go to, and raises `Refused` if there are none."""
     found, pool = usable(ticket), ticket.request.pool
     if not found:
         raise _no_endpoint(ticket.request)

@@ -163,7 +163,7 @@ class Gate:
             raise Refused(429, "queue_timeout", f"No endpoint had room within {timeout:g} s.", retry_after=1)
 
     def try_lease(self, ticket: Ticket) -> bool:
-        """Never awaits, so what it sees is still true when the lease is taken."""
+        """Takes a lease if an endpoint has room. It never awaits, so what it has seen is still true then."""
         now = monotonic()
         candidates = with_room(ticket.request, candidates_for(ticket, now))
         if candidates:

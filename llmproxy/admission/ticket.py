@@ -34,6 +34,11 @@ class Ticket:
         self.waited = 0.0  # Seconds, over all its attempts.
         self.is_first_attempt = True
 
+    @property
+    def seconds_held(self) -> float:
+        """Its time in the holds that have ended."""
+        return sum(self.held_for.values(), 0.0)
+
     def note_wait(self, seconds: float) -> None:
         self.waited += seconds
         self.record.queued += seconds

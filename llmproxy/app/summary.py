@@ -41,7 +41,11 @@ def summarize(source: ConfigSource) -> str:
 
 
 def _describe_keys(auth: Auth) -> Iterator[str]:
-    without_keys = "none, so nobody may call" if auth.required else "none, so anyone may call"
+    without_keys = (
+        "none, so nobody may call"
+        if auth.required
+        else "none, so anyone may call, unless the admin API has made some"
+    )
     yield f"client keys: {', '.join(key.name for key in auth.keys) or without_keys}"
     for key in auth.keys:
         if limits := key.model_dump(include=set(_KEY_LIMITS), exclude_defaults=True):

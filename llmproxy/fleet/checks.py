@@ -4,7 +4,7 @@ from llmproxy.fleet.endpoint import Endpoint
 
 
 class Checks:
-    """This class itself checks nothing, as suits a pool that is not polled.
+    """Ways to have endpoints polled at once. Here they do nothing, as suits a pool that is not polled.
 
     Callers share the checks, and each wait has a short limit. What a check finds is written into the fleet.
     """

@@ -36,7 +36,7 @@ class Halt(StrEnum):
 
 
 class Health:
-    """Only keeps the books. Whoever calls a method then lets the pool see the new `state`."""
+    """An endpoint's failures, probes and trials. Whoever records one then lets the pool see the `state`."""
 
     def __init__(self, rules: Ejection) -> None:
         self.rules = rules

@@ -7,7 +7,7 @@ from llmproxy.fleet.prefill import Pace
 
 
 class Rank(Endpoint):
-    """It has its own cache, gauges and load. All else is read from its server: name, health, `in_flight`."""
+    """A rank, with its own cache, gauges and load. All else is its server's: name, health, `in_flight`."""
 
     def __init__(self, server: Endpoint, rank: int, peers: Pace) -> None:
         self._server = server

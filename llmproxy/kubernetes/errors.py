@@ -2,7 +2,7 @@
 
 
 class KubernetesError(Exception):
-    """Its text names the cause and holds no secret.
+    """A failed call to Kubernetes. Its text names the cause and holds no secret.
 
     `status` is the API's HTTP status, if it gave one, and `retry_after` the seconds that it asked us to wait.
     """

@@ -47,7 +47,7 @@ _decode_event = msgspec.msgpack.Decoder(_Fields | list[msgspec.Raw]).decode
 
 
 class Decoder:
-    """One publisher's. Of a model with several groups of layers, it gives the events of one."""
+    """Decodes one publisher's events. Of a model with several groups of layers, it follows one group."""
 
     def __init__(self) -> None:
         self.has_tags: bool | None = None  # None until a store has shown it.

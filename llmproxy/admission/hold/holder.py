@@ -64,7 +64,7 @@ class Holder:
             candidates = engines_for(request, usable(ticket))
             policy.record_arrival(request, candidates, self._queue.tokens_waiting_like(request), monotonic())
         max_wait = None if request.is_background else self._pool.config.hold.max_wait
-        patience = math.inf if max_wait is None else max_wait - sum(ticket.held_for.values())
+        patience = math.inf if max_wait is None else max_wait - ticket.seconds_held
         if patience <= 0 or not request.computes or (wants := self._try(ticket, is_in_line=False)) is None:
             return
         request.was_held = True
@@ -123,7 +123,7 @@ class Holder:
         self._gate.recheck_soon()
         has_own_deadline = request.is_background or self._pool.config.hold.max_wait is not None
         if verdict.reason is Reason.CACHE and not has_own_deadline and ticket not in self._cache_timers:
-            self._time_cache_wait(ticket, policy, policy.patience_for_cache(request) - ticket.record.held)
+            self._time_cache_wait(ticket, policy, policy.patience_for_cache(request) - ticket.seconds_held)
 
     def _time_cache_wait(self, ticket: Ticket, policy: HoldPolicy, seconds: float) -> None:
         loop = asyncio.get_running_loop()
@@ -132,7 +132,7 @@ class Holder:
     def _end_cache_wait(self, ticket: Ticket, policy: HoldPolicy) -> None:
         """Lets the request out of the cache's line, unless that has grown. It may still wait for fairness."""
         request = ticket.request
-        waited = ticket.record.held + monotonic() - ticket.held_since
+        waited = ticket.seconds_held + monotonic() - ticket.held_since
         if (left := policy.patience_for_cache(request) - waited) > _SHORTEST_TIMER:
             self._time_cache_wait(ticket, policy, left)
         else:

@@ -11,7 +11,7 @@ _MAX_AUDIO_SECONDS = 10**6
 
 
 class OtherReader(Reader):
-    """It finds only an abort and the usage, and measures the output in case there is none."""
+    """Reads any other API's reply for an abort and the usage, and measures its output if it has no usage."""
 
     def read_head(self, fields: Mapping[bytes, bytes]) -> None:
         """vLLM sends embeddings in the format `bytes` with all else in a header."""

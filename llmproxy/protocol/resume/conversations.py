@@ -81,7 +81,7 @@ class ChatConversation(Conversation):
 
 
 class MessagesConversation(ChatConversation):
-    """It is sent as a chat, because Messages neither continues a message nor shows its prompt."""
+    """A Messages request sent as a chat, since Messages neither continues a message nor shows its prompt."""
 
     _wording: Wording
 

@@ -6,7 +6,7 @@ from llmproxy.scheduling.request import Request
 
 
 class ContextLength:
-    """Never refuses. If the estimate fits nowhere, the engine with the longest context decides."""
+    """Keeps the endpoints whose context fits the request, or else those with the longest, which judge it."""
 
     def __str__(self) -> str:
         return "keeps endpoints whose max_model_len fits the request, or else the longest"
