@@ -18,6 +18,7 @@ _MOVE_UP_TO = 0.5  # A conversation gives up a history that is still cached only
 _SHORT = 1 / 8  # Of the typical prompt.
 _CROWDED = 0.75
 _CROWDED_FOR = 10.0
+_RENEW_EVERY = 2.0
 # Each wait that is cut short costs a whole prefill. Together those may take this share of the fleet's time.
 _SWAP_SHARE = 0.1
 # A client that hears nothing often gives up after a minute. Heartbeats keep a stream's for five.
@@ -100,9 +101,10 @@ class CacheTurns:
         pool.cache.is_crowded = now - self._crowded_at < _CROWDED_FOR
         detector.revise(pool.cache.is_crowded and self._knows_a_cache_size(), now)
         pool.is_short_of_cache = detector.is_thrashing
-        if detector.is_thrashing:
+        if detector.is_thrashing or (pool.has_line and pool.cache.is_crowded):
+            # An engine evicts nothing that runs, and those who wait must know where their prompts still are.
             for lease in endpoint.leases:
-                lease.renew(now - detector.window / 2, now)
+                lease.renew(now - min(detector.window / 2, _RENEW_EVERY), now)
 
     def record_arrival(self, request: Request, candidates: Sequence[Endpoint], now: float) -> None:
         if candidates and _takes_cache(request, candidates):
