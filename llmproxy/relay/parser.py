@@ -20,7 +20,7 @@ _START_TIMEOUT = 30.0
 
 
 class Parser:
-    """One parser process. If it cannot start or has died, its methods raise OSError, and it must be closed."""
+    """One parser process. If it cannot start or has died, its methods raise OSError. Close it then."""
 
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
