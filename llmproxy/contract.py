@@ -14,6 +14,7 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from llmproxy.config import schema
+from llmproxy.protocol.batch_calls import BatchAnswer, BatchQuestion
 from llmproxy.protocol.body import BodyFacts
 from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.protocol.errors import Refused
@@ -297,6 +298,9 @@ class ToDispatcher(Protocol):
 
     async def keep(self, key_name: str, turn: Turn) -> bool:
         """Says whether the response is now stored."""
+
+    async def batches(self, headers: Mapping[str, str], question: BatchQuestion) -> BatchAnswer | Refuse:
+        """Answers about files and batch jobs."""
 
     def log(self, line: RequestLine, key_name: str, result: Result) -> None:
         """Records a request that was never opened."""

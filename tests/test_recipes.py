@@ -201,6 +201,13 @@ async def test_chat_passes_a_batch_job(follow):
     assert {each["status"] for each in reader.access_log()} == {200}
 
 
+async def test_a_nightly_job_gets_its_results(follow):
+    reader = await follow("A nightly job")
+    await reader.start_servers("gpu-1", "gpu-2")
+    await reader.start_proxy()
+    await reader.run_next()
+
+
 def span_of(entry):
     ended = datetime.fromisoformat(entry["time"]).timestamp()
     return ended - entry["duration_s"], ended

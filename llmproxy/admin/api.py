@@ -163,6 +163,7 @@ class Api:
                 "history": operations.history.points,
                 "decisions": latest.decisions,
                 "failures": failed.decisions,
+                "batches": self._dispatcher.services.batches.progress(),
                 **self._describe_keys(),
             }
         )

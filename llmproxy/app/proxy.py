@@ -13,6 +13,7 @@ from llmproxy.app.plan import Plan
 from llmproxy.app.pool_runner import PoolRunner
 from llmproxy.app.relays import LocalRelay, Relays
 from llmproxy.app.workers.pool import WorkerPool
+from llmproxy.batches.service import Batches
 from llmproxy.clock import RunningClock
 from llmproxy.cluster.replica import Replica
 from llmproxy.config.schema import Config
@@ -74,6 +75,7 @@ class Proxy:
         storage = self.replica.records if self.replica else DatabaseRecords(database)
         self.dispatcher = Dispatcher(Services(self.sessions, self.accounts, self.recorder, storage))
         self.relays = self._new_relays(workers)
+        self.batches = Batches(self.dispatcher, self._clock, database.folder, self.replica is not None)
         self._pollers = Pollers()
         self.runners: dict[str, PoolRunner] = {}
         self._tasks = Tasks()
@@ -136,6 +138,7 @@ class Proxy:
         for service in self.services:
             await service.start()
         await self.scaling.start()
+        await self.batches.start()
         await self.relays.start()
         log.info("Listening on %s", self.url)
         self._tasks.keep_running(self.sessions.sweep_forever)
@@ -175,6 +178,7 @@ class Proxy:
     async def close(self) -> None:
         self.dispatcher.is_draining = True
         await self.relays.close()
+        await self.batches.close()
         await self._tasks.close()
         await self.dispatcher.close()
         await asyncio.gather(*(runner.close() for runner in self.runners.values()))
@@ -231,6 +235,7 @@ class Proxy:
         for service in self.services:
             service.configure(config, pools)
         self.scaling.configure(config)
+        self.batches.configure(config.batches)
         if lockout := self.dispatcher.keyring.lockout:
             log.warning("%s", lockout)
         elif self.dispatcher.keyring.is_open and not self.address.is_loopback:
@@ -255,6 +260,7 @@ class Proxy:
         yield from self.scaling.metrics()
         yield from metrics.request_metrics(self.pools, self.recorder.counts)
         yield from self.accounts.metrics()
+        yield from self.batches.metrics()
         yield from metrics.process_metrics(self.recorder.counts, len(self.sessions), self._logs.dropped)
         yield from metrics.resource_metrics(self.relays.pids)
         yield from self.relays.metrics()

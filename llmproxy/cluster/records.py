@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 _FULL = (
     "The store has used nine tenths of its memory, so no more records are kept. "
-    "Raise its maxmemory, or lower responses.max_storage."
+    "Raise its maxmemory, or lower responses.max_storage or batches.max_storage."
 )
 # Every script begins with this, which also deletes a batch of expired records. A value has a key of its own,
 # which expires by itself. The other keys are indexes, in which a record's id is its owner in hex, a colon and

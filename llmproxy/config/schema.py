@@ -203,6 +203,12 @@ class Responses(Section):
     max_storage: Size = 10 * 2**30
 
 
+class Batches(Section):
+    enabled: bool = True
+    keep: Duration = 30 * 86400
+    max_storage: Size = 10 * 2**30
+
+
 class Topology(Section):
     hostname: str = ""
     rack: str = ""
@@ -350,6 +356,7 @@ class Config(Section):
     resume: Resume = Resume()
     sessions: Sessions = Sessions()
     responses: Responses = Responses()
+    batches: Batches = Batches()
     data_dir: Literal["none"] | ConfigPath | None = None
     state: State = State()
     topology: Topology = Topology()

@@ -25,7 +25,7 @@ from llmproxy.waiting import first_of
 
 _WELCOME = """
 llmproxy is serving the model "{model}" at {url}/v1, from {count} simulated vLLM servers.
-Simulated users are chatting through it. The replies are filler text. Ctrl-C stops it all.
+Simulated users chat through it, beside a batch job. The replies are filler text. Ctrl-C stops it all.
 About once a minute the busiest server is killed, and its streams go on elsewhere.
 
 Ask twice with one Session-ID, and X-LLMProxy-Endpoint names the same server:

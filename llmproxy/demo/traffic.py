@@ -26,6 +26,7 @@ async def send_traffic(url: str) -> None:
     assistants = [(model, _text(rng, words)) for model, words in _ASSISTANTS]
     async with aiohttp.ClientSession(url) as http, asyncio.TaskGroup() as users:
         users.create_task(_embedding_user(http, rng))
+        users.create_task(_batch_user(http, rng))
         for _ in range(_USERS):
             users.create_task(_chat_user(http, rng, assistants))
 
@@ -62,6 +63,21 @@ async def _embedding_user(http: aiohttp.ClientSession, rng: random.Random) -> No
         with suppress(aiohttp.ClientError):
             async with http.post("/v1/embeddings", json=body) as reply:
                 await reply.read()
+
+
+async def _batch_user(http: aiohttp.ClientSession, rng: random.Random) -> None:
+    """Runs one job, which asks eight questions about each of fifty documents, in no order."""
+    prompts = [f"{text} {_text(rng, 10)}" for text in (_text(rng, 600) for _ in range(50)) for _ in range(8)]
+    rng.shuffle(prompts)
+    lines = (
+        orjson.dumps({"custom_id": str(number), "body": {"model": MODEL, "prompt": text, "max_tokens": 200}})
+        for number, text in enumerate(prompts)
+    )
+    form = aiohttp.FormData({"purpose": "batch"})
+    form.add_field("file", b"\n".join(lines), filename="questions.jsonl")
+    async with http.post("/v1/files", data=form, raise_for_status=True) as reply:
+        order = {"input_file_id": (await reply.json())["id"], "endpoint": "/v1/completions"}
+    (await http.post("/v1/batches", json=order, raise_for_status=True)).release()
 
 
 async def _read_reply(reply: aiohttp.ClientResponse) -> str:

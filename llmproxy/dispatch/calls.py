@@ -20,6 +20,7 @@ from llmproxy.dispatch.call import Call
 from llmproxy.dispatch.dispatcher import Dispatcher
 from llmproxy.dispatch.pages import give_page
 from llmproxy.dispatch.stored import StoredResponses
+from llmproxy.protocol.batch_calls import BatchAnswer, BatchQuestion
 from llmproxy.protocol.errors import Refused, internal_error
 from llmproxy.protocol.ids import new_id, session_id
 from llmproxy.protocol.routes import find_route
@@ -121,6 +122,12 @@ class Calls:
             if not isinstance(error, Refused):
                 log.exception("Storing a response failed")
             return False
+
+    async def batches(self, headers: Mapping[str, str], question: BatchQuestion) -> BatchAnswer | Refuse:
+        try:
+            return await self._services.batches.answer(headers, question)
+        except Exception as error:
+            return self._refusal(0, error)
 
     def log(self, line: RequestLine, key_name: str, result: Result) -> None:
         record = _new_record(line)

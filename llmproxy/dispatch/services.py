@@ -1,10 +1,12 @@
 """What all calls use, and a reload leaves in place."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol
 
 from llmproxy.conversations import Conversations
 from llmproxy.dispatch.background import Background
 from llmproxy.dispatch.calibration import Calibration
+from llmproxy.protocol.batch_calls import BatchAnswer, BatchQuestion
 from llmproxy.sessions import Sessions
 from llmproxy.storage import Storage
 from llmproxy.telemetry.recorder import Recorder
@@ -13,7 +15,17 @@ from llmproxy.tenants.accounts import Accounts
 CatchUp = Callable[[], Awaitable[None]]
 
 
+class BatchJobs(Protocol):
+    async def answer(self, headers: Mapping[str, str], question: BatchQuestion) -> BatchAnswer:
+        """Raises `Refused`."""
+
+    def progress(self) -> list[dict[str, Any]]:
+        """Describes the jobs that run in this process."""
+
+
 class Services:
+    batches: BatchJobs  # It is set later, because it is itself a client of the dispatcher.
+
     def __init__(self, sessions: Sessions, accounts: Accounts, recorder: Recorder, storage: Storage) -> None:
         self.storage = storage
         self.conversations = Conversations(storage)

@@ -1,6 +1,7 @@
 """What all of a relay's requests share, and a reload leaves in place."""
 
 import asyncio
+from collections import Counter
 
 from llmproxy.clock import RunningClock
 from llmproxy.contract import PoolSettings, Progress, Settings, ToDispatcher
@@ -41,6 +42,7 @@ class Resources:
         self.resume_buffers = ResumeBuffers(self.intake, self.parsers)
         # A stored history is counted only once it is in a body, so few are fetched at a time.
         self.lookups = FairSemaphore(_LOOKUPS)
+        self.transfers = Counter[str]()  # The uploads and downloads of files, by the key's name.
         self.upstreams: dict[str, Upstream] = {}  # By the pool's name.
         self.token_texts = TokenTexts()
         self.tasks = Tasks()

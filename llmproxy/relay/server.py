@@ -9,11 +9,13 @@ from aiohttp import web
 
 from llmproxy.clock import RunningClock
 from llmproxy.contract import CLIENT_LEFT, Abort, Arrival, Page, RequestLine, Result, Settings
+from llmproxy.protocol.batch_calls import find_address
 from llmproxy.protocol.body import BodyFacts, read_body
 from llmproxy.protocol.errors import Refused, internal_error, quoted, shutting_down
 from llmproxy.protocol.ids import request_id
 from llmproxy.protocol.keys import authenticate
 from llmproxy.protocol.routes import MODELS_PATH, Api, Route, find_route
+from llmproxy.relay.batches import BatchRequest
 from llmproxy.relay.conversations import answer_from_storage, open_turn
 from llmproxy.relay.cors import cors_headers
 from llmproxy.relay.downstream import Downstream
@@ -107,7 +109,14 @@ class Relay:
             if not client.connection.opened_in_time:
                 raise shutting_down()
             if route is None or client.method not in route.methods or client.is_websocket_handshake:
-                await self._answer_locally(client, route.methods if route else ())
+                if (address := find_address(client.path)) is None:
+                    await self._answer_locally(client, route.methods if route else ())
+                elif client.method == "OPTIONS":
+                    await self._answer_locally(client, ("GET", "POST", "DELETE"))
+                else:
+                    if (key_names := resources.settings.key_names) is not None:
+                        key_name = authenticate(key_names, client.headers)
+                    await BatchRequest(resources, client, address, key_name).serve()
                 return
             if (key_names := resources.settings.key_names) is not None:
                 key_name = authenticate(key_names, client.headers)

@@ -10,6 +10,7 @@ from playwright.async_api import async_playwright, expect
 
 from llmproxy.admin import history
 from llmproxy.telemetry.records import RECENT_REQUESTS
+from tests.batches.jobs import User, answering, lines
 from tests.resume.conftest import sim as sim
 from tests.support.backend import answer, vllm_metrics
 from tests.support.programs import require
@@ -90,6 +91,13 @@ async def test_the_first_screen_gives_health_load_the_slow_server_and_problems(w
         await expect(page.locator(place)).to_be_in_viewport(ratio=1)
     await slow.stop()
     await expect(page.locator("#health")).to_contain_text("Down")
+
+
+async def test_a_batch_job_shows_its_progress(with_admin, backend, page):
+    running = await with_admin(await backend(script=answering(3)))
+    batch = await User(running).submit(lines(5))
+    await page.goto(running.admin_url)
+    await expect(row(page, batch.id)).to_contain_text("3 of 5")
 
 
 async def test_a_misconfigured_server_is_named_with_its_problem(with_admin, backend, page):

@@ -2,6 +2,7 @@
 
 import { getState, setKey } from "./api.js";
 import { assess } from "./assess.js";
+import { batches } from "./batches.js";
 import { charts } from "./charts.js";
 import { DECISIONS } from "./decisions.js";
 import { byId, onClick, onSubmit, patch } from "./dom.js";
@@ -49,6 +50,8 @@ function render() {
   patch(byId("charts"), charts(state.history));
   problems.update(fleet.problems);
   pools.update(fleet.pools);
+  byId("batches").hidden = !state.batches.length;
+  patch(byId("batches"), batches(state.batches));
   failures.update(state.failures, state.time);
   decisions.update(state.decisions, state.time);
   keys.update(state.keys, state.issued);

@@ -20,6 +20,7 @@ from llmproxy.contract import (
     RequestLine,
     Result,
 )
+from llmproxy.protocol.batch_calls import BatchAnswer, BatchQuestion
 from llmproxy.protocol.turns import History, Turn
 
 T = TypeVar("T")
@@ -68,6 +69,9 @@ class RemoteDispatcher:
             return await self._ask("keep", next(self._page_numbers), (key_name, upload), False)
         finally:
             self._link.send("drop_upload", upload)
+
+    async def batches(self, headers: Mapping[str, str], question: BatchQuestion) -> BatchAnswer | Refuse:
+        return await self._ask("batches", next(self._page_numbers), (headers, question), _UNAVAILABLE)
 
     def progress(self, attempts: list[Progress]) -> None:
         if not self._link.is_backed_up:

@@ -31,6 +31,7 @@ class RemoteRelay:
             "next": lambda number, report: self._decide(calls.next, number, number, report),
             "page": partial(self._decide, calls.page),
             "look_up": partial(self._decide, calls.look_up),
+            "batches": partial(self._decide, calls.batches),
             "piece": self._take_piece,
             "keep": self._keep,
             "drop_upload": lambda upload: self._uploads.pop(upload, None),
