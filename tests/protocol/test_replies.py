@@ -205,3 +205,14 @@ def test_no_shape_makes_a_reader_raise(api, data):
     body = json.dumps(data).encode()
     read_body(api, [body])
     assert read_stream(api, [b"data: %b\n\n" % body] * 2)[1][1][1] == b"data: %b\n\n" % body
+
+
+@pytest.mark.parametrize("piece", [1, 7, 50, 1000])
+def test_brackets_in_strings_do_not_end_what_an_outline_leaves_out(monkeypatch, piece):
+    monkeypatch.setattr(document, "PARSED_WHOLE", 0)
+    data = [{"object": "]}" * index + "[", "embedding": [[0.5] * 40, []]} for index in range(9)]
+    body = json.dumps({"data": data, "usage": {"prompt_tokens": 3}}).encode()
+    outline = document.Document()
+    for start in range(0, len(body), piece):
+        outline.feed(body[start : start + piece])
+    assert outline.value() == {"data": None, "usage": {"prompt_tokens": 3}}

@@ -20,6 +20,8 @@ _KEPT = frozenset(
     b"billed_units choices content_block delta error input_tokens_details message meta "
     b"prompt_tokens_details response usage".split()
 )
+_OPENING = tuple(b"[{")
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 _STRING_BODY = rb'(?:[^"\\]++|\\.)*+'
 _IN_STRING = re.compile(_STRING_BODY, re.DOTALL)
 _WHILE_KEEPING = re.compile(rb'[^"\[{]*+')
@@ -70,11 +72,15 @@ class _Outline:
     def feed(self, piece: bytes) -> None:
         data, self._escape = self._escape + piece, b""
         position = 0
+        may_skip_rest = b"\\" not in data
         # An outline that outgrows its bound stays unfinished, and so yields no facts.
         while position < len(data) and len(self.text) < _MAX_OUTLINE:
             if self._string is not None:
                 position = self._read_string(self._string, data, position)
             elif self._skipped_depth:
+                if may_skip_rest and self._skip_all(data[position:]):
+                    return
+                may_skip_rest = False
                 position = self._skip(data, position)
             else:
                 position = self._keep(data, position)
@@ -91,6 +97,21 @@ class _Outline:
         else:
             self._escape = mark
         return end + 1
+
+    def _skip_all(self, data: bytes) -> bool:
+        """Passes over a piece with no escapes, unless the container that is left out ends in it.
+
+        Most pieces of embeddings are like that, and this is several times as quick as a pattern.
+        """
+        parts = data.translate(None, _NOT_STRUCTURE).split(b'"')
+        depth = self._skipped_depth
+        for mark in b"".join(parts[::2]):
+            depth += 1 if mark in _OPENING else -1
+            if not depth:
+                return False
+        self._skipped_depth = depth
+        self._string = None if len(parts) % 2 else bytearray()
+        return True
 
     def _skip(self, data: bytes, start: int) -> int:
         end = _end_of(_WHILE_SKIPPING, data, start)
