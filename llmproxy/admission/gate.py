@@ -219,6 +219,8 @@ class Gate:
             self._sessions.bind(
                 ticket.session_key, binding, earlier, ticket.minted, request.now, request.key_name
             )
+        if self.policy:
+            self.policy.users.record(request.key_name, request.criticality, request.now)
         if (policy := self.policy) and (policy.is_engaged or endpoint.prefill.tokens > _FEW_TOKENS):
             policy.record_lease(ticket.lease, request.now)
         for hook in self.on_pick:

@@ -124,3 +124,40 @@ async def test_background_work_waits_behind_others_and_is_no_demand(backend, pro
     assert {reply.status for reply in await asyncio.gather(*sent)} == {200}
     assert [seen.json["messages"][0]["content"] for seen in server.requests] == ["job", "chat", "job"]
     assert await gateway.metric("llmproxy_demand_requests") == 0
+
+
+@in_virtual_time
+async def test_new_background_work_does_not_overtake_the_line():
+    fleet = fleet_of(1)
+    every_second(fleet, "chat", 200)
+    await fleet.run_for(3)
+    for _ in range(400):
+        fleet.start(fleet.ask([text(500)], client="job", criticality="background"))
+        await asyncio.sleep(0.025)
+    was_sent = [turn.record.endpoint is not None for turn in of("job", fleet.turns)]
+    assert 10 < sum(was_sent) < 400
+    assert was_sent == sorted(was_sent, reverse=True)
+
+
+@in_virtual_time
+async def test_a_cap_does_not_put_a_job_back_on_chats_server():
+    fleet = fleet_of(2, max_in_flight=4)
+    start_job(fleet)
+    await fleet.run_for(3)
+    every_second(fleet, "chat", 200)
+    await fleet.run_for(10)
+    assert endpoints_of(of("job", await fleet.run_for(10))) == {"B"}
+
+
+async def test_a_full_queue_refuses_a_job_even_if_the_others_requests_were_too_brief_to_be_scraped(
+    backend, proxy
+):
+    server = await backend()
+    gateway = await proxy(server, queue={"max_requests": 2})
+    await gateway.served_by()
+    server.script = Held()
+    job = [asyncio.create_task(gateway.chat(text(2500).hex(), service_tier="flex")) for _ in range(30)]
+    done, _ = await asyncio.wait(job, timeout=10, return_when=asyncio.FIRST_COMPLETED)
+    assert {task.result().status for task in done} == {429}
+    for task in job:
+        task.cancel()

@@ -150,14 +150,16 @@ async def test_a_critical_request_is_not_held():
 
 
 @in_virtual_time
-async def test_the_hold_ends_only_when_no_endpoint_has_metrics():
+async def test_the_hold_ends_only_when_no_endpoint_has_had_metrics_for_long():
     fleet = await flood()
     assert fleet.pool.held["fairness"] > 100
     fleet.unscraped = {"B"}
     await fleet.run_for(1)
     assert fleet.pool.held["fairness"] > 100
     fleet.unscraped = {"A", "B"}
-    await fleet.run_for(1)
+    await fleet.run_for(5)
+    assert fleet.pool.held["fairness"] > 100
+    await fleet.run_for(26)
     assert fleet.pool.held["fairness"] == 0
 
 

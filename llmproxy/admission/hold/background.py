@@ -38,6 +38,7 @@ class Background:
         # For a shared engine, when it last got background work, and the seconds of prefill that it was.
         self._last_shared: WeakKeyDictionary[Endpoint, tuple[float, float]] = WeakKeyDictionary()
         self._revised_at = self._content_at = 0.0
+        self._model = ""  # The foreground asked for this one last.
 
     def narrow(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Sequence[Endpoint]:
         """Gives the candidates that are for the request's kind. Only background work may be left none."""
@@ -62,6 +63,7 @@ class Background:
     def record_arrival(self, request: Request, now: float) -> None:
         if not request.is_background:
             self._needed_at[:1] = [now]
+            self._model = request.model
         if self._needed_at and not self._kept_clear and (request.is_background or self._pool.background):
             self._choose_engines()
 
@@ -111,7 +113,8 @@ class Background:
     def _choose_engines(self) -> None:
         """Replicas agree on the first ones by name."""
         ready = (each for each in self._pool.endpoints if each.state is State.READY and decodes(each))
-        engines = [engine for each in sorted(ready, key=lambda each: each.name) for engine in each.engines]
+        in_order = sorted(ready, key=lambda each: (not each.serves(self._model), each.name))
+        engines = [engine for each in in_order for engine in each.engines]
         kept = engines[: len(self._needed_at)]
         # A request that cannot name a rank has the whole server as its candidate.
         self._kept_clear = frozenset((*kept, *(engine.server for engine in kept)))

@@ -112,7 +112,7 @@ class CacheTurns:
             self._detector.record_arrival(request.prompt_tokens, history, now)
 
     def record_hold(self, request: Request, candidates: Sequence[Endpoint]) -> None:
-        if request not in self._waiting:
+        if request not in self._waiting and not request.is_background:  # That forces no swap.
             self._waiting.add(request)
             self._waiting_tokens += request.prompt_tokens
         if not request.is_parked:

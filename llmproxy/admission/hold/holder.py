@@ -63,6 +63,9 @@ class Holder:
             ticket.has_arrived = True
             candidates = engines_for(request, usable(ticket))
             policy.record_arrival(request, candidates, self._queue.tokens_waiting_like(request), monotonic())
+        if request.is_background:
+            # Its turns come with time and not with events, so the line must look before a newcomer does.
+            self._queue.advance(self._pool, lambda _: False)
         max_wait = None if request.is_background else self._pool.config.hold.max_wait
         patience = math.inf if max_wait is None else max_wait - ticket.seconds_held
         if patience <= 0 or not request.computes or (wants := self._try(ticket, is_in_line=False)) is None:

@@ -24,6 +24,8 @@ _OWN_SHARE = 0.125
 # Short requests may have this share on top of the load. Unbounded, a flood of them would starve the rest.
 _SHORT_SHARE = 0.125
 _QUIET = 5.0
+# An overloaded engine is the likeliest to miss scrapes, and a line that is let loose cannot be taken back.
+_TRUSTED_FOR = 30.0
 
 
 def is_flooded(endpoint: Endpoint, now: float) -> bool:
@@ -42,6 +44,9 @@ class Level:
         self._rate = 0.0  # Of requests that end, each second.
         self._finished = 0
         self._scraped_at = 0.0
+
+    def is_recent(self, now: float) -> bool:
+        return self._scraped_at > 0 and now - self._scraped_at < _TRUSTED_FOR
 
     def is_overloaded(self, endpoint: Endpoint, now: float) -> bool:
         return self.limit is not None or is_flooded(endpoint, now)

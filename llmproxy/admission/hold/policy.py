@@ -50,7 +50,8 @@ class HoldPolicy:
         if self._pool.max_in_flight is None or not verdict.allowed:
             return verdict
         allowed = [endpoint for endpoint in verdict.allowed if not endpoint.full]
-        if allowed or verdict.reason or len(verdict.allowed) == len(candidates):
+        takes_any_place = len(verdict.allowed) == len(candidates) and not request.is_background
+        if allowed or verdict.reason or takes_any_place:
             return verdict._replace(allowed=allowed)
         # Its cache is on full endpoints. Waiting for any free place would send it where it has none.
         return Verdict((), Reason.FAIRNESS, verdict.allowed[0] if len(verdict.allowed) == 1 else None)
@@ -59,7 +60,7 @@ class HoldPolicy:
         return self._cache.patience(request)
 
     def _decide(self, request: Request, candidates: Sequence[Endpoint], now: float) -> Verdict:
-        if not any(endpoint.metrics for endpoint in candidates):
+        if not any(each.metrics or self._fairness.level(each).is_recent(now) for each in candidates):
             return Verdict(candidates)  # Without any gauge, waiting would be a guess.
         if not (candidates := self._background.narrow(request, candidates, now)):
             return Verdict((), Reason.BACKGROUND)
@@ -88,7 +89,7 @@ class HoldPolicy:
 
     def record_scrape(self, endpoint: Endpoint, now: float) -> None:
         assert endpoint.metrics is not None
-        # Who is running shows who uses the pool, at no cost to a request.
+        # A long request uses the pool for as long as it runs.
         for key_name, criticality in {(lease.key_name, lease.criticality) for lease in endpoint.leases}:
             self.users.record(key_name, criticality, now)
         self.users.age(now)
