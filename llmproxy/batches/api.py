@@ -169,8 +169,9 @@ class Api:
             raise Refused(400, "invalid_purpose", "The input file's `purpose` must be `batch`.")
         job = await self._new_job(order, file.extents[0], is_anthropic=False)
         if file.expires_at < job.expires_at + 3600:
-            # Its content must outlast this job, and any other that uses it.
-            await self._records.content.renew(file.extents, _LONGEST_WINDOW + 3600)
+            # The content must outlast the job, and for so long its key must be able to delete it.
+            file.expires_at = job.expires_at + 3600
+            await self._records.save_file(file, file.expires_at - time.time())
         return await self._submit(job)
 
     async def _add_message_batch(self, upload: Extent) -> Job:

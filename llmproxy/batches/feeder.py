@@ -45,6 +45,8 @@ class Feeder:
         self._job = job
         self._places = places
         self._next = deque[tuple[Place, int]]()  # Each has the number of its failures.
+        # Lines that had to wait go last, since the cause may be theirs alone, such as their model.
+        self._postponed = deque[tuple[Place, int]]()
         self._waiting = 0
         self._may_wait = 1  # It grows with each admission, so that a refusal meets few lines.
         self._paused_until = 0.0
@@ -62,6 +64,8 @@ class Feeder:
             while True:
                 if not self._next and (place := next(self._places, None)):
                     self._next.append((place, 0))
+                if not self._next and self._postponed:
+                    self._next.append(self._postponed.popleft())
                 if not (self._next or self.open_lines):
                     return
                 if self._next and self._may_send(self._next[0][0]):
@@ -134,7 +138,7 @@ class Feeder:
         return custom_id, await self._client.post(path, self._host.secret(), request_id, body, admitted)
 
     def _pause(self, place: Place, failures: int) -> None:
-        self._next.appendleft((place, failures))
+        self._postponed.append((place, failures))
         self._may_wait, self._paused_until = 1, monotonic() + _PAUSE
 
 

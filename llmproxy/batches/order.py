@@ -14,6 +14,8 @@ from llmproxy.protocol.errors import Refused
 from llmproxy.relay.parser_pool import ParserPool
 
 _MAX_PROBLEMS = 100
+# Every key's jobs wait while one file is read, and a gibibyte of line feeds would take many minutes.
+_MAX_WITH_BLANKS = 5 * MAX_LINES
 _STEP = 2048  # So many lines are sorted or merged in one turn of the event loop.
 _PLACE = struct.Struct("!III")
 
@@ -54,6 +56,9 @@ async def read_lines(records: Records, job: Job, longest: int) -> AsyncIterator[
                     yield number, offset, whole
                 number, offset = number + 1, offset + len(line) + 1
                 line.clear()
+                if number > _MAX_WITH_BLANKS:
+                    message = f"The file has over {_MAX_WITH_BLANKS} lines, counting blank ones."
+                    raise Invalid([Problem(code="too_many_lines", message=message, line=number)])
                 if number % 128 == 0:
                     await asyncio.sleep(0)
             line += part

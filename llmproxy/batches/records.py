@@ -97,7 +97,6 @@ class Records:
     async def add_file(
         self, name: str, filename: str, purpose: str, extents: list[Extent], keep: float
     ) -> File:
-        await self.content.renew(extents, keep)
         now = int(time.time())
         file = File(
             id=name,
@@ -107,8 +106,12 @@ class Records:
             expires_at=now + int(keep),
             extents=extents,
         )
-        await self.storage.put(FILES, self.owner, {name: file.model_dump_json().encode()}, keep)
+        await self.save_file(file, keep)
         return file
+
+    async def save_file(self, file: File, keep: float) -> None:
+        await self.content.renew(file.extents, keep)
+        await self.storage.put(FILES, self.owner, {file.id: file.model_dump_json().encode()}, keep)
 
     async def delete_file(self, file: File) -> None:
         await self.content.delete(file.extents)

@@ -45,6 +45,10 @@ def run_job(source: Path, output: Path, url: str, key: str, as_json: bool) -> in
                 for kind in ("input", "output", "error"):
                     if name := batch[f"{kind}_file_id"]:
                         http.delete(f"/files/{name}")
+    except KeyboardInterrupt:
+        if note.exists():
+            print("\nThe job goes on. Run the same command to pick it up again.", file=sys.stderr)
+        raise
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, json.JSONDecodeError) as error:
         raise CommandError(f"cannot use the gateway at {url}: {error}") from None
     except OSError as error:
@@ -66,7 +70,7 @@ def _find_or_submit(http: httpx.Client, source: Path, note: Path) -> Any:
         noted, _, name = (note.read_text() if note.exists() else "").partition(" ")
         if noted == digest and (reply := http.get(f"/batches/{name}")).status_code != 404:
             return _checked(reply).json()
-        note.touch()  # A folder that cannot be written is found before any work is done.
+        TemporaryFile(dir=note.parent).close()  # A folder that cannot be written is found before any work.
         file.seek(0)
         uploaded = _checked(
             http.post("/files", data={"purpose": "batch"}, files={"file": (source.name, file)})
@@ -75,7 +79,9 @@ def _find_or_submit(http: httpx.Client, source: Path, note: Path) -> Any:
     with suppress(ValueError, LookupError, TypeError, StopIteration):  # The gateway says what is wrong.
         endpoint = next(_requests(source))["url"]
     order = {"input_file_id": uploaded.json()["id"], "endpoint": endpoint, "completion_window": "24h"}
-    batch = _checked(http.post("/batches", json=order)).json()
+    if (reply := http.post("/batches", json=order)).is_client_error:
+        http.delete(f"/files/{order['input_file_id']}")
+    batch = _checked(reply).json()
     note.write_text(f"{digest} {batch['id']}")
     return batch
 

@@ -55,7 +55,7 @@ def survey(line: bytes, endpoint: str) -> Survey:
     """Raises `Refused` if the line is not valid."""
     custom_id, body = _parse(line, endpoint)
     blocks = read_prompt(body, ENDPOINTS[endpoint], len(line)).blocks
-    model = xxh3_64_intdigest(ascii(body.get("model")).encode())
+    model = xxh3_64_intdigest(name.encode()) if isinstance(name := body.get("model"), str) else 0
     hashes = (model, *(blocks[at] for at in _SORTED_BY if at < len(blocks)))
     return Survey(custom_id, b"".join((each >> 40).to_bytes(3) for each in hashes))
 

@@ -154,3 +154,23 @@ async def test_message_batches(sim, proxy):
         assert [each.request_counts.succeeded async for each in batches.list()] == [1]
         await batches.delete(batch.id)
         assert (await batches.list()).data == []
+
+
+async def test_a_line_that_is_nested_too_deeply_fails_alone(backend, proxy):
+    deep = b'{"custom_id": "deep", "body": {"model": %s}}' % (b"[" * 1000 + b"]" * 1000)
+    batch, results = await User(await proxy(await backend(script=echo))).run(lines(2) + deep)
+    assert (batch.request_counts.completed, results["deep"]["response"]["status_code"]) == (2, 400)
+
+
+async def test_validation_does_not_read_endless_blank_lines(backend, proxy, monkeypatch):
+    monkeypatch.setattr("llmproxy.batches.order._MAX_WITH_BLANKS", 10, raising=False)
+    batch, _ = await User(await proxy(await backend())).run(b"\n" * 100)
+    assert [(each.line, each.code) for each in batch.errors.data] == [(11, "too_many_lines")]
+
+
+async def test_an_input_that_is_kept_for_its_job_can_still_be_deleted(backend, proxy):
+    user = User(await proxy(await backend(script=echo), batches={"keep": 1, "max_storage": 1_000_000}))
+    batch = await user.ended(await user.submit(line("a") + b" " * 700_000))
+    assert (await user.sdk.files.retrieve(batch.input_file_id)).expires_at > batch.expires_at
+    await user.sdk.files.delete(batch.input_file_id)
+    await user.upload(b"x" * 700_000)

@@ -7,6 +7,8 @@ from signal import SIGKILL, SIGTERM
 import openai
 import pytest
 
+from llmproxy.cli.batch_job import run_job
+from llmproxy.errors import CommandError
 from tests.batches.jobs import KEYS, User, answering, echo, line, lines, said, text_of
 from tests.support.proxy import pool_of, write_config
 from tests.support.waiting import eventually
@@ -181,3 +183,20 @@ async def test_a_job_near_its_deadline_goes_first(backend, proxy):
     await echo(server.requests[0])
     await user.ended(later)
     assert list(map(text_of, server.requests[1:4])) == ["urgent"] * 3
+
+
+async def test_a_line_that_must_wait_does_not_hold_up_the_others(backend, proxy):
+    server, down = await backend(script=echo), await backend(models=("other",))
+    await down.stop()
+    user = User(await proxy(pools={"a": pool_of(server), "b": pool_of(down)}))
+    typos = b"".join(line(name, body={"model": name}) for name in "abcdef")
+    batch = await user.completed(await user.submit(typos + lines(5)), 5)
+    assert (batch.status, batch.request_counts.failed) == ("in_progress", 0)
+
+
+async def test_the_command_leaves_no_upload_if_its_job_is_refused(backend, proxy, tmp_path):
+    gateway = await proxy(await backend())
+    (source := tmp_path / "job.jsonl").write_bytes(line("a", url="v1/chat/completions"))
+    with pytest.raises(CommandError, match="must be one of"):
+        await asyncio.to_thread(run_job, source, tmp_path / "out", gateway.url, "", False)
+    assert (await User(gateway).sdk.files.list()).data == list(tmp_path.glob("*.job")) == []
