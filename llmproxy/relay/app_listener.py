@@ -1,5 +1,6 @@
 """Serves an aiohttp application on connections that have the same bounds as the gateway's own."""
 
+from contextlib import suppress
 from typing import cast
 
 from aiohttp import web
@@ -18,8 +19,9 @@ async def listener_for(app: web.Application) -> Listener:
         connection = cast(ClientConnection, request.protocol)
         connection.begin_request()
         response = await server.request_handler(request)
-        await response.prepare(request)
-        await response.write_eof()
+        with suppress(ConnectionError):  # A browser's tab was closed.
+            await response.prepare(request)
+            await response.write_eof()
         await connection.end_request(bool(response.keep_alive))
         return response
 
