@@ -19,8 +19,8 @@ LOWEST_TESTS ?= tests/config tests/telemetry tests/discovery/test_dns.py tests/c
 	tests/gateway/test_basics.py tests/gateway/test_http.py tests/gateway/test_limits.py \
 	tests/kv_events tests/end_to_end/test_private_authorities.py
 COMPILED := .tools/compiled
-COMPILED_TESTS ?= $(addprefix tests/,admin app conversations fleet gateway protocol resume scheduling sessions split \
-	admission telemetry tenants upstream test_plugins.py)
+COMPILED_TESTS ?= $(addprefix tests/,admin app batches conversations fleet gateway protocol resume scheduling sessions split \
+	admission storage telemetry tenants upstream test_plugins.py)
 
 .PHONY: help demo test test-compiled test-lowest test-vllm lint format install constraints clean
 .NOTPARALLEL:
@@ -44,9 +44,7 @@ test: install
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
 # `make test` runs the source in one process, so this covers both the other build and the other shape.
-test-compiled: install
-	rm -rf $(COMPILED)
-	LLMPROXY_COMPILE=1 $(PINNED) $(BIN)/python -m pip install --quiet --no-deps --target $(COMPILED) .
+test-compiled: $(COMPILED)/installed
 	export PYTHONSAFEPATH=1 PYTHONPATH="$(CURDIR)/$(COMPILED)" && \
 		$(BIN)/llmproxy --version | grep -F '(compiled)' && \
 		LLMPROXY_TEST_LINKED=1 $(BIN)/pytest -o pythonpath='$(COMPILED) .' \
@@ -104,6 +102,11 @@ $(LOWEST)/installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --python $(LOWEST) \
 		--constraint $(LOWEST)/direct.txt --output-file $(LOWEST)/all.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/all.txt --editable .
+	@touch $@
+
+$(COMPILED)/installed: .venv/dev-installed hatch_build.py $(shell find llmproxy -type f -not -name '*.pyc')
+	rm -rf $(COMPILED)
+	LLMPROXY_COMPILE=1 $(PINNED) $(BIN)/python -m pip install --quiet --no-deps --target $(COMPILED) .
 	@touch $@
 
 .venv/runtime-installed: pyproject.toml constraints.txt | $(BIN)/pip
