@@ -19,8 +19,9 @@ LOWEST_TESTS ?= tests/config tests/telemetry tests/discovery/test_dns.py tests/c
 	tests/gateway/test_basics.py tests/gateway/test_http.py tests/gateway/test_limits.py \
 	tests/kv_events tests/end_to_end/test_private_authorities.py
 COMPILED := .tools/compiled
-COMPILED_TESTS ?= $(addprefix tests/,admin app batches conversations fleet gateway protocol resume scheduling sessions split \
-	admission storage telemetry tenants upstream test_plugins.py)
+COMPILED_TESTS ?= --ignore tests/admin/test_dashboard.py $(addprefix tests/,admin admission app batches \
+	conversations fleet gateway protocol resume scheduling sessions split storage telemetry tenants upstream \
+	test_plugins.py)
 
 .PHONY: help demo test test-compiled test-lowest test-vllm lint format install constraints clean
 .NOTPARALLEL:

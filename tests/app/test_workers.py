@@ -130,7 +130,7 @@ async def test_a_burst_on_all_workers_gets_exactly_its_limit_whatever_is_frozen(
     a, store = await backend(script=Held()), await valkey()
     state = {"url": store.url, "timeout": "200ms"} if trouble == "the store" else {}
     running = await with_workers(a, workers=3, auth=keys(max_concurrent=5), state=state)
-    clients = [client for _ in range(6) for client in await running.client_of_each()]
+    clients = [await running.connect() for _ in range(18)]
     if trouble == "a worker":
         clients = [client for client in clients if running.worker_of(client) != running.workers[0]]
     frozen = {"the store": psutil.Process(store.pid), "a worker": running.workers[0]}.get(trouble)

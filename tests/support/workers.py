@@ -1,6 +1,7 @@
 """A gateway with workers, and the means to reach each of them."""
 
-from contextlib import contextmanager, suppress
+import socket
+from contextlib import contextmanager
 
 import aiohttp
 import psutil
@@ -23,7 +24,7 @@ class WorkerGateway:
     def __init__(self, gateway, path, size):
         self.gateway, self.path, self.size = gateway, path, size
         self.clients = []
-        self._serving = {}
+        self._sockets, self._serving = {}, {}
 
     @property
     def workers(self):
@@ -34,26 +35,27 @@ class WorkerGateway:
     async def connect(self):
         """Gives a client with one connection of its own."""
         client = Client(self.gateway.url)
+
+        def new_socket(address):
+            self._sockets[client] = socket.socket(*address[:3])
+            return self._sockets[client]
+
         await client.http.close()
-        client.http = aiohttp.ClientSession(self.gateway.url, connector=aiohttp.TCPConnector(limit=1))
+        connector = aiohttp.TCPConnector(limit=1, socket_factory=new_socket)
+        client.http = aiohttp.ClientSession(self.gateway.url, connector=connector)
         self.clients.append(client)
-        before = self._ports()
         await (await client.http.get("/livez")).read()
-        self._serving[client] = [worker for port, worker in self._ports().items() if port not in before]
         return client
 
     def worker_of(self, client):
-        [worker] = self._serving[client]
-        return worker
-
-    def _ports(self):
-        """Gives the worker of each connection, by the client's port."""
-        ports = {}
-        for worker in self.workers:
-            with suppress(psutil.Error):
-                ours = [each for each in worker.net_connections() if each.laddr.port == self.gateway.port]
-                ports |= {each.raddr.port: worker for each in ours if each.raddr}
-        return ports
+        if client not in self._serving:
+            address = self._sockets[client].getsockname()
+            self._serving[client] = next(
+                worker
+                for worker in self.workers
+                if any(each.raddr == address for each in worker.net_connections("tcp4"))
+            )
+        return self._serving[client]
 
     async def client_of_each(self):
         """Connections go to the workers in turn, but a starved worker may be passed over."""
