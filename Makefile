@@ -18,17 +18,20 @@ LOWEST := .tools/lowest
 LOWEST_TESTS ?= tests/config tests/telemetry tests/discovery/test_dns.py tests/cluster/test_urls.py \
 	tests/gateway/test_basics.py tests/gateway/test_http.py tests/gateway/test_limits.py \
 	tests/kv_events tests/end_to_end/test_private_authorities.py
+# These drive a browser, or build and install the package.
+SLOW_TESTS := tests/admin/test_dashboard.py tests/end_to_end/test_install.py
 COMPILED := .tools/compiled
 COMPILED_TESTS ?= --ignore tests/admin/test_dashboard.py $(addprefix tests/,admin admission app batches \
 	conversations fleet gateway protocol resume scheduling sessions split storage telemetry tenants upstream \
 	test_plugins.py)
 
-.PHONY: help demo test test-compiled test-lowest test-vllm lint format install constraints clean
+.PHONY: help demo test test-slow test-compiled test-lowest test-vllm lint format install constraints clean
 .NOTPARALLEL:
 
 help:
 	@echo "make demo         run a simulated fleet behind the gateway (ARGS='--port 9000')"
 	@echo "make test         run the tests (ARGS='tests/gateway -k retry', WORKERS=0)"
+	@echo "make test-slow    test the dashboard in a browser, and installing the package"
 	@echo "make test-compiled  run those of the request path on the compiled build, with workers"
 	@echo "make test-lowest  run some of them on the lowest versions that pyproject.toml allows"
 	@echo "make test-vllm    test against real vLLM, with no GPU (VLLM=$(VLLM), ARGS='-k sleep')"
@@ -42,7 +45,10 @@ demo: .venv/runtime-installed
 	$(BIN)/llmproxy demo $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(addprefix --ignore=,$(SLOW_TESTS)) $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(SLOW_TESTS) $(ARGS)
 
 # `make test` runs the source in one process, so this covers both the other build and the other shape.
 test-compiled: $(COMPILED)/installed

@@ -9,6 +9,7 @@ import pytest
 from tests.gateway.wire import Held, arrived, error_of, hanging, hanging_after_an_event, replying, until_state
 from tests.support.backend import DONE, event
 from tests.support.proxy import pool_of
+from tests.support.waiting import eventually
 
 SMALL = {"name": "small", "pool": "spare"}
 
@@ -183,7 +184,11 @@ async def test_a_target_that_cannot_serve_loses_its_share_until_it_is_back(split
     assert {await gateway.served_by(f"Question {number}") for number in range(40)} == {"stable"}
     await canary.start()
     await until_state(gateway, "canary", "ready")
-    assert Counter([await gateway.served_by(f"Question {number}") for number in range(40)])["canary"] > 8
+
+    async def has_rested_and_has_its_share():
+        return Counter([await gateway.served_by(f"Question {number}") for number in range(40)])["canary"] > 8
+
+    await eventually(has_rested_and_has_its_share)
 
 
 async def test_a_busy_target_is_stood_in_for_and_a_faulty_one_is_not(split):
@@ -191,7 +196,11 @@ async def test_a_busy_target_is_stood_in_for_and_a_faulty_one_is_not(split):
     canary.script = replying(503)
     assert {await gateway.served_by(f"Question {number}") for number in range(20)} == {"stable"}
     canary.script = replying(500)
-    assert {(await gateway.chat(f"Question {number}")).status for number in range(20)} == {200, 500}
+
+    async def has_rested_and_fails():
+        return {(await gateway.chat(f"Question {number}")).status for number in range(20)} == {200, 500}
+
+    await eventually(has_rested_and_fails)
 
 
 async def test_a_conversation_with_no_session_keeps_its_target(split):
