@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 
+import aiohttp
 import pytest
 
 from tests.gateway.wire import IN_ORDER, NO_POLLS
@@ -17,15 +18,25 @@ def has_engine_check(vllm_version):
     return vllm_version > (0, 32)
 
 
+async def _admits_its_death(server):
+    """Until then it passes probes, and looks just like an engine that the next request kills."""
+    try:
+        async with aiohttp.request("GET", f"{server.url}/health") as reply:
+            return reply.status != 200
+    except aiohttp.ClientError:
+        return True
+
+
 async def test_dead_engines_do_not_hide_a_sound_one(start_vllm, vllm, proxy):
     dying = await asyncio.gather(start_vllm("1"), start_vllm("2"))
     gateway = await proxy(*dying, vllm, pool={"scheduler": IN_ORDER, "monitor": NO_POLLS})
+    first, second = (server.engine for server in dying)
+    second.kill()
+    await eventually(lambda: _admits_its_death(dying[1]))
     # Each of these is on the first engine when it dies, and the second is dead by then without our knowing.
     waiting = asyncio.gather(*(gateway.served_by("[[n=400]]") for _ in range(30)))
     await eventually(lambda: gateway.endpoint("1").in_flight == 30)
-    engines = [server.engine for server in reversed(dying)]
-    for engine in engines:
-        engine.kill()
+    first.kill()
     assert await waiting == ["a"] * 30
 
 
