@@ -24,9 +24,7 @@ from llmproxy.waiting import Backoff, first_of
 log = logging.getLogger(__name__)
 
 _CHECK_INTERVAL = 0.25
-# A worker whose event loop has been stuck for this long gets no new connections.
-_UNRESPONSIVE = 2.0
-# After this long it is killed, since a liveness probe would be answered by the others.
+# A worker that is silent for this long is killed, since a liveness probe would be answered by the others.
 _HUNG = 30.0
 _START_TIMEOUT = 120.0
 _CLOSE_TIMEOUT = 10.0
@@ -86,7 +84,7 @@ class WorkerPool:
     async def close(self) -> None:
         self.stop_listening()
         for worker in self._workers:
-            if worker.silent_for > _UNRESPONSIVE:
+            if not worker.is_responsive:
                 worker.kill()
         await self._tell_all_to_end("stop", timeout=_CLOSE_TIMEOUT)
         for worker in self._workers:
@@ -147,7 +145,7 @@ class WorkerPool:
     def _takers(self) -> list[WorkerProcess]:
         """Gives those that are best placed for a new connection. Draining ones still answer probes."""
         started = [worker for worker in self._workers if worker.started.is_set()]
-        responsive = [worker for worker in started if worker.silent_for < _UNRESPONSIVE] or started
+        responsive = [worker for worker in started if worker.is_responsive] or started
         return [worker for worker in responsive if not worker.draining.is_set()] or responsive
 
     async def _watch_forever(self) -> None:
@@ -157,7 +155,7 @@ class WorkerPool:
                 if worker.silent_for > (_HUNG if worker.started.is_set() else _START_TIMEOUT):
                     log.error("%s has hung for %.0f s", worker, worker.silent_for)
                     worker.kill()
-                elif worker.silent_for > _UNRESPONSIVE and worker not in self._takers():
+                elif not worker.is_responsive and worker not in self._takers():
                     self._acceptor.place(worker.take_back_connections())
                     worker.turn_away_waiters()
 

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 # A worker that does not answer a ping in this time is not pinged again until it has answered.
 _PING_TIMEOUT = 0.5
+# A worker whose event loop has been stuck for this long gets no new connections.
+_UNRESPONSIVE = 2.0
 
 
 class WorkerProcess:
@@ -50,7 +52,7 @@ class WorkerProcess:
         self._relay = RemoteRelay(link, dispatcher)
         link.handlers = {
             **self._relay.handlers,
-            "started": self.started.set,
+            "started": self._note_start,
             "draining": self.draining.set,
             "heartbeat": self._note_heartbeat,
             "pong": self._note_pong,
@@ -63,6 +65,10 @@ class WorkerProcess:
     @property
     def silent_for(self) -> float:
         return self._clock.now() - self._heard_at
+
+    @property
+    def is_responsive(self) -> bool:
+        return self.silent_for < _UNRESPONSIVE
 
     def hand_over(self, connection: socket.socket) -> bool:
         return hand_over(self._channel, connection)
@@ -100,6 +106,11 @@ class WorkerProcess:
     def close(self) -> None:
         self._channel.close()
         self._far_end.close()
+
+    def _note_start(self) -> None:
+        """The first heartbeat comes later, and the time that the start took must not count as silence."""
+        self._heard_at = self._clock.now()
+        self.started.set()
 
     def _note_heartbeat(self, lag: float) -> None:
         self._heard_at = self._clock.now()
