@@ -24,7 +24,7 @@ from llmproxy.batches.records import (
 )
 from llmproxy.batches.room import Room
 from llmproxy.protocol.batch_calls import ApiCall, BatchAnswer, BatchQuestion, Discard, Extent, Read, Write
-from llmproxy.protocol.batch_lines import ENDPOINTS, MAX_FILE, MESSAGES
+from llmproxy.protocol.batch_lines import ENDPOINTS, MAX_FILE, MAX_LINES, MESSAGES
 from llmproxy.protocol.errors import Refused, quoted
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -135,11 +135,15 @@ class Api:
         if form.purpose != "batch":
             raise Refused(400, "invalid_purpose", "This gateway keeps only files whose `purpose` is `batch`.")
         await self._check_count(FILES, MAX_LISTED, "files")
-        await self._records.content.read(upload, 0, 1)  # The start of a very slow upload has expired.
+        lines = await self._count_lines(upload)  # This fails if the start of a very slow upload has expired.
         keep = min(form.seconds or self._keep, self._keep)
         return await self._records.add_file(
-            f"file-{upload.name}", form.filename, form.purpose, [upload], keep
+            f"file-{upload.name}", form.filename, form.purpose, [upload], keep, lines
         )
+
+    async def _count_lines(self, upload: Extent) -> int:
+        breaks = sum([piece.count(b"\n") async for piece in self._records.content.pieces([upload])])
+        return min(breaks + 1, MAX_LINES)
 
     async def _file(self, name: str) -> File:
         if not (files := await self._records.files([name])):
@@ -167,7 +171,7 @@ class Api:
             raise Refused(400, "invalid_endpoint", f"`endpoint` must be one of {', '.join(ENDPOINTS)}.")
         if (file := await self._file(order.input_file_id)).purpose != "batch":
             raise Refused(400, "invalid_purpose", "The input file's `purpose` must be `batch`.")
-        job = await self._new_job(order, file.extents[0], is_anthropic=False)
+        job = await self._new_job(order, file.extents[0], file.lines, is_anthropic=False)
         if file.expires_at < job.expires_at + 3600:
             # The content must outlast the job, and for so long its key must be able to delete it.
             file.expires_at = job.expires_at + 3600
@@ -175,24 +179,25 @@ class Api:
         return await self._submit(job)
 
     async def _add_message_batch(self, upload: Extent) -> Job:
-        job = await self._new_job(_Order(input_file_id="none", endpoint=MESSAGES), upload, is_anthropic=True)
-        job.total = 1 + sum([piece.count(b"\n") async for piece in self._records.content.pieces([upload])])
+        order = _Order(input_file_id="none", endpoint=MESSAGES)
+        job = await self._new_job(order, upload, await self._count_lines(upload), is_anthropic=True)
+        job.total = job.lines
         await self._records.content.renew([upload], job.lifetime)
         return await self._submit(job)
 
-    async def _new_job(self, order: _Order, source: Extent, is_anthropic: bool) -> Job:
+    async def _new_job(self, order: _Order, source: Extent, lines: int, is_anthropic: bool) -> Job:
         found = re.fullmatch(r"([0-9]{1,6})([smhd])", order.completion_window)
         if not found or not 0 < (window := int(found[1]) * _UNITS[found[2]]) <= _LONGEST_WINDOW:
             raise Refused(400, "invalid_window", "`completion_window` must be a time like `24h`, up to `7d`.")
         await self._check_count(OPEN_JOBS, _MAX_OPEN_JOBS, "unfinished batches")
         await self._check_count(ANTHROPIC_JOBS if is_anthropic else OPENAI_JOBS, MAX_LISTED, "batches")
-        await self._room.check(self._records.owner, 0, is_upload=False)
         now, expiry = int(time.time()), order.output_expires_after
         return Job(
             id=f"{'msgbatch' if is_anthropic else 'batch'}_{secrets.token_hex(12)}",
             key=self._key,
             is_anthropic=is_anthropic,
             input=source,
+            lines=lines,
             keep_results=min(expiry.seconds, self._keep) if expiry else self._keep,
             created_at=now,
             expires_at=now + window,
@@ -201,7 +206,7 @@ class Api:
 
     async def _submit(self, job: Job) -> Job:
         try:
-            await self._records.add_job(job)
+            await self._room.add_job(self._records, job)
         finally:
             self._on_job()  # It may have been written in spite of an error.
         return job

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from llmproxy.batches.content import SPACE, Content
 from llmproxy.protocol.batch_calls import Extent
+from llmproxy.protocol.batch_lines import room_for_unrun
 from llmproxy.storage import Storage
 
 FILES = "batch-files"
@@ -29,6 +30,7 @@ class File(BaseModel):
     created_at: int
     expires_at: int
     extents: list[Extent]
+    lines: int = 0  # An input has at most so many requests.
 
 
 class Problem(BaseModel):
@@ -44,6 +46,7 @@ class Job(BaseModel):
     endpoint: str
     input_file_id: str
     input: Extent
+    lines: int  # It has at most so many requests. `total` is exact, but known only after validation.
     completion_window: str
     metadata: dict[str, str] | None
     keep_results: float
@@ -70,6 +73,12 @@ class Job(BaseModel):
         """The seconds from now for which its records must be kept."""
         return self.keep_results + (0 if self.has_ended else max(self.expires_at - time.time(), 0) + 3600)
 
+    @property
+    def reserve(self) -> int:
+        """The bytes that are kept free for it, so that it can end if it is cancelled or expires."""
+        left = (self.total or self.lines) - sum(self.counts.values())
+        return 0 if self.has_ended else room_for_unrun(left, self.input.size * left // self.lines)
+
     def reach(self, status: str) -> None:
         self.status = status
         self.reached.setdefault(status, int(time.time()))
@@ -95,7 +104,7 @@ class Records:
         return [File.model_validate_json(value) for value in values if value]
 
     async def add_file(
-        self, name: str, filename: str, purpose: str, extents: list[Extent], keep: float
+        self, name: str, filename: str, purpose: str, extents: list[Extent], keep: float, lines: int = 0
     ) -> File:
         now = int(time.time())
         file = File(
@@ -105,6 +114,7 @@ class Records:
             created_at=now,
             expires_at=now + int(keep),
             extents=extents,
+            lines=lines,
         )
         await self.save_file(file, keep)
         return file

@@ -128,10 +128,10 @@ class Batches:
     async def _scan(self) -> bool:
         """Takes on the jobs that nobody runs, and says whether any job is open."""
         self.room.is_shared = self.keyring.has_several_names
-        owners, beats = await self._storage.sizes(OPEN_JOBS), {}
+        owners, beats, open_jobs = await self._storage.sizes(OPEN_JOBS), {}, {}
         for owner in owners:
             records = Records(self._storage, owner)
-            jobs = await records.open_jobs()
+            jobs = open_jobs[owner] = await records.open_jobs()
             for rank, job in enumerate(sorted(jobs, key=lambda job: job.expires_at)):
                 if run := self._runs.get(job.id):
                     if job.status == "cancelling":
@@ -144,6 +144,7 @@ class Batches:
                     if not job.runner or time.monotonic() - beats[job.id][1] >= _ABANDONED_AFTER:
                         self._take_on(records, job)
         self._beats = beats
+        self.room.note_open_jobs(open_jobs)
         return bool(owners)
 
     def _take_on(self, records: Records, job: Job) -> None:

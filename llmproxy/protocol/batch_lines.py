@@ -26,6 +26,7 @@ ENDPOINTS = {
     MESSAGES: Api.MESSAGES,
 }
 _MAX_CUSTOM_ID = 512
+_UNRUN_SIZE = 200  # The result of a line that never ran has fewer bytes than this, beside its `custom_id`.
 # A result is one whole reply.
 _DROPPED_MEMBERS = ("stream", "stream_options", "background")
 # A prompt is sorted by these of its blocks. A block's hash covers all that is before it.
@@ -123,6 +124,11 @@ def result_of_unrun(custom_id: str, request_id: str, has_expired: bool, is_anthr
         return LineResult(_line({"custom_id": custom_id, "result": {"type": kind}}), kind)
     error = {"code": f"batch_{word}", "message": f"The batch was {word} before this request had a reply."}
     return LineResult(_openai_line(custom_id, request_id, None, error), kind)
+
+
+def room_for_unrun(lines: int, input_size: int) -> int:
+    """Gives the bytes that the results of so many lines take at most if none of them runs, for ASCII ids."""
+    return lines * _UNRUN_SIZE + min(lines * _MAX_CUSTOM_ID, input_size)
 
 
 def _parse(line: bytes, endpoint: str) -> tuple[str, dict[str, Any]]:

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import random
@@ -109,6 +110,22 @@ async def test_no_key_takes_all_the_storage(backend, proxy):
     await bob.upload(b"x" * 100_000)
     await ann.sdk.files.delete(file.id)
     await ann.upload(b"x" * 600_000)
+
+
+async def test_cancelled_jobs_stay_within_the_storage(backend, proxy):
+    await (down := await backend()).stop()
+    user = User(await proxy(down, batches={"max_storage": 200_000}))
+    file = await user.upload(b"".join(map(line, range(100))))
+    order = {"input_file_id": file.id, "endpoint": "/v1/chat/completions", "completion_window": "24h"}
+    answers = await asyncio.gather(
+        *(user.sdk.batches.create(**order) for _ in range(20)), return_exceptions=True
+    )
+    batches = [each for each in answers if not isinstance(each, Exception)]
+    assert {each.code for each in answers if each not in batches} == {"storage_full"}
+    for batch in batches:
+        await user.sdk.batches.cancel(batch.id)
+    assert {(await user.ended(batch)).request_counts.failed for batch in batches} == {100}
+    assert 80_000 < sum([each.bytes async for each in user.sdk.files.list()]) < 200_000
 
 
 async def test_the_last_tenth_of_the_disk_stays_free(backend, proxy, tmp_path, monkeypatch):

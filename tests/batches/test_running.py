@@ -161,7 +161,7 @@ async def test_a_job_waits_while_its_results_have_no_room(backend, proxy):
         await received.reply({"text": "x" * 20_000})
 
     gateway = await proxy(
-        server := await backend(script=at_length), auth=auth, batches={"max_storage": 60_000}
+        server := await backend(script=at_length), auth=auth, batches={"max_storage": 120_000}
     )
     user = User(gateway)
     batch = await user.submit(lines(150))
