@@ -39,6 +39,7 @@ class Feeder:
     ) -> None:
         self.open_lines = 0
         self.open_bytes = 0
+        self.obstacle = ""  # This is the error code that made a line wait, until the next line has a result.
         self._host = host
         self._client = client
         self._records = records
@@ -110,18 +111,19 @@ class Feeder:
                 custom_id, reply = await self._send(place, request_id, admitted)
             may_be_listed_later = reply.code == "model_not_found" and not self._client.knows_all_models
             if may_be_listed_later or _must_wait(reply, was_admitted):
-                self._pause(place, failures)
+                self._pause(place, failures, reply.code or f"status_{reply.status}")
             elif was_admitted and reply.status >= 500 and failures + 1 < _MOST_FAILURES:
                 await asyncio.sleep(_PAUSE * (failures + 1) / 4)
                 self._next.appendleft((place, failures + 1))
             else:
+                self.obstacle = ""
                 facts = reply.status, custom_id, request_id, job.is_anthropic
                 parsers = self._client.resources.parsers
                 self._host.record(
                     place, await parsers.run(self._records.owner, result_of, reply.body, *facts)
                 )
         except StorageError:
-            self._pause(place, failures)
+            self._pause(place, failures, "storage_unavailable")
         finally:
             leave_seat()
             self.open_lines -= 1
@@ -137,7 +139,8 @@ class Feeder:
         del line
         return custom_id, await self._client.post(path, self._host.secret(), request_id, body, admitted)
 
-    def _pause(self, place: Place, failures: int) -> None:
+    def _pause(self, place: Place, failures: int, obstacle: str) -> None:
+        self.obstacle = obstacle
         self._postponed.append((place, failures))
         self._may_wait, self._paused_until = 1, monotonic() + _PAUSE
 

@@ -64,7 +64,7 @@ class Run:
         self._has_result = bytearray(MAX_LINES // 8)
         self._ending = ""  # The status that it is stopping for.
         self._is_stopping = asyncio.Event()
-        self._is_blocked = False  # Results cannot be stored now.
+        self._storage_error = ""  # This is the code of the reason why results cannot be stored now.
         self._room_checked_at = 0.0
         self._began_at = self._key_seen_at = time.monotonic()
 
@@ -95,7 +95,8 @@ class Run:
         ended, succeeded = sum(job.counts.values()), job.counts.get("succeeded", 0)
         rate = (ended - sum(self._earlier.counts.values())) / seconds
         counts = {"left": job.total - ended, "completed": succeeded, "failed": ended - succeeded}
-        return {"id": job.id, "key": self.owner, "rate": rate, **counts}
+        obstacle = self._storage_error or (self.feeder and self.feeder.obstacle) or None
+        return {"id": job.id, "key": self.owner, "rate": rate, "obstacle": obstacle, **counts}
 
     # What the feeder needs.
 
@@ -103,7 +104,7 @@ class Run:
         return self._runner.keyring.stand_in(self.job.key) if self.job.key else ""
 
     def may_send(self, size: int) -> bool:
-        if self._is_blocked or self._unsaved > _MOST_UNSAVED or not self._is_admitted():
+        if self._storage_error or self._unsaved > _MOST_UNSAVED or not self._is_admitted():
             return False
         return self._runner.has_turn(self, self._runner.keyring.find(self.job.key), size)
 
@@ -211,11 +212,11 @@ class Run:
             if time.monotonic() - self._room_checked_at >= _BEAT:
                 self._room_checked_at = time.monotonic()
                 await self._runner.room.check(self.owner, 0, is_upload=False)
-                self._is_blocked = False
+                self._storage_error = ""
         except (StorageError, Refused) as error:
-            if not self._is_blocked:
+            if not self._storage_error:
                 log.warning("The batch %s waits until its results can be stored: %s", self.job.id, error)
-            self._is_blocked = True
+            self._storage_error = error.code if isinstance(error, Refused) else "storage_unavailable"
             if isinstance(error, StorageError):
                 self._key_seen_at = time.monotonic()
 

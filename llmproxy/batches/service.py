@@ -138,7 +138,7 @@ class Batches:
                         run.changed.set()
                 elif job.has_ended:
                     await records.close_job(job)
-                elif rank < _MOST_JOBS or job.status == "cancelling":
+                elif (rank < _MOST_JOBS and self._has_place_for(owner)) or job.status == "cancelling":
                     seen = self._beats.get(job.id)
                     beats[job.id] = seen if seen and seen[0] == job.beat else (job.beat, time.monotonic())
                     if not job.runner or time.monotonic() - beats[job.id][1] >= _ABANDONED_AFTER:
@@ -146,6 +146,10 @@ class Batches:
         self._beats = beats
         self.room.note_open_jobs(open_jobs)
         return bool(owners)
+
+    def _has_place_for(self, owner: str) -> bool:
+        """A job that runs is not stopped for one that is due sooner, so there are spare places for those."""
+        return sum(run.owner == owner for run in self._runs.values()) < 2 * _MOST_JOBS
 
     def _take_on(self, records: Records, job: Job) -> None:
         self._client = self._client or Client(self._dispatcher, self._clock)

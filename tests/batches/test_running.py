@@ -167,9 +167,23 @@ async def test_a_job_waits_while_its_results_have_no_room(backend, proxy):
     batch = await user.submit(lines(150))
     await eventually(lambda: "waits until its results can be stored" in gateway.log)
     assert (await user.sdk.batches.retrieve(batch.id)).status == "in_progress"
+    assert [job["obstacle"] for job in gateway.proxy.batches.progress()] == ["storage_full"]
     server.script = echo
     await gateway.reload(pools={"default": pool_of(server)}, auth=auth)
     assert (await user.ended(batch)).request_counts.completed == 150
+
+
+async def test_jobs_that_are_each_due_sooner_do_not_all_run_and_say_why_they_wait(backend, proxy):
+    await (down := await backend()).stop()
+    user = User(gateway := await proxy(down))
+    progress = gateway.proxy.batches.progress
+    for hours in range(40, 24, -1):
+        batch = await user.submit(lines(1), window=f"{hours}h")
+        await eventually(lambda batch=batch: any(job["id"] == batch.id for job in progress()))
+    await user.submit(lines(1), window="2h")
+    await user.sdk.batches.cancel((cancelled := await user.submit(lines(1))).id)
+    await user.ended(cancelled)
+    await eventually(lambda: [job["obstacle"] for job in progress()] == ["no_endpoint"] * 16)
 
 
 async def test_a_job_near_its_deadline_goes_first(backend, proxy):
