@@ -1,4 +1,4 @@
-"""A clock that stands still while this process does not run.
+"""The clock that decisions are made by, and one that stands still while this process does not run.
 
 SIGSTOP, a frozen VM or a blocked event loop lets time pass in which nobody watched the endpoints. No endpoint
 and no stream is blamed for that time.
@@ -6,7 +6,12 @@ and no stream is blamed for that time.
 
 import asyncio
 import math
+from collections.abc import Callable
 from time import monotonic
+
+# It gives the time in seconds: the monotonic time in a gateway, and the virtual time in a plan. What decides
+# about a request reads no other, and takes it from the pool unless it was given one.
+Clock = Callable[[], float]
 
 _LAG_INTERVAL = 0.25
 _TICK = 0.1

@@ -4,7 +4,6 @@ import asyncio
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from time import monotonic
 
 from llmproxy.admission import aftermath
 from llmproxy.admission.candidates import candidates_for, usable, waits_for, with_room, with_slow_start
@@ -39,6 +38,7 @@ class Gate:
         on_plugin_error: Callable[[object, Exception], None],
     ) -> None:
         self.pool = pool
+        self._clock = pool.clock
         self.plugin: PreSchedule = Ready()
         self.scheduler = Scheduler((), (), on_plugin_error)
         self.on_pick: Sequence[Callable[[Request, Endpoint], None]] = ()
@@ -59,7 +59,7 @@ class Gate:
     def scraped(self, endpoint: Endpoint) -> None:
         # No request is held for a prefill server, so its queue and its cache are no reason to hold one.
         if self.policy and decodes(endpoint):
-            self.policy.record_scrape(endpoint, monotonic())
+            self.policy.record_scrape(endpoint, self._clock())
             self._queue.advance(self.pool, partial(wants_a_place_on, endpoint))
 
     def _capacity_changed(self, endpoint: Endpoint | None) -> None:
@@ -87,7 +87,7 @@ class Gate:
         request, plugin = ticket.request, self.plugin
         if request.pinned and not request.computes:
             return  # Looking up a stored response is no reason to wake a pool.
-        started = monotonic()
+        started = self._clock()
         self._find_session(ticket, started)
         try:
             ticket.offered = await plugin.candidates(request) or ()
@@ -98,7 +98,7 @@ class Gate:
             message = "The pre-schedule plugin failed; see the proxy's log."
             raise Refused(500, "plugin_error", message) from None
         finally:
-            ticket.note_wait(monotonic() - started)
+            ticket.note_wait(self._clock() - started)
 
     async def admit(self, ticket: Ticket) -> Lease:
         """Takes a ticket that has been pre-scheduled, and holds no lease."""
@@ -137,7 +137,7 @@ class Gate:
 
     def dry_run(self, ticket: Ticket) -> None:
         """Records the decision that `enter` would make now, and sends and counts nothing."""
-        self._pick(ticket, *self._holder.dry_run(ticket, candidates_for(ticket, monotonic())))
+        self._pick(ticket, *self._holder.dry_run(ticket, candidates_for(ticket, self._clock())))
 
     def _may_wait_again(self, ticket: Ticket) -> bool:
         hook = getattr(self.plugin, "may_wait_again", None)
@@ -148,7 +148,7 @@ class Gate:
     # Waiting for room: every candidate is at `max_in_flight`.
 
     async def _wait_for_room(self, ticket: Ticket) -> None:
-        request, started = ticket.request, monotonic()
+        request, started = ticket.request, self._clock()
         timeout = math.inf if request.is_background else self._queue.limits.timeout
         # A request that the filters would shed among these full endpoints is shed now, not after a wait.
         self.narrow(ticket, candidates_for(ticket, started))
@@ -158,13 +158,13 @@ class Gate:
                 request, lambda: None if self.try_lease(ticket) else wants, wants, timeout
             )
         finally:
-            ticket.note_wait(monotonic() - started)
+            ticket.note_wait(self._clock() - started)
         if not admitted:
             raise Refused(429, "queue_timeout", f"No endpoint had room within {timeout:g} s.", retry_after=1)
 
     def try_lease(self, ticket: Ticket) -> bool:
         """Takes a lease if an endpoint has room. It never awaits, so what it has seen is still true then."""
-        now = monotonic()
+        now = self._clock()
         candidates = with_room(ticket.request, candidates_for(ticket, now))
         if candidates:
             self.lease(ticket, *self.narrow(ticket, candidates))
@@ -187,7 +187,7 @@ class Gate:
 
     def narrow(self, ticket: Ticket, candidates: Sequence[Endpoint]) -> tuple[Decision, Sequence[Endpoint]]:
         request = ticket.request
-        request.now = monotonic()
+        request.now = self._clock()
         self._find_session(ticket, request.now)
         if self.pool.returning:
             candidates = with_slow_start(request, candidates, ticket.is_first_attempt)
@@ -225,7 +225,7 @@ class Gate:
             policy.record_lease(ticket.lease, request.now)
         for hook in self.on_pick:
             hook(request, endpoint)
-        record.scheduling += monotonic() - request.now
+        record.scheduling += self._clock() - request.now
 
     def _find_session(self, ticket: Ticket, now: float) -> None:
         """The session may move while a request waits, so this is asked again at each decision."""

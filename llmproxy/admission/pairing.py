@@ -7,7 +7,6 @@ request is split or refused.
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from time import monotonic
 
 from llmproxy.admission.candidates import accepting_new_work, with_room, with_slow_start
 from llmproxy.admission.links import Links
@@ -130,7 +129,7 @@ def _prefill_of(request: Request, decode: Endpoint) -> Request:
         session_endpoint="",
         named_rank=None,  # A client's own rank is meant for the decode server.
         place=place if any(place) else None,
-        now=monotonic(),
+        now=request.pool.clock(),
         was_held=False,
         trail=[],
     )

@@ -9,7 +9,6 @@ import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from time import monotonic
 
 from llmproxy.admission.line import Attempt, Line, Waiter
 from llmproxy.config.schema import Queue
@@ -74,7 +73,7 @@ class WaitQueue:
         """
         if not (line := self._lines.get(pool)):
             return
-        now = monotonic()
+        now = pool.clock()
         if line.looks_earned_at < now + _BURST:
             is_concerned = None
         failures = 0

@@ -8,7 +8,6 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 from enum import Enum, auto
-from time import monotonic
 from typing import NamedTuple
 
 from llmproxy.fleet.lease import Lease
@@ -89,11 +88,11 @@ class Background:
         await self._tasks.close()
 
     async def _follow(self, response: Followed) -> None:
-        ending = None
+        ending, clock = None, response.lease.pool.clock
         try:
             ending = await self._until_end(response)
         finally:
-            response.settle(ending or Ending(None, response.estimate_output(monotonic()), runs_on=True))
+            response.settle(ending or Ending(None, response.estimate_output(clock()), runs_on=True))
             self._count_tokens(response.record)
             response.lease.engine.generation.detached.discard(response.lease)
             self._followed[response.record.key_name] -= 1
@@ -102,15 +101,16 @@ class Background:
         """Gives None if the response may still be running."""
         key, started_at = response.record.key_name, response.lease.started_at
         turns = self._turns.setdefault(key, asyncio.Semaphore(_MAX_POLLS_AT_ONCE))
-        heard_at = monotonic()
+        clock = response.lease.pool.clock
+        heard_at = clock()
         last_seen: float | None = None  # Its estimated output when a poll last found it running.
         state = State.RUNNING
         while True:
-            is_last = self._is_closing.is_set() or monotonic() > started_at + _LONGEST_RUN
+            is_last = self._is_closing.is_set() or clock() > started_at + _LONGEST_RUN
             was_unreachable = state is State.UNREACHABLE
             async with turns:
                 state, usage = await _poll(response)
-            now = monotonic()
+            now = clock()
             output = response.estimate_output(now)
             if state is State.RUNNING:
                 heard_at, last_seen = now, output

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 from itertools import count
-from time import monotonic
 
+from llmproxy.clock import Clock
 from llmproxy.contract import COUNT_TIMEOUT
 from llmproxy.protocol.prompt import Prompt
 from llmproxy.tenants.estimates import ModelEstimates
@@ -27,7 +27,8 @@ class PromptCount:
 
 
 class Calibration:
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._numbers = count(1)
         self._counting: dict[int, PromptCount] = {}
         self._paused_until = 0.0
@@ -50,7 +51,7 @@ class Calibration:
     def take(self, number: int, status: int, tokens: int) -> None:
         if (count := self._counting.pop(number, None)) is None:
             return
-        now, estimates = monotonic(), count.estimates
+        now, estimates = self._clock(), count.estimates
         if 0 < tokens <= _MAX_TOKENS:
             count.tokens = tokens
             estimates.observe_prompt(count.key, count.prompt, tokens)

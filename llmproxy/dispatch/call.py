@@ -1,7 +1,5 @@
 """Every decision on one request, from its arrival to its record."""
 
-from time import monotonic
-
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import ClientKey
 from llmproxy.contract import (
@@ -123,7 +121,7 @@ class Call:
     def relay_lost(self) -> None:
         """The attempt that was running will have no report, so it is charged as an abandoned one."""
         if self._lease and not self._resume:
-            outcome = Outcome(Failure.CLIENT_LEFT, "", 0, False, False, monotonic(), None, None)
+            outcome = Outcome(Failure.CLIENT_LEFT, "", 0, False, False, self._lease.pool.clock(), None, None)
             self._meter.add(self._lease, Reader().reading(), outcome)
 
     # What the relay tells meanwhile.
@@ -306,4 +304,4 @@ class Call:
             request = self._ticket.request
             owner = Binding(request.label, request.pool.name, request.target, endpoint)
             key = state_key(request.key_name, self._response_id)
-            self._services.sessions.set_response_owner(key, owner, monotonic(), request.key_name)
+            self._services.sessions.set_response_owner(key, owner, request.pool.clock(), request.key_name)

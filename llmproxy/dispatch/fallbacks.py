@@ -5,7 +5,6 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from time import monotonic
 
 from llmproxy.admission.aftermath import CRASHES_ENGINES, MODEL_NOT_FOUND, has_crashed
 from llmproxy.admission.gate import Gate
@@ -38,9 +37,10 @@ class Fallbacks:
     def __init__(self, request: Request, others: Iterable[Fallback]) -> None:
         self._current = Resolution(request.pool, request.model, request.criticality, request.label)
         self._path = request.path
+        self._clock = request.pool.clock
         self._context_needed = request.context_needed
         self._others = deque(others)
-        self._since = monotonic()
+        self._since = self._clock()
         self._has_fallen_back = False
 
     @property
@@ -81,7 +81,7 @@ class Fallbacks:
 
         def check() -> None:
             nonlocal timer
-            now = monotonic()
+            now = self._clock()
             if (left := self.due_at - now) <= 0:
                 limit.reschedule(loop.time())
             else:
@@ -105,7 +105,7 @@ class Fallbacks:
         if failure is Failure.CLIENT_LEFT or not (failure or cause):
             return None
         if cause and turns_all_away(cause, pool.config):
-            pool.rests.refused(self._current.target, self._path, cause is Cause.BUSY, monotonic())
+            pool.rests.refused(self._current.target, self._path, cause is Cause.BUSY, self._clock())
             return self.take(is_down=True)
         if cause and not failure and not is_targets_fault(cause, pool.config, self._has_fallen_back):
             return self._take_longer(outcome) if cause is Cause.REQUEST else None
@@ -118,7 +118,7 @@ class Fallbacks:
             other = self._others.popleft()
             if self._is_open(other.resolution) and (is_down or not other.is_target):
                 self._current = other.resolution
-                self._since = monotonic()
+                self._since = self._clock()
                 self._has_fallen_back |= not other.is_target
                 return self._current
         return None
@@ -133,7 +133,7 @@ class Fallbacks:
         return self.take(is_down=True)
 
     def _is_open(self, model: Resolution) -> bool:
-        return can_serve(model) and not model.pool.rests.is_resting(model.target, self._path, monotonic())
+        return can_serve(model) and not model.pool.rests.is_resting(model.target, self._path, self._clock())
 
 
 def _context_length(model: Resolution) -> int:

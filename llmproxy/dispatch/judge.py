@@ -5,8 +5,6 @@ once another has served the same request, or when a probe or the server itself s
 Likewise, a 401 or a 404 is the client's own until another endpoint has served the same request.
 """
 
-from time import monotonic
-
 from llmproxy.config.schema import PoolConfig
 from llmproxy.contract import Outcome, Progress
 from llmproxy.dispatch.faults import Cause, cause_of, replacement
@@ -63,7 +61,7 @@ class Judge:
         self._refusals: tuple[tuple[Lease, int], ...] = ()  # Each has its status.
 
     def judge(self, lease: Lease, outcome: Outcome) -> None:
-        now, health = monotonic(), lease.endpoint.health
+        now, health = lease.pool.clock(), lease.endpoint.health
         failure = outcome.failure
         status = outcome.reported_status
         if not outcome.is_success:
@@ -90,7 +88,7 @@ class Judge:
         lease.pool.refresh(lease.endpoint)
 
     def served(self, lease: Lease) -> None:
-        now = monotonic()
+        now = lease.pool.clock()
         lease.endpoint.health.succeeded(now)
         self._served_by(lease, now)
         lease.pool.refresh(lease.endpoint)
@@ -145,7 +143,7 @@ def record_progress(lease: Lease, progress: Progress) -> None:
 def blame(lease: Lease, detail: str) -> None:
     """Counts a failure that has turned out to be the endpoint's."""
     if not lease.predates_trial:
-        lease.endpoint.health.failed(detail, monotonic())
+        lease.endpoint.health.failed(detail, lease.pool.clock())
         lease.pool.refresh(lease.endpoint)
 
 

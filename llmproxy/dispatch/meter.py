@@ -1,7 +1,6 @@
 """Counts one request: it reserves an estimate on arrival, follows the attempts, and settles once."""
 
 from functools import partial
-from time import monotonic
 
 from llmproxy.config.schema import ClientKey
 from llmproxy.contract import Outcome
@@ -74,7 +73,7 @@ class Meter:
     def calibrate(self, calibration: Calibration, lease: Lease) -> int:
         """For an attempt whose reply will report no usage, gives the number of the count to ask for, or 0."""
         prompt = self._facts.prompt
-        self._count = PromptCount(self._estimates, self._request.key_name, prompt, monotonic())
+        self._count = PromptCount(self._estimates, self._request.key_name, prompt, lease.pool.clock())
         # Other servers have no `/tokenize`, or mean something else by it.
         can_count = prompt.plain and self._request.size <= MAX_BODY and lease.endpoint.vllm_model
         return calibration.begin_if_due(self._count) if can_count else 0
@@ -96,7 +95,7 @@ class Meter:
         self._running_on = (reading.id, lease) if runs_on else None
         made = _NOTHING_MADE
         if failure and not (runs_on or is_prefill or reading.finished):
-            made = self._made_until(failure, lease, monotonic())
+            made = self._made_until(failure, lease, lease.pool.clock())
         if self._has_failed and not (outcome.has_output or made.tokens >= 1 or runs_on):
             return
         is_whole = failure is None and not error and (reading.may_end_here or not outcome.has_output)
@@ -107,7 +106,9 @@ class Meter:
             self._is_estimated = False
             self._estimates.observe(self._request.key_name, self._facts.prompt, reading.tally, usage)
             if not lease.engine.generation.is_counted:
-                self._estimates.observe_pace(usage.output / lease.sequences, monotonic() - lease.started_at)
+                self._estimates.observe_pace(
+                    usage.output / lease.sequences, lease.pool.clock() - lease.started_at
+                )
         elif outcome.heard_at or not has_left:  # Otherwise the client left before anything was sent.
             self._usage = self._estimate(lease, reading, usage, made.tokens)
             self._is_estimated = True

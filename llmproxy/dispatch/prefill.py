@@ -1,7 +1,5 @@
 """One attempt on one prefill server, and what it says of that server's health."""
 
-from time import monotonic
-
 from llmproxy.admission.links import Links
 from llmproxy.contract import Outcome, PrefillEnding
 from llmproxy.dispatch.judge import Judge, blame
@@ -40,7 +38,7 @@ class PrefillAttempt:
             self._record.failure = self._record.failure or ending.name.lower()
 
     def _settle_lease(self, ending: PrefillEnding, outcome: Outcome | None) -> None:
-        lease, now = self.lease, monotonic()
+        lease, now = self.lease, self.lease.pool.clock()
         self.outcome = outcome
         if ending is PrefillEnding.REPLIED or (outcome and outcome.is_success):
             self._record.first_token = now - lease.started_at
@@ -64,7 +62,7 @@ class PrefillAttempt:
 
         Even a good reply counts only now. Otherwise a server whose blocks nobody can read would look healthy.
         """
-        pool, server, now = self.lease.pool, self.lease.endpoint, monotonic()
+        pool, server, now = self.lease.pool, self.lease.endpoint, self.lease.pool.clock()
         match self.ending:
             case PrefillEnding.REPLIED:
                 self._judge.served(self.lease)

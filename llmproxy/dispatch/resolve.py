@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from time import monotonic
 
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import ClientKey, Criticality
@@ -144,7 +143,9 @@ class Resolver:
 
     def _owner(self, response: str, key: ClientKey | None) -> Binding | None:
         """Without client keys an unknown id is sent on, for the back end to judge."""
-        owner = self._sessions.response_owner(state_key(key.name if key else "", response), monotonic())
+        owner = self._sessions.response_owner(
+            state_key(key.name if key else "", response), self._sessions.clock()
+        )
         if owner:
             if owner.endpoint == NOT_STORED:
                 raise _no_response(response, "Its server failed while it streamed, so it was not stored.")
@@ -171,7 +172,7 @@ class Resolver:
         if key:
             self._catalog.check_allowed(name, key.models)
         if owner or self._catalog.is_weighted(name):
-            bindings = [owner] if owner else self._sessions.bindings(session_key, monotonic())
+            bindings = [owner] if owner else self._sessions.bindings(session_key, self._sessions.clock())
             drawn = next((f"{b.pool}/{b.target}" for b in bindings if b.model == name), "")
             # The draw comes from a hash, so a session's concurrent first requests agree, on every replica.
             found = self._catalog.resolve(name, drawn, identity % 2**48 / 2**48, owner is not None)

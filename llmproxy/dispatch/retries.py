@@ -1,7 +1,5 @@
 """The one rule for whether a failed attempt is followed by another."""
 
-from time import monotonic
-
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import Config
 from llmproxy.contract import Outcome
@@ -55,7 +53,7 @@ class Retries:
         self._attempts_left -= 1
         if self._attempts_left <= 0:
             return False
-        now = monotonic()
+        now = lease.pool.clock()
         # All that was on a server when it was lost moves at once, which no budget could cover.
         is_free = bool(others) and lease.was_ready and endpoint.state is not State.READY
         is_free |= failure is Failure.STALE or failure in _NEVER_SENT
@@ -82,7 +80,7 @@ class Retries:
 
     def _grant_after_limit(self, lease: Lease) -> bool:
         """A 429 moves only to an endpoint that has not just said the same, so this is free of budget."""
-        ticket, now = self._ticket, monotonic()
+        ticket, now = self._ticket, lease.pool.clock()
         self._attempts_left -= 1
         ticket.avoid += (lease.endpoint,)
         if self._attempts_left <= 0 or all(

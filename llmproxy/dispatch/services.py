@@ -32,7 +32,7 @@ class Services:
         self.sessions = sessions
         self.accounts = accounts
         self.recorder = recorder
-        self.calibration = Calibration()
+        self.calibration = Calibration(sessions.clock)
         self.background = Background(recorder.counts.add_tokens)
         # With workers, a client's next request can overtake the news that its last one has ended. This waits
         # for all news that the workers have sent. It is None in one process.

@@ -4,8 +4,6 @@ The request has its lease on the decode server throughout, so nothing queues bet
 fails, the next `Send` goes to the same decode server, with another prefill server or with none.
 """
 
-from time import monotonic
-
 from llmproxy.admission.pairing import NotSplit, Pairing
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import ClientKey
@@ -180,7 +178,7 @@ class Split:
             decode.release()
             raise _refusal(cause, self._failed[-1] if self._failed else None)
         if was_delegated:
-            decode.reclaim_prefill(self._ticket.request.stream, monotonic())
+            decode.reclaim_prefill(self._ticket.request.stream, decode.pool.clock())
         self._meter.take_prefill(None)
 
     def _note(self, result: SplitResult, reason: str) -> None:

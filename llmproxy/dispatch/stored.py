@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Mapping
-from time import monotonic
 from typing import TypeVar
 
 from llmproxy.contract import Lookup, Purpose
@@ -27,6 +26,7 @@ class StoredResponses:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._conversations = dispatcher.services.conversations
+        self._clock = dispatcher.services.sessions.clock
         self._logged_at = -math.inf
 
     async def look_up(self, headers: Mapping[str, str], lookup: Lookup) -> History | bytes | None:
@@ -70,7 +70,7 @@ class StoredResponses:
         sessions = self._dispatcher.services.sessions
         await self._dispatcher.catch_up()
         await sessions.recall(owner, "", response_id)
-        return sessions.response_owner(state_key(owner, response_id), monotonic()) is not None
+        return sessions.response_owner(state_key(owner, response_id), self._clock()) is not None
 
     async def _in_time(self, work: Awaitable[T]) -> T:
         try:
@@ -82,6 +82,6 @@ class StoredResponses:
             raise Refused(503, "storage_unavailable", message, retry_after=1) from None
 
     def _warn(self, problem: str) -> None:
-        if monotonic() - self._logged_at >= _LOG_INTERVAL:
-            self._logged_at = monotonic()
+        if self._clock() - self._logged_at >= _LOG_INTERVAL:
+            self._logged_at = self._clock()
             log.warning("%s", problem)

@@ -76,7 +76,7 @@ class Endpoint:
         """Sets what each rank has of its own. On a server with ranks, gauges and loads are their sums."""
         self.metrics: EngineMetrics | None = None  # None unless they are fresh.
         self._last_metrics: EngineMetrics | None = None
-        self._scraped_at = 0.0
+        self.scraped_at = 0.0
 
         self.prefixes = PrefixIndex()
         self.mirror: Mirror | None = None  # None unless its KV events are followed.
@@ -186,7 +186,7 @@ class Endpoint:
         if last and _computed(last, metrics):
             self.health.progressed(now)
         self.metrics = self._last_metrics = metrics
-        self._scraped_at = now
+        self.scraped_at = now
         self._record_cache(last, metrics)
         # The gauges lag, so they may still count requests of ours that have just ended.
         ours = max(self._peak, self._earlier_peak)
@@ -235,7 +235,7 @@ class Endpoint:
             return False
         # A restart ends every request. If one has run since before the last scrape, only counters were reset.
         oldest = next(iter(self.leases), None)
-        return not (oldest and oldest.started_at < self._scraped_at and after.running)
+        return not (oldest and oldest.started_at < self.scraped_at and after.running)
 
 
 def _computed(before: EngineMetrics, after: EngineMetrics) -> bool:

@@ -1,7 +1,6 @@
 """One request's load on one endpoint. It is counted at the pick, and released exactly once."""
 
 from collections.abc import Collection, Sequence
-from time import monotonic
 from typing import Protocol
 
 from llmproxy.config.schema import Criticality
@@ -112,7 +111,7 @@ class Lease:
 
     def completed(self, output_tokens: int) -> None:
         engine, cache = self.engine, self.pool.cache
-        now = monotonic()
+        now = self.pool.clock()
         seconds = now - self.started_at
         if self._prefill.due and output_tokens:
             uncached = self.prompt_tokens - self.cached_tokens

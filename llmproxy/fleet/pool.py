@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import monotonic
 from typing import Protocol
 
 from llmproxy.config.schema import PoolConfig
@@ -42,8 +43,9 @@ class Serving(tuple[Endpoint, ...]):
 class Pool:
     """Public for plugins: name, endpoints, serving."""
 
-    def __init__(self, name: str, config: PoolConfig) -> None:
+    def __init__(self, name: str, config: PoolConfig, clock: Callable[[], float] = monotonic) -> None:
         self.name = name
+        self.clock = clock
         self.config = config
         self.max_in_flight = config.max_in_flight
         self.checks = Checks()  # The monitor replaces this while it polls the pool.

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import orjson
 
+from llmproxy.clock import Clock
 from llmproxy.config import schema
 from llmproxy.sessions.expiring import ExpiringMap
 
@@ -61,7 +62,8 @@ def state_key(key_name: str, client_id: str) -> bytes:
 class Sessions:
     """The bindings of sessions and the owners of responses, each bounded in number and in age."""
 
-    def __init__(self, config: schema.Sessions) -> None:
+    def __init__(self, config: schema.Sessions, clock: Clock = monotonic) -> None:
+        self.clock = clock
         self.archive: Archive | None = None
         self.on_write: Callable[[Entry], None] | None = None  # It is not called for a merged entry.
         self.on_owner: Callable[[Entry], None] | None = None  # The same, for responses alone.
@@ -98,7 +100,7 @@ class Sessions:
 
     def missing(self, session: bytes | None, response: bytes | None) -> list[EntryId]:
         """Gives the entries to look for, if this session or this response is unknown here."""
-        now = monotonic()
+        now = self.clock()
         missing: list[EntryId] = []
         if session and not (self._in_use.get(session, now) or self._minted.get(session, now)):
             missing += [("session", session), ("minted", session)]
@@ -159,7 +161,7 @@ class Sessions:
         while True:
             for entries in self.maps.values():
                 await asyncio.sleep(_SWEEP_INTERVAL / len(self.maps))
-                entries.sweep(monotonic())
+                entries.sweep(self.clock())
 
 
 def _keys_of(key_name: str, session: str, response: str) -> tuple[bytes | None, bytes | None]:

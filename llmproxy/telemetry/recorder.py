@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from time import monotonic
 
-from llmproxy.clock import measure_lag
+from llmproxy.clock import Clock, measure_lag
 from llmproxy.telemetry.anonymous import AnonymousPage
 from llmproxy.telemetry.counts import Counts
 from llmproxy.telemetry.logs import Logs
@@ -18,7 +18,8 @@ _PLUGIN_LOG_INTERVAL = 10.0
 
 
 class Recorder:
-    def __init__(self, logs: Logs) -> None:
+    def __init__(self, logs: Logs, clock: Clock = monotonic) -> None:
+        self._clock = clock
         self.counts = Counts()
         self.recent = RecentRequests()
         self.page = MetricsPage()
@@ -35,7 +36,7 @@ class Recorder:
         self._anonymous_page = AnonymousPage()
 
     def ended(self, record: RequestRecord) -> None:
-        record.duration = monotonic() - record.started
+        record.duration = self._clock() - record.started
         for observer in self.on_end:
             observer(record)
 
@@ -54,7 +55,7 @@ class Recorder:
     def plugin_failed(self, name: str, error: Exception) -> None:
         """Counts every failure, but logs sparingly, because a broken plugin fails on each request."""
         self.counts.plugin_errors[name] += 1
-        now = monotonic()
+        now = self._clock()
         if now - self._plugin_logged_at.get(name, float("-inf")) >= _PLUGIN_LOG_INTERVAL:
             self._plugin_logged_at[name] = now
             log.error("The plugin %s failed: %r", name, error, exc_info=error)

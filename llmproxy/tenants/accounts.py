@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from prometheus_client import Metric
 
+from llmproxy.clock import Clock
 from llmproxy.config.schema import Auth, ClientKey
 from llmproxy.fleet.catalog import UNLISTED
 from llmproxy.scheduling.request import Request
@@ -34,10 +35,10 @@ class Totals(NamedTuple):
 
 
 class Accounts:
-    def __init__(self, charge_share: Callable[[Request, float], None]) -> None:
+    def __init__(self, charge_share: Callable[[Request, float], None], clock: Clock = time.monotonic) -> None:
         """`charge_share` corrects what a request was expected to take of its key's share of the fleet."""
         self.charge_share = charge_share
-        self.limits = Limits()
+        self.limits = Limits(clock)
         self.ledger = Ledger()
         self.archive: Archive | None = None
         self._keys: dict[str, ClientKey] = {}  # the last entry of each name
@@ -78,7 +79,7 @@ class Accounts:
 
     def describe_keys(self) -> list[dict[str, Any]]:
         """Gives each key's limits, and what is left of them in the whole deployment."""
-        now = time.monotonic()
+        now = self.limits.clock()
         described = []
         for name, key in self._keys.items():
             budgets = {}

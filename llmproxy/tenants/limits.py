@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import Protocol
 
+from llmproxy.clock import Clock
 from llmproxy.config.schema import ClientKey
 from llmproxy.tenants.tenant import Amount, Shortfall, Tenant
 
@@ -25,7 +26,8 @@ class Arbiter(Protocol):
 class Limits:
     """The tenants of all keys that have a limit, and the way to reserve from them."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock = monotonic) -> None:
+        self.clock = clock
         self.tenants: dict[str, Tenant] = {}
         self.arbiter: Arbiter | None = None
         self.charged: set[str] | None = None  # If it is set, each name that is charged is added to it.
@@ -39,7 +41,7 @@ class Limits:
         for name, entries in by_name.items():
             if any(entry.has_budget or entry.max_concurrent for entry in entries):
                 tenants[name] = self.tenants.get(name) or Tenant(name)
-                tenants[name].configure(entries, monotonic())
+                tenants[name].configure(entries, self.clock())
         self.tenants = tenants
 
     @property
@@ -55,7 +57,7 @@ class Limits:
 
     def reserve_now(self, tenant: Tenant, amount: Amount, max_concurrent: int | None) -> Shortfall | None:
         """Does what `reserve` does, by what is known here at this moment."""
-        now = monotonic()
+        now = self.clock()
         if shortfall := tenant.shortfall(amount, max_concurrent, now):
             return shortfall
         tenant.hold(amount, now)
@@ -64,7 +66,7 @@ class Limits:
         return None
 
     def settle(self, tenant: Tenant, held: Amount, cost: Amount) -> None:
-        charged = tenant.settle(held, cost, monotonic())
+        charged = tenant.settle(held, cost, self.clock())
         if charged and self.charged is not None:
             self.charged.add(tenant.name)
         if self.arbiter:

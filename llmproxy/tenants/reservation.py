@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from time import monotonic
 
 from llmproxy.config.schema import ClientKey, OverLimit
 from llmproxy.protocol.errors import Refused
@@ -30,7 +29,9 @@ class Reservation:
         self._can_never_fit = False
 
     def has_room_for(self, tokens: int) -> bool:
-        return not self._tenant.shortfall(Amount(1, 1, tokens), self._key.max_concurrent, monotonic())
+        return not self._tenant.shortfall(
+            Amount(1, 1, tokens), self._key.max_concurrent, self._limits.clock()
+        )
 
     async def take_place(self) -> None:
         """Counts a request towards `max_concurrent` only."""
@@ -69,7 +70,7 @@ class Reservation:
 
     def header_lines(self) -> str:
         """Of two budgets of tokens, they describe the one with less left."""
-        self._tenant.refill(monotonic())
+        self._tenant.refill(self._limits.clock())
         buckets = sorted(self._tenant.buckets.values(), key=lambda bucket: -bucket.remaining)
         # The SDKs retry any 429 unless they are told not to.
         lines = "x-should-retry: false\r\n" if self._can_never_fit else ""

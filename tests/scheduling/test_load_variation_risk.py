@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from llmproxy.scheduling.scorers import load_variation_risk
 from llmproxy.scheduling.scorers.load_variation_risk import combined_score, mu_sigma, resource_score
 from tests.support.fleet import gauges as g
 from tests.support.fleet import make_pool, make_request, make_scheduler, plugin, scores, winners
@@ -65,10 +64,9 @@ def test_mu_and_sigma(inputs, expected):
 
 
 @pytest.fixture
-def scrape(monkeypatch):
+def scrape():
     """`scrape(scorer, endpoint, ...)` shows it one scrape a second."""
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(load_variation_risk, "time", clock)
+    clock = SimpleNamespace(now=0)
 
     def show(scorer, endpoint, *scrapes):
         for metrics in scrapes:

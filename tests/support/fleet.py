@@ -1,5 +1,6 @@
 """Pools, requests and schedulers with no sockets behind them."""
 
+import time
 from pathlib import Path
 
 from llmproxy.app.plan import build_stages
@@ -27,9 +28,9 @@ def spec(name, **labels):
     )
 
 
-def make_pool(*metrics, name="default", models=("x",), places=None, **config):
+def make_pool(*metrics, name="default", models=("x",), places=None, clock=time.monotonic, **config):
     """Ready endpoints A, B, C and so on, one for each scrape. None is one with no metrics."""
-    pool = Pool(name, PoolConfig(discovery=["static"], **config))
+    pool = Pool(name, PoolConfig(discovery=["static"], **config), clock)
     names = [chr(ord("A") + index) for index in range(len(metrics))]
     pool.set_members([spec(each, **(places or {}).get(each, {})) for each in names], TopologyExtractor())
     for endpoint, scrape in zip(pool.endpoints, metrics, strict=True):

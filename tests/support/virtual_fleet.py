@@ -95,9 +95,9 @@ class Turn:
 
 class Replica:
     def __init__(self, servers, holds, queue, pool):
-        self.pool = make_pool(*(server.metrics() for server in servers), **pool)
+        self.pool = make_pool(*(server.metrics() for server in servers), clock=now, **pool)
         self.queue = WaitQueue(schema.Queue(**queue))
-        self.gate = Gate(self.pool, self.queue, Sessions(schema.Sessions()), _raise)
+        self.gate = Gate(self.pool, self.queue, Sessions(schema.Sessions(), now), _raise)
         self.gate.scheduler = make_scheduler("balanced")
         self.gate.set_holding(holds)
 

@@ -2,10 +2,6 @@
 
 import asyncio
 import selectors
-import sys
-import time
-from contextlib import ExitStack
-from unittest import mock
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -26,10 +22,5 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 def run_in_virtual_time(coroutine):
-    """The product's modules read the same clock meanwhile."""
-    loop = _Loop()
-    with ExitStack() as patches, asyncio.Runner(loop_factory=lambda: loop) as runner:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("llmproxy") and getattr(module, "monotonic", None) is time.monotonic:
-                patches.enter_context(mock.patch.object(module, "monotonic", loop.time))
+    with asyncio.Runner(loop_factory=_Loop) as runner:
         return runner.run(coroutine)

@@ -4,7 +4,6 @@ import asyncio
 import math
 from collections.abc import Hashable, Sequence
 from functools import partial
-from time import monotonic
 from typing import NamedTuple, Protocol
 
 from llmproxy.admission.candidates import candidates_for, usable, waits_for, with_room
@@ -62,7 +61,9 @@ class Holder:
         if not ticket.has_arrived and request.computes:
             ticket.has_arrived = True
             candidates = engines_for(request, usable(ticket))
-            policy.record_arrival(request, candidates, self._queue.tokens_waiting_like(request), monotonic())
+            policy.record_arrival(
+                request, candidates, self._queue.tokens_waiting_like(request), self._pool.clock()
+            )
         if request.is_background:
             # Its turns come with time and not with events, so the line must look before a newcomer does.
             self._queue.advance(self._pool, lambda _: False)
@@ -101,7 +102,7 @@ class Holder:
     def _try(self, ticket: Ticket, is_in_line: bool) -> Hashable | None:
         """Gives what the request must wait for, or None when it need not wait here."""
         request, gate, policy = ticket.request, self._gate, self._gate.policy
-        candidates = self._worth_waiting_for(request, candidates_for(ticket, monotonic()))
+        candidates = self._worth_waiting_for(request, candidates_for(ticket, self._pool.clock()))
         if policy and policy.is_engaged and candidates:
             decision, kept = gate.narrow(ticket, candidates)
             verdict = policy.decide(request, kept, request.now)
@@ -135,7 +136,7 @@ class Holder:
     def _end_cache_wait(self, ticket: Ticket, policy: HoldPolicy) -> None:
         """Lets the request out of the cache's line, unless that has grown. It may still wait for fairness."""
         request = ticket.request
-        waited = ticket.seconds_held + monotonic() - ticket.held_since
+        waited = ticket.seconds_held + self._pool.clock() - ticket.held_since
         if (left := policy.patience_for_cache(request) - waited) > _SHORTEST_TIMER:
             self._time_cache_wait(ticket, policy, left)
         else:
@@ -157,7 +158,7 @@ class Holder:
 
     def _set_held(self, ticket: Ticket, reason: Reason | None) -> None:
         record, held = ticket.record, self._pool.held
-        now = monotonic()
+        now = self._pool.clock()
         if ticket.hold_reason:
             held[ticket.hold_reason] -= 1
             seconds = now - ticket.held_since

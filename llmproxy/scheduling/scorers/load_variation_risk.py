@@ -1,7 +1,6 @@
 """Trimaran's LoadVariationRiskBalancing, with KV cache and request slots as the resources."""
 
 import math
-import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -90,7 +89,7 @@ class LoadVariationRisk:
     def scraped(self, endpoint: Endpoint) -> None:
         if metrics := endpoint.metrics:
             history = self._histories.setdefault(endpoint, _History())
-            now = time.monotonic()
+            now = endpoint.scraped_at
             history.requests.add(metrics.running + metrics.waiting, now, self.window)
             if metrics.kv_use is not None:
                 history.kv_use.add(metrics.kv_use, now, self.window)
