@@ -72,6 +72,10 @@ class Call:
         self._was_cut = False
         self._response_id = ""
 
+    @property
+    def ticket(self) -> Ticket:
+        return self._ticket
+
     async def start(self) -> Order:
         if self._key:
             try:

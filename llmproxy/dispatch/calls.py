@@ -78,6 +78,8 @@ class Calls:
                 call.close(report, result)
         finally:
             self._record(record, result)
+        if self._services.on_close and call:
+            self._services.on_close(call.ticket)
 
     def first_token(self, number: int, at: float) -> None:
         if call := self._calls.get(number):

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol
 
+from llmproxy.admission.ticket import Ticket
 from llmproxy.conversations import Conversations
 from llmproxy.dispatch.background import Background
 from llmproxy.dispatch.calibration import Calibration
@@ -37,3 +38,5 @@ class Services:
         # With workers, a client's next request can overtake the news that its last one has ended. This waits
         # for all news that the workers have sent. It is None in one process.
         self.catch_up: CatchUp | None = None
+        # While traffic is recorded, it is given each request that has ended, if its model was known.
+        self.on_close: Callable[[Ticket], None] | None = None
