@@ -25,6 +25,7 @@ from llmproxy.dispatch.services import Services
 from llmproxy.fleet.pool import Pool
 from llmproxy.folder.data_folder import DataFolder
 from llmproxy.monitor.poller import Pollers
+from llmproxy.planning.recording import Recording
 from llmproxy.scale_from_zero.lifecycle import Scaling
 from llmproxy.sessions import Sessions
 from llmproxy.storage.database import Database
@@ -86,7 +87,8 @@ class Proxy:
             self.recorder.page.sources.append(self.folder.metrics)
         # Each is given every pool's sources of a new plan, before they start.
         self._before_discovery: list[Callable[[Mapping[str, Sequence[Discovery]]], None]] = []
-        self.services = list(self._optional_services(plan.config))
+        self.recording = Recording(self.dispatcher.services)
+        self.services = [self.recording, *self._optional_services(plan.config)]
         self.scaling = Scaling(self.queue, self.replica)
 
     def _new_relays(self, workers: int) -> Relays:
@@ -226,7 +228,8 @@ class Proxy:
         self.relays.switch(plan)
         # A worker that starts later must be like the others, so TLS stays on or off.
         tls = (config.tls or self._startup_plan.config.tls) if self._startup_plan.tls else None
-        self.dispatcher.route_by(Routing(config.model_copy(update={"tls": tls}), destinations))
+        in_force = config.model_copy(update={"tls": tls, "metering": config.metering_in_force})
+        self.dispatcher.route_by(Routing(in_force, destinations))
         self.keys.configure(config)
         self._admit()
         pools = {name: runner.pool for name, runner in runners.items()}

@@ -27,6 +27,7 @@ def summarize(source: ConfigSource) -> str:
         f"admin: {config.admin.listen or 'off'}{', with a key' if config.admin.key else ''}",
         f"state: {'shared' if config.state.url else 'in memory'}",
         f"data folder: {data_folder(config) or 'none'}",
+        *([f"record: {config.record.path}"] if config.record.path else []),
         f"sessions: header {config.sessions.header}, ttl {config.sessions.ttl:g}s",
     ]
     try:

@@ -36,6 +36,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     add("--admin", metavar="HOST:PORT", help="serve the dashboard and the admin API here")
     add("--admin-key", metavar="KEY", help="the admin listener's key; required off loopback")
     add("--data-dir", metavar="DIR", help="keep usage and keys here, or `none` (default: your state folder)")
+    add("--record", metavar="FILE", help="record the lengths and times of requests here, but no text")
     add("--state", metavar="URL", help="share state with other replicas through Valkey or Redis")
     add("--scheduler", metavar="PRESET", help=f"{', '.join(PRESETS)} (default: balanced)")
     add(

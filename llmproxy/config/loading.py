@@ -40,6 +40,7 @@ class Overrides:
     admin: str | None = None
     admin_key: str | None = field(default=None, repr=False)
     data_dir: str | None = None
+    record: str | None = None
     state: str | None = field(default=None, repr=False)
     scheduler: str | None = None
     hold: str | bool | None = None
@@ -58,6 +59,7 @@ class Overrides:
             "backend_key": (*pool, "api_key"),
             "reuse_port": ("reuse_port",),
             "data_dir": ("data_dir",),
+            "record": ("record", "path"),
             "scheduler": (*pool, "scheduler"),
             "hold": (*pool, "hold", "enabled"),
         }
@@ -118,14 +120,19 @@ def _section(document: dict[str, Any], name: str) -> dict[str, Any]:
     return section
 
 
+def _flag_path(path: str) -> str:
+    """A flag's path is relative to the working directory, and not to the config file."""
+    return path if path.startswith("~") else str(Path(path).absolute())
+
+
 def _override_keys(document: dict[str, Any], flags: Overrides) -> None:
     for name, (section, key) in _PLAIN_KEYS.items():
         if (value := getattr(flags, name)) is not None:
             _section(document, section)[key] = str(value).lower() if section == "log" else value
     if flags.data_dir:
-        # A flag's path is relative to the working directory, and not to the config file.
-        is_ready = flags.data_dir == "none" or flags.data_dir.startswith("~")
-        document["data_dir"] = flags.data_dir if is_ready else str(Path(flags.data_dir).absolute())
+        document["data_dir"] = "none" if flags.data_dir == "none" else _flag_path(flags.data_dir)
+    if flags.record:
+        _section(document, "record")["path"] = _flag_path(flags.record)
     if flags.api_key:
         keys = [{"name": f"key-{number}", "key": key} for number, key in enumerate(flags.api_key, 1)]
         _section(document, "auth")["keys"] = keys

@@ -209,6 +209,15 @@ class Batches(Section):
     max_storage: Size = 10 * 2**30
 
 
+class Record(Section):
+    """A recording of the traffic's shape, for `llmproxy replay` and `llmproxy plan`. It holds no text."""
+
+    path: ConfigPath | None = None
+    """The file that gets a line for each request. An earlier recording in it is continued. Off unless set."""
+    max_size: Size = 2**30
+    """Recording stops when the file has this size, and goes on when you move the file away."""
+
+
 class Topology(Section):
     hostname: str = ""
     rack: str = ""
@@ -357,6 +366,7 @@ class Config(Section):
     sessions: Sessions = Sessions()
     responses: Responses = Responses()
     batches: Batches = Batches()
+    record: Record = Record()
     data_dir: Literal["none"] | ConfigPath | None = None
     state: State = State()
     topology: Topology = Topology()
@@ -366,6 +376,12 @@ class Config(Section):
     pools: dict[Name, PoolConfig] = Field(default_factory=dict)
     groups: dict[Name, Group] = Field(default_factory=dict)
     models: dict[Name, ModelConfig] = Field(default_factory=dict)
+
+    @property
+    def metering_in_force(self) -> Metering:
+        """A recording needs the engines' counts of tokens, even for requests without a key."""
+        is_needed = self.record.path and self.metering.exact is None
+        return self.metering.model_copy(update={"exact": True}) if is_needed else self.metering
 
     def timeouts_of(self, pool: PoolConfig) -> Timeouts:
         return self.timeouts.model_copy(update=pool.timeouts.model_dump(exclude_unset=True))

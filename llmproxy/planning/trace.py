@@ -78,6 +78,7 @@ class Line:
     servers: _Number = 0  # The engines that were ready for the model when the request ended.
     scheduler: str = ""  # A preset's name, or `custom`.
     holds: bool = False  # Whether the pool holds requests while its engines are overloaded.
+    max_in_flight: int | None = None
     run: int = 0  # It is drawn anew whenever a gateway begins to record.
 
 
