@@ -18,10 +18,10 @@ from llmproxy.protocol.replies.last_token import (
 )
 from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.replies.responses import CLOSING, ResponsesReader
-from llmproxy.protocol.replies.stream import MAX_EVENT
 from llmproxy.protocol.rewrite import add_members, edit_members
 from llmproxy.protocol.routes import Api, Route
-from llmproxy.relay.sink import Feed, Head, Sink
+from llmproxy.relay.held_body import HeldBody
+from llmproxy.relay.sink import Sink
 from llmproxy.upstream.fetch import Page
 
 _MAX_HELD_EVENTS = 8  # An item closes with three.
@@ -89,15 +89,13 @@ def endings_for(
     return Endings(terms, (send.pool, send.target.vllm_checkpoint), token_texts)
 
 
-class HeldEnding:
+class HeldEnding(HeldBody):
     """A sink that keeps back a response's whole body, or the events that close its stream."""
 
     def __init__(self, sink: Sink, reader: Reader) -> None:
-        self.body = bytearray()
+        super().__init__(sink)
         self.closing: Event | None = None
-        self._sink = sink
         self._reader = reader
-        self._head: Head | None = None  # It is held with the body, whose length will change.
         self._events: list[Event] = []
         self._trailer = b""
         if isinstance(reader, ResponsesReader):
@@ -110,36 +108,15 @@ class HeldEnding:
     def release(self, ending: bytes) -> None:
         """Passes on what was held, with this as the body or the closing event."""
         if self._head:
-            self._sink.write_head(self._head._replace(length=len(ending)))
-            self._sink.write_body(ending)
+            self._release_body(self._head, ending)
         elif self.closing:
             self._pass_events(Event(Kind.CONTENT, ending, _outline(ending.partition(b"data:")[2])))
             if self._trailer:
                 self._pass_events(Event(Kind.CONTENT, self._trailer))
 
-    def attach(self, feed: Feed | None) -> None:
-        self._sink.attach(feed)
-
-    def accepts_encoding(self, coding: str) -> bool:
-        return False
-
-    def write_head(self, head: Head) -> None:
-        if head.status == 200 and head.is_json and not head.is_opaque:
-            self._head = head
-        else:
-            self._sink.write_head(head)
-
     def write_body(self, piece: bytes) -> None:
-        if not self._head:
-            self._pass_events()
-            self._sink.write_body(piece)
-            return
-        self.body += piece
-        if len(self.body) > MAX_EVENT:
-            head, self._head = self._head, None
-            self._sink.write_head(head)
-            self._sink.write_body(bytes(self.body))
-            self.body.clear()
+        self._pass_events()
+        super().write_body(piece)
 
     def write_events(self, events: Sequence[Event]) -> None:
         reader = self._reader

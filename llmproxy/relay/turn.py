@@ -7,7 +7,6 @@ from contextlib import suppress
 from llmproxy.contract import Outcome
 from llmproxy.protocol.errors import Refused
 from llmproxy.protocol.replies.facts import Event, Json, Kind
-from llmproxy.protocol.replies.stream import MAX_EVENT
 from llmproxy.protocol.turns import (
     Turn,
     Wishes,
@@ -18,11 +17,11 @@ from llmproxy.protocol.turns import (
     read_output,
     response_in,
 )
-from llmproxy.relay.headers import DIGESTS
+from llmproxy.relay.held_body import HeldBody
 from llmproxy.relay.intake import Body
 from llmproxy.relay.parser_pool import is_costly
 from llmproxy.relay.resources import Resources
-from llmproxy.relay.sink import Feed, Head, Sink
+from llmproxy.relay.sink import Head, Sink
 
 _GOOD_ENDINGS = ("response.completed", "response.incomplete")
 # A resumed stream's events come unparsed, and several at a time.
@@ -49,7 +48,7 @@ class OpenTurn:
         held, parsers, key_name = self._held, self._resources.parsers, self._body.key_name
         if not (held and held.is_holding and outcome.is_whole):
             return
-        ending = bytes(held.ending)
+        ending = bytes(held.ending or held.body)
         # A reply that cannot be parsed is the client's to judge, and it does not claim to be stored.
         with suppress(Refused):
             is_kept = (
@@ -69,14 +68,13 @@ class OpenTurn:
         return await self._resources.dispatcher.keep(key_name, Turn(made[0], model, given, made[1], response))
 
 
-class _HeldEnd:
+class _HeldEnd(HeldBody):
     """A sink that keeps back a response's whole body, or the event that ends its stream well."""
 
     def __init__(self, sink: Sink, echo: Json) -> None:
-        self.ending = bytearray()
-        self._sink = sink
+        super().__init__(sink)
+        self.ending = bytearray()  # That of a stream.
         self._echo = echo
-        self._head: Head | None = None  # It is held with the body, whose length will change.
         self._trailer: list[Event] = []
 
     @property
@@ -89,34 +87,13 @@ class _HeldEnd:
 
     def release(self, ending: bytes) -> None:
         if self._head:
-            headers = [each for each in self._head.headers if each[0] not in DIGESTS]
-            self._sink.write_head(self._head._replace(length=len(ending), headers=headers))
-            self._sink.write_body(ending)
+            self._release_body(self._head, ending)
         else:
             self._sink.write_events([Event(Kind.CONTENT, ending), *self._trailer])
 
-    def attach(self, feed: Feed | None) -> None:
-        self._sink.attach(feed)
-
-    def accepts_encoding(self, coding: str) -> bool:
-        return False
-
     def write_head(self, head: Head) -> None:
         self.ending.clear()
-        self._head = head if head.status == 200 and head.is_json and not head.is_opaque else None
-        if not self._head:
-            self._sink.write_head(head)
-
-    def write_body(self, piece: bytes) -> None:
-        if not self._head:
-            self._sink.write_body(piece)
-            return
-        self.ending += piece
-        if len(self.ending) > MAX_EVENT:
-            head, self._head = self._head, None
-            self._sink.write_head(head)
-            self._sink.write_body(bytes(self.ending))
-            self.ending.clear()
+        super().write_head(head)
 
     def write_events(self, events: Sequence[Event]) -> None:
         if passing := [rest for event in events if (rest := self._take(event))]:
