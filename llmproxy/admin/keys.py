@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +25,12 @@ log = logging.getLogger(__name__)
 
 # Expiry goes by the wall clock, which may be set at any time.
 _REVIEW_INTERVAL = 1.0
+# The shipped manifests set this variable where the data folder ends with its pod.
+_TEMPORARY_DATA = "LLMPROXY_TEMPORARY_DATA"
+_WOULD_OPEN = (
+    "No key was made. This pod's data folder ends with it, so the next pod could be open to everyone. "
+    "Set `auth.required: true` first."
+)
 _LATE = "The store is down or a process did not answer. The others get this change when they can."
 
 
@@ -107,6 +114,9 @@ class Keys:
         secret = new_key()
         digest = key_digest(secret).hex()
         key = read_key_entry(body, digest)
+        auth = self._config.auth
+        if os.environ.get(_TEMPORARY_DATA) and not (auth.keys or auth.required):
+            raise Refused(409, "auth_not_required", _WOULD_OPEN)
         try:
             await self._table.prepare_for_a_key()
             is_confirmed = await self._table.set(digest, key)

@@ -195,6 +195,8 @@ def test_persistence_puts_the_data_folder_on_a_claim_that_one_pod_can_write(helm
     assert ("PersistentVolumeClaim", claim["claimName"]) in objects
     assert pod["securityContext"]["fsGroup"] == pod["securityContext"]["runAsGroup"]
     assert deployment["spec"]["strategy"] == {"type": "Recreate"}
+    without = container_of(helm.render({})["Deployment", "llmproxy"])
+    assert environment_of(without).keys() - environment_of(container).keys() == {"LLMPROXY_TEMPORARY_DATA"}
     with pytest.raises(HelmError, match="for one pod"):
         helm.render({"persistence": {"enabled": True}, "replicaCount": 2})
 

@@ -46,6 +46,17 @@ async def test_a_key_expires(gateway, backend):
     assert await status_of(running, lasting) == 200
 
 
+async def test_no_key_closes_a_gateway_that_would_open_again_with_its_next_pod(gateway, backend, monkeypatch):
+    monkeypatch.setenv("LLMPROXY_TEMPORARY_DATA", "1")
+    running = await gateway(server := await backend())
+    reply = await running.admin.post("/api/keys", json={"name": "new"})
+    assert (reply.status, "auth.required: true" in await reply.text()) == (409, True)
+    await running.reload(
+        auth={"required": True}, pools={"default": pool_of(server)}, admin={"key": ADMIN_KEY}
+    )
+    assert await status_of(running, await make_key(running)) == 200
+
+
 async def test_a_bad_entry_makes_no_key(gateway, backend):
     running = await gateway(await backend())
     bad = [{"key": "mine"}, {"key_sha256": "0" * 64}, {"name": ""}, {"name": "a\nb"}, {"name": "\ud800"}]

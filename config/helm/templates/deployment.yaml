@@ -67,6 +67,9 @@ spec:
             - name: LLMPROXY_ADMIN
               value: "{{ ternary (printf "[%s]" $adminHost) $adminHost (contains ":" $adminHost) }}:{{ .Values.admin.port }}"
             - {name: XDG_STATE_HOME, value: /var/lib}
+            {{- if not .Values.persistence.enabled }}
+            - {name: LLMPROXY_TEMPORARY_DATA, value: "1"}
+            {{- end }}
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}

@@ -25,6 +25,8 @@ spec:
         - name: llmproxy
           image: llmproxy
           command: [llmproxy, serve, --config, /etc/llmproxy/llmproxy.yaml]
+          env:
+            - {name: LLMPROXY_TEMPORARY_DATA, value: "1"}  # Remove this if `data` becomes a lasting volume.
           ports:
             - {name: http, containerPort: 8080}
           readinessProbe:
