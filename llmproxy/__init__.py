@@ -3,4 +3,4 @@
 The only public Python module is `llmproxy.plugins`. Every other one may change in any release.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
