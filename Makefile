@@ -20,6 +20,8 @@ LOWEST_TESTS ?= tests/config tests/telemetry tests/discovery/test_dns.py tests/c
 	tests/kv_events tests/end_to_end/test_private_authorities.py
 # These drive a browser, or build and install the package.
 SLOW_TESTS := tests/admin/test_dashboard.py tests/end_to_end/test_install.py
+# These start many processes, or run a model.
+SLOW_TESTS += tests/app/test_workers.py tests/admin/test_workers.py tests/demo tests/end_to_end/test_llamacpp.py
 COMPILED := .tools/compiled
 COMPILED_TESTS ?= --ignore tests/admin/test_dashboard.py $(addprefix tests/,admin admission app batches \
 	conversations fleet gateway protocol resume scheduling sessions split storage telemetry tenants upstream \
@@ -31,7 +33,7 @@ COMPILED_TESTS ?= --ignore tests/admin/test_dashboard.py $(addprefix tests/,admi
 help:
 	@echo "make demo         run a simulated fleet behind the gateway (ARGS='--port 9000')"
 	@echo "make test         run the tests (ARGS='tests/gateway -k retry', WORKERS=0)"
-	@echo "make test-slow    test the dashboard in a browser, and installing the package"
+	@echo "make test-slow    test the dashboard in a browser, installing, the demo, real workers and llama.cpp"
 	@echo "make test-compiled  run those of the request path on the compiled build, with workers"
 	@echo "make test-lowest  run some of them on the lowest versions that pyproject.toml allows"
 	@echo "make test-vllm    test against real vLLM, with no GPU (VLLM=$(VLLM), ARGS='-k sleep')"
