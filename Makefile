@@ -27,7 +27,7 @@ COMPILED_TESTS ?= --ignore tests/admin/test_dashboard.py $(addprefix tests/,admi
 	conversations fleet gateway protocol resume scheduling sessions split storage telemetry tenants upstream \
 	test_plugins.py)
 
-.PHONY: help demo test test-slow test-compiled test-lowest test-vllm lint format install constraints clean
+.PHONY: help demo test test-slow test-compiled test-lowest test-vllm lint format reference install constraints clean
 .NOTPARALLEL:
 
 help:
@@ -39,6 +39,7 @@ help:
 	@echo "make test-vllm    test against real vLLM, with no GPU (VLLM=$(VLLM), ARGS='-k sleep')"
 	@echo "make lint         check format, style, types and the direction of imports"
 	@echo "make format       fix what ruff can"
+	@echo "make reference    generate docs/reference.md and the config's JSON Schema"
 	@echo "make install      only set up .venv with the development tools"
 	@echo "make constraints  pin the newest versions in constraints.txt (UPGRADE= keeps the pins that fit)"
 	@echo "make clean        remove .venv and the tools' caches"
@@ -76,6 +77,9 @@ lint: install
 format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+reference: install
+	$(BIN)/python -m llmproxy.cli.reference
 
 install: .venv/dev-installed
 

@@ -1,6 +1,5 @@
 """The docs, the examples and the JSON Schema agree with the code."""
 
-import argparse
 import asyncio
 import json
 import re
@@ -17,15 +16,15 @@ from pydantic import BaseModel, TypeAdapter
 from llmproxy import plugins
 from llmproxy.app.json_schema import config_schema
 from llmproxy.app.plan import load_plan
-from llmproxy.cli import main
-from llmproxy.cli.options import add_config_arguments
+from llmproxy.cli import COMMANDS, main
+from llmproxy.cli.reference import generated_files
 from llmproxy.config.loading import ConfigSource
 from llmproxy.config.schema import Config
 from llmproxy.protocol.routes import find_route
 from tests.support.fleet import make_pool, make_request, spec
 
 ROOT = Path(__file__).parents[1]
-README, REFERENCE, PLUGINS = ROOT / "README.md", ROOT / "docs/configuration.md", ROOT / "docs/plugins.md"
+README, REFERENCE, PLUGINS = ROOT / "README.md", ROOT / "docs/reference.md", ROOT / "docs/plugins.md"
 PAGES = (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))
 
 
@@ -47,11 +46,13 @@ def sections(page):
     return {title: text for title, _, text in parts}
 
 
+ANY_POOL = "pools: {default: {discovery: [{type: api}]}}\nadmin: {listen: 8081}\n"
 CONFIGS = {path.name: path.read_text("utf-8") for path in sorted(ROOT.glob("config/examples/*.yaml"))} | {
-    f"{page.name}-{number}": block
+    f"{page.name}-{number}": block if re.search(r"^pools:", block, re.MULTILINE) else block + ANY_POOL
     for page in PAGES
     for number, block in enumerate(blocks(page, "yaml"), 1)
-    if re.search(r"^pools:", block, re.MULTILINE)
+    # Other tests read the chart's values, and the recipes' blocks that change a running config.
+    if page.name not in ("helm.md", "recipes.md") or re.search(r"^pools:", block, re.MULTILINE)
 }
 
 
@@ -94,27 +95,20 @@ def test_the_public_surface_is_the_documented_one():
         assert [each for each in members if not hasattr(by_name[name], each.partition("(")[0])] == []
 
 
-def test_every_flag_is_documented_with_its_variable():
-    add_config_arguments(parser := argparse.ArgumentParser(add_help=False))
-    documented = {
-        code(variable)[0]: [flag.split()[0] for flag in code(flags)]
-        for flags, variable, _ in rows(sections(REFERENCE)["Flags and variables"])
-    }
-    assert documented == {f"LLMPROXY_{each.dest.upper()}": each.option_strings for each in parser._actions}
-
-
-def test_every_command_is_in_the_manual(capsys):
-    with pytest.raises(SystemExit):
-        main(["--help"])
-    commands = re.findall(r"^    (\w+)  ", capsys.readouterr().out, re.MULTILINE)
-    manual = "".join(page.read_text("utf-8") for page in PAGES if page.name != "CHANGELOG.md")
-    assert "serve" in commands
-    assert [command for command in commands if f"llmproxy {command}" not in manual] == []
+def test_the_manual_stays_short():
+    words = sum(len(page.read_text("utf-8").split()) for page in (README, *ROOT.glob("docs/*.md")))
+    assert words < 30_000, "cut what only restates the code, or is said twice"
 
 
 def test_the_readme_links_to_every_page():
     linked = set(re.findall(r"\]\(([^)#]+)", README.read_text("utf-8")))
     assert {page.relative_to(ROOT).as_posix() for page in PAGES} - linked == {"README.md"}
+
+
+@pytest.mark.parametrize("path", ["docs/reference.md", "config/llmproxy.schema.json"])
+def test_a_generated_file_is_current(path):
+    is_current = (ROOT / path).read_text("utf-8") == generated_files()[path]
+    assert is_current, f"{path} is out of date; run `make reference`"
 
 
 def fields_of(model, prefix=""):
@@ -130,26 +124,37 @@ def fields_of(model, prefix=""):
 def documented_defaults():
     for title, text in sections(REFERENCE).items():
         if title.startswith(("Top-level", "Under")):
-            for keys, default, _ in rows(text):
-                yield from ((".".join([*code(title), key]), default) for key in code(keys))
+            for key, default in re.findall(r"^- `(.+?)`(?: \((.+?)\))?: ", text, re.MULTILINE):
+                yield ".".join([*code(title), key]), default
 
 
-def test_every_key_is_documented_with_its_default():
-    documented, fields = dict(documented_defaults()), dict(fields_of(Config))
-    assert documented.keys() == fields.keys()
-    for key, field in fields.items():
-        if documented[key] == "inherited":
-            assert field.default == fields[key.removeprefix("pools.NAME.")].default, key
-        elif field.is_required() or field.default in (None, ""):
-            assert documented[key] == ("required" if field.is_required() else "-"), key
+def test_every_key_is_documented_with_a_default_that_a_file_could_give():
+    documented = dict(documented_defaults())
+    for key, field in fields_of(Config):
+        assert field.description, f"{key} needs a docstring below its field"
+        # A pool's `timeouts` and `resume` are documented once, at the top level.
+        default = documented[re.sub(r"pools\.NAME\.(?=timeouts|resume)", "", key)]
+        if field.is_required() or field.default in (None, "", (), frozenset()):
+            assert default == ("required" if field.is_required() else ""), key
         else:
             kind = TypeAdapter(Annotated[field.annotation, *field.metadata, None])
-            assert kind.validate_python(yaml.safe_load(documented[key].strip("`"))) == field.default, key
+            assert kind.validate_python(yaml.safe_load(default.strip("`"))) == field.default, key
 
 
-def test_the_json_schema_is_current():
-    is_current = json.loads((ROOT / "config/llmproxy.schema.json").read_text()) == config_schema()
-    assert is_current, "run: python -m llmproxy.app.json_schema > config/llmproxy.schema.json"
+def test_every_flag_of_every_command_is_documented(capsys):
+    documented = set(re.findall(r"--[\w-]+", REFERENCE.read_text("utf-8")))
+    for command, *_ in COMMANDS:
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        assert set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE)) <= documented
+
+
+def test_editors_are_given_each_keys_description():
+    definitions = config_schema()["$defs"]
+    for section in ("PoolConfig", "Split", "ClientKey"):
+        keys = definitions[section]["properties"]
+        bare = {name for name, schema in keys.items() if "description" not in schema}
+        assert bare <= {"saturation", "monitor", "ejection", "hold", "split"}
 
 
 def test_the_json_schema_has_the_plugins_parameters_and_no_loose_reference():

@@ -1,9 +1,5 @@
-"""The config's JSON Schema for editors, with the parameters of the built-in plugins.
+"""The config's JSON Schema for editors, with the parameters of the built-in plugins."""
 
-python -m llmproxy.app.json_schema > config/llmproxy.schema.json
-"""
-
-import json
 from pkgutil import resolve_name
 from typing import Any
 
@@ -30,11 +26,11 @@ def config_schema() -> Schema:
     pool = definitions["PoolConfig"]["properties"]
     pool["discovery"]["items"] = _ref("discovery")
     pool["extractors"]["items"] = _ref("extractor")
-    pool["pre_schedule"] = {"default": pool["pre_schedule"]["default"], **_ref("pre_schedule")}
+    pool["pre_schedule"] = _notes(pool["pre_schedule"]) | _ref("pre_schedule")
     stages = {f"{kind}s": {"type": "array", "items": _ref(kind)} for kind in ("filter", "scorer")}
     custom = {"type": "object", "properties": stages, "additionalProperties": False}
-    pool["scheduler"] = {"default": pool["scheduler"]["default"], "anyOf": [{"enum": list(PRESETS)}, custom]}
-    definitions["Split"]["properties"]["scheduler"] = {"anyOf": [{"enum": list(PRESETS)}, custom]}
+    for keys in (pool, definitions["Split"]["properties"]):
+        keys["scheduler"] = _notes(keys["scheduler"]) | {"anyOf": [{"enum": list(PRESETS)}, custom]}
     definitions["variable"] = {"type": "string", "pattern": r"\$\{.+\}"}
     finished = _for_editors({**schema, "$defs": definitions})
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "llmproxy", **finished}
@@ -42,6 +38,11 @@ def config_schema() -> Schema:
 
 def _ref(name: str) -> Schema:
     return {"$ref": f"#/$defs/{name}"}
+
+
+def _notes(schema: Schema) -> Schema:
+    """Gives what editors show about a key, which must stay at the top of its schema."""
+    return {name: schema[name] for name in ("default", "description") if schema.get(name) is not None}
 
 
 def _schema_of(model: type[BaseModel], definitions: Schema) -> Schema:
@@ -89,10 +90,7 @@ def _for_editors(node: Any) -> Any:
             schema[key] = value if key in _DATA else _for_editors(value)
     # Any value may be written as `${VARIABLE}`, which these types would otherwise reject.
     if "enum" in schema or schema.get("type") in ("integer", "number", "boolean"):
-        default = {"default": schema.pop("default")} if "default" in schema else {}
-        return {**default, "anyOf": [schema, _ref("variable")]}
+        notes = _notes(schema)
+        rules = {key: value for key, value in schema.items() if key not in notes}
+        return notes | {"anyOf": [rules, _ref("variable")]}
     return schema
-
-
-if __name__ == "__main__":
-    print(json.dumps(config_schema(), indent=1, sort_keys=True))

@@ -13,7 +13,7 @@ from llmproxy.config.errors import ConfigError
 from llmproxy.errors import CommandError
 from llmproxy.sim import command as sim
 
-_COMMANDS = (
+COMMANDS = (
     ("serve", serve, "run the gateway"),
     ("check", check, "validate a config and print what it resolves to"),
     ("doctor", doctor, "try all that a config names, and say what is wrong"),
@@ -54,7 +54,7 @@ def _run(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="llmproxy", description="A cache- and load-aware gateway for vLLM.")
     parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module, summary in _COMMANDS:
+    for name, module, summary in COMMANDS:
         # Flags cannot be abbreviated, because a later flag could make an abbreviation ambiguous.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)

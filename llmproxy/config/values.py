@@ -34,7 +34,13 @@ _HOST = re.compile(r"[\w.-]*|\[[\w.-]+\]|\[[0-9a-fA-F.]*:[0-9a-fA-F.]*:[0-9a-fA-
 class Section(BaseModel):
     """A mapping in the config. Unknown keys are errors."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
 
     @model_validator(mode="before")
     @classmethod
