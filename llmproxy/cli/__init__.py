@@ -8,7 +8,20 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from llmproxy import __version__
-from llmproxy.cli import batch, check, demo, doctor, drain, explain, key, restore, serve, status, usage
+from llmproxy.cli import (
+    batch,
+    check,
+    demo,
+    doctor,
+    drain,
+    explain,
+    key,
+    replay,
+    restore,
+    serve,
+    status,
+    usage,
+)
 from llmproxy.config.errors import ConfigError
 from llmproxy.errors import CommandError
 from llmproxy.sim import command as sim
@@ -24,6 +37,7 @@ COMMANDS = (
     ("drain", drain, "give an endpoint no new requests, and let its running ones finish"),
     ("restore", restore, "give a drained endpoint requests again"),
     ("batch", batch, "run a file of requests as a batch job, and write its results"),
+    ("replay", replay, "send a recording to any OpenAI-compatible address, and measure the replies"),
     ("sim", sim, "run one simulated vLLM server"),
     ("demo", demo, "run a simulated fleet behind the gateway, with some traffic"),
 )

@@ -1,0 +1,205 @@
+import asyncio
+import json
+import sys
+import time
+
+import pytest
+
+from llmproxy.cli import main
+from llmproxy.errors import CommandError
+from llmproxy.planning.replay.client import Reply
+from llmproxy.planning.replay.report import Tally
+from llmproxy.planning.replay.run import Options, Run
+from llmproxy.planning.replay.target import Model, Target, find_target
+from llmproxy.planning.replay.text import Prompts, made_up_text
+from llmproxy.planning.trace import Line, read_trace
+from llmproxy.protocol.replies.facts import Usage
+from llmproxy.sim.server import SimServer, SimSettings
+from tests.support.backend import DONE, answer, event
+from tests.support.programs import free_port
+from tests.support.waiting import eventually
+
+
+def shared_words(first, second):
+    same = [a == b for a, b in zip(first.split(), second.split(), strict=False)]
+    return [*same, False].index(False)
+
+
+async def play(server, *trace, models=None, keys=("",), **options):
+    run = Run(trace, Target(server.url, models or [Model("m")], keys), Options(**options))
+    await run.play()
+    return run.tally.report(server.url, "trace", 1, 1)
+
+
+def test_a_word_is_four_bytes():
+    text = made_up_text("seed", 5000)
+    assert (len(text), len(text.split()), len(set(text.split()))) == (20_000, 5000, 64)
+
+
+def test_prompts_share_what_the_trace_says_and_nothing_with_another_run():
+    trace = [
+        Line(0, 600, 1, (1, 2)),
+        Line(0, 700, 1, (1, 3)),
+        Line(0, 800, 1, (1, 4), shared_length=600, shared_id=2),
+        Line(0, 1100, 1, (1, 5, 6), shared_length=800, shared_id=4),
+        Line(0, 900, 1, (1,)),
+        Line(0, 900, 1, (1,)),
+    ]
+    texts = [Prompts(trace, "a").text(index, line.input_length) for index, line in enumerate(trace)]
+    assert [len(text.split()) for text in texts] == [line.input_length for line in trace]
+    pairs = [(0, 1), (0, 2), (2, 3), (0, 3), (4, 5)]
+    assert [shared_words(texts[a], texts[b]) for a, b in pairs] == [512, 600, 800, 600, 512]
+    assert shared_words(texts[0], Prompts(trace, "b").text(0, 600)) == 0
+
+
+async def test_a_turn_waits_for_the_last_while_other_requests_go_on(backend):
+    may_answer = asyncio.Event()
+
+    async def slow(received):
+        await may_answer.wait()
+        await answer(received)
+
+    server = await backend(script=slow)
+    trace = [
+        Line(0, 5, 1, conversation=7),
+        Line(1, 5, 2, conversation=7),
+        Line(20, 5, 3, conversation=8, has_session=False, key=1, model=1),
+    ]
+    run = asyncio.create_task(play(server, *trace, keys=["a", "b"], models=[Model("m"), Model("n")]))
+    await eventually(lambda: len(server.requests) >= 2)
+    assert {request.json["max_tokens"] for request in server.requests} == {1, 3}
+    may_answer.set()
+    assert (await run).errors == 0
+    first, second, other = sorted(server.requests, key=lambda request: request.json["max_tokens"])
+    assert first.headers["Session-ID"] == second.headers["Session-ID"] and "Session-ID" not in other.headers
+    assert (other.json["model"], other.headers["Authorization"]) == ("n", "Bearer b")
+
+
+async def test_no_request_is_sent_before_its_time_at_the_chosen_speed(backend):
+    started = time.monotonic()
+    await play(await backend(), Line(0, 5, 1), Line(1_000_000, 5, 1), speed=10_000)
+    assert time.monotonic() - started > 0.09
+
+
+async def test_errors_are_counted_by_kind(backend):
+    async def failing(received):
+        match received.json["max_tokens"]:
+            case 1:
+                await received.reply({"error": {"message": "Slow down."}}, 429)
+            case 2:
+                await received.stream(event(), DONE)
+            case 3:
+                await received.stream(event(), b'data: {"error": {"message": "Lost."}}\n\n')
+            case 4:
+                await received.stream(b"data: <html>\n\n")
+            case 5:
+                received.reset()
+            case _:
+                await received.stream(b'data: {"choices": [7], "usage": "no"}\n\n', event("a", "length"))
+
+    report = await play(await backend(script=failing), *(Line(0, 5, n) for n in (1, 1, 2, 3, 4, 5, 6)))
+    kinds = {kind: failures.count for kind, failures in report.errors_by_kind.items()}
+    assert kinds == {"status 429": 2, "cut": 1, "error event": 1, "unreadable": 1, "no reply": 1}
+    assert (report.requests, report.errors, report.errors_by_kind["status 429"].example) == (
+        7,
+        6,
+        "Slow down.",
+    )
+
+
+async def test_a_service_that_refuses_ignore_eos_is_asked_without_it(backend):
+    async def strict(received):
+        if "ignore_eos" in received.json:
+            await received.reply({"error": {"message": "Unrecognized argument: ignore_eos"}}, 400)
+        else:
+            await answer(received)
+
+    server = await backend(script=strict)
+    report = await play(server, Line(0, 5, 20, conversation=1), Line(0, 5, 20, conversation=1))
+    assert (report.errors, len(server.requests)) == (0, 3)
+    assert any("Replies had 10% of their recorded length" in warning for warning in report.warnings)
+
+
+async def test_a_request_is_shortened_to_fit_the_context(backend):
+    server = await backend()
+    report = await play(server, Line(0, 5000, 100), models=[Model("m", context=1000)])
+    body = server.requests[0].json
+    assert (len(body["messages"][0]["content"].split()), body["max_tokens"]) == (816, 100)
+    assert "1 requests were shortened to fit the model's context." in report.warnings
+
+
+def test_the_figures_are_those_of_the_good_replies():
+    tally = Tally()
+    for first in range(1, 11):
+        times = [first, first + 0.01, first + 0.04]
+        tally.add(Reply(first_token=first, total=20, output_times=times, usage=Usage(100, 3, 25)), 100, 3)
+    tally.add(Reply(error="timeout", first_token=600), 100, 3)
+    tally.note_delay(0.01)
+    assert tally.report("url", "trace", 1, 2).warnings == []
+    tally.note_delay(2)
+    report = tally.report("url", "trace", 1, 2)
+    assert dict(report.ttft) == {"mean": 5.5, "p50": 5, "p90": 9, "p99": 10}
+    assert dict(report.token_gap) == {"mean": 0.02, "p50": 0.01, "p90": 0.03, "p99": 0.03}
+    assert (report.hit_rate, report.output_tokens_per_second, report.requests_per_second) == (0.25, 15, 5)
+    assert "could not keep up: it sent 1 requests late, by up to 2.0 s" in report.warnings[0]
+
+
+async def test_a_wrong_address_or_key_ends_it_before_the_run(backend):
+    with pytest.raises(CommandError, match="cannot reach"):
+        await find_target(f"http://127.0.0.1:{free_port()}", [], [""])
+    with pytest.raises(CommandError, match="needs a valid key"):
+        await find_target((await backend(api_key="right")).url, ["m"], ["wrong"])
+    with pytest.raises(CommandError, match="lists no model"):
+        await find_target((await backend(models=[])).url, [], [""])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--speed", "0"], ["--speed", "nan"], ["--url", "gpu:80"], ["--url", "http://a:b@c"], ["--first", "0"]],
+)
+def test_a_bad_flag_is_refused(flags, capsys):
+    with pytest.raises(SystemExit):
+        main(["replay", "trace", "--url", "http://127.0.0.1:1", *flags])
+    assert f"argument {flags[0]}" in capsys.readouterr().err
+
+
+async def replay(*words):
+    pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "llmproxy", "replay", *map(str, words), **pipes
+    )
+    output, errors = await process.communicate()
+    assert process.returncode == 0, errors
+    return output.decode()
+
+
+async def test_a_recording_is_replayed_with_its_hits_and_runs_do_not_warm_each_other(proxy, tmp_path):
+    path, saved = tmp_path / "traffic.jsonl", tmp_path / "saved.json"
+    server = SimServer(SimSettings(model="m", speed=100, block_size=16))
+    url = await server.start()
+    try:
+        pool = {"discovery": [{"type": "static", "endpoints": [url]}]}
+        gateway = await proxy(pools={"default": pool}, record={"path": str(path)})
+        messages = []
+        for turn in range(4):
+            messages += [{"role": "user", "content": made_up_text(str(turn), 300)}]
+            await gateway.chat(messages=messages, max_tokens=9, stream=True)
+            messages += [{"role": "assistant", "content": "Yes."}]
+        await eventually(lambda: path.exists() and path.read_text().count("\n") == 4)
+        trace = read_trace(path)
+        output = await replay(
+            path, "--url", url, "--url", f"{url}/v1/", "--speed", 100, "--json", "-o", saved
+        )
+        shown = await replay(path, "--url", url, "--speed", 100, "--compare", saved)
+    finally:
+        await server.close()
+    tokens = sum(line.input_length for line in trace)
+    first, second = map(json.loads, output.splitlines())
+    assert (first["requests"], first["errors"], first["output_tokens"]) == (4, 0, 36)
+    assert first["input_tokens"] == pytest.approx(tokens, rel=0.03)
+    for report in (first, second):
+        assert report["hit_rate"] == pytest.approx(
+            sum(line.cached_tokens for line in trace) / tokens, abs=0.03
+        )
+    rows = [row.split() for row in shown.splitlines()]
+    assert rows[:2] == [["saved.json", "saved.json", url], ["Requests", "4", "4", "4"]]
