@@ -17,7 +17,7 @@ from types import MappingProxyType
 import aiohttp
 
 from benchmarks.chats import Chat
-from benchmarks.client import Outcome, new_session, send_chat
+from benchmarks.checked_chat import Outcome, send_chat
 from benchmarks.closed_loop import REQUEST_TIMEOUT, WARM_UP_SHARE, Window
 from benchmarks.fleet import ServerSpec
 from benchmarks.headroom import watch_headroom
@@ -33,6 +33,7 @@ from benchmarks.processes import (
 )
 from benchmarks.report import score, score_table
 from benchmarks.workloads import Call, Scale, build_workload
+from llmproxy.planning.replay.client import new_session
 
 _RANKS = 4
 _SMALL_CACHE = 150_000

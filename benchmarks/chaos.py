@@ -20,7 +20,7 @@ from types import MappingProxyType
 import aiohttp
 
 from benchmarks.chats import Chat, Message, build_chat
-from benchmarks.client import Ending, Outcome, new_session, send_chat
+from benchmarks.checked_chat import Ending, Outcome, send_chat
 from benchmarks.processes import (
     HOST,
     RESULTS,
@@ -36,6 +36,7 @@ from benchmarks.randomness import TrafficRandom
 from benchmarks.report import table
 from benchmarks.routers import ROUTER_HELP, Replica, parse_single_router, start_router
 from benchmarks.verdict import MIN_WHOLE_SHARE, Observations, early_and_late, problems, read_gauges
+from llmproxy.planning.replay.client import new_session
 
 # Each stream gets about ten tokens a second, so that 500 streams need little CPU.
 _SIM_FLAGS = ("--speed", 0.13, "--tokens-per-event", 5, "--kv-tokens", 60_000, "--add-bos")

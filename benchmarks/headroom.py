@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from benchmarks.processes import Testbed
-from benchmarks.report import percentile
+from llmproxy.planning.replay.report import percentile
 
 _TICK_SECONDS = 0.1
 _MAX_LATENESS = 0.05

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from benchmarks.chats import Chat
-from benchmarks.client import Ending, Outcome, bearer, send_chat
+from benchmarks.checked_chat import Ending, Outcome, send_chat
 from benchmarks.fleet import ServerSpec, start_fleet
 from benchmarks.processes import Testbed, progress
 from benchmarks.routers import Config, Replica, Router, start_router
+from llmproxy.planning.replay.client import bearer
 
 # Some peers serve their first completion before they have registered every server.
 _SETTLE_SECONDS = 2

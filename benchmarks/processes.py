@@ -22,6 +22,8 @@ import aiohttp
 import psutil
 import uvloop
 
+from llmproxy.errors import CommandError
+
 HOST = "127.0.0.1"
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
@@ -174,7 +176,7 @@ def run_benchmark(main: Coroutine[Any, Any, int]) -> int:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         return uvloop.run(cancellable())
-    except BenchmarkError as error:
+    except (BenchmarkError, CommandError) as error:
         progress(f"error: {error}")
         return 2
     except asyncio.CancelledError:

@@ -3,21 +3,15 @@
 import random
 from collections.abc import Iterator
 
-from llmproxy.sim.tokens import TOKEN_BYTES
+from llmproxy.planning.replay.text import made_up_text
 
-_WORDS = (
-    "the of and to in is that for on with as by from at or an this which server cache token request queue "
-    "model answer system report table value result error window market river garden history question because"
-)
-_PROSE = " ".join(random.Random(0).choices(_WORDS.split(), k=50_000))
+_SEEDS = 134_724  # Any other draw would change the sizes and times behind the published figures.
 
 
 class TrafficRandom(random.Random):
     def text(self, tokens: int) -> str:
-        """Gives prose that shares no prefix with any other, of up to 30,000 tokens."""
-        length = tokens * TOKEN_BYTES
-        start = self.randrange(len(_PROSE) // 2)
-        return f"{self.getrandbits(48):012x} {_PROSE[start : start + length]}"[:length]
+        """Gives text that shares no prefix with any other."""
+        return made_up_text(f"{self.randrange(_SEEDS)} {self.getrandbits(48)}", tokens)
 
     def size(self, median: int) -> int:
         """Gives a log-normal number of tokens, of at most four times the median."""

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.client import Ending, Outcome
+from benchmarks.checked_chat import Ending, Outcome
 from benchmarks.processes import BenchmarkError
+from llmproxy.planning.replay.report import times_of
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,6 @@ class Score:
     failures: int
 
 
-def percentile(values: Sequence[float], share: float) -> float:
-    return sorted(values)[math.ceil(share * len(values)) - 1] if values else math.nan
-
-
 def jain_fairness(amounts: Sequence[float]) -> float:
     """Gives 1 when all got the same, and 1/n when one of n got everything."""
     squares = sum(amount**2 for amount in amounts)
@@ -37,15 +34,15 @@ def jain_fairness(amounts: Sequence[float]) -> float:
 def score(router: str, warm_up: list[Outcome], measured: list[Outcome]) -> Score:
     failures = sum(outcome.ending is not Ending.WHOLE for outcome in warm_up + measured)
     whole = [outcome for outcome in measured if outcome.ending is Ending.WHOLE]
-    if not whole:
+    ttft = times_of([outcome.first_token_seconds for outcome in whole])
+    if ttft is None:
         return Score(router, math.nan, math.nan, math.nan, math.nan, math.nan, failures)
-    ttfts = [outcome.first_token_seconds for outcome in whole]
     prompt_tokens = sum(outcome.prompt_tokens for outcome in whole)
     return Score(
         router,
-        mean_ttft=fmean(ttfts),
-        p50_ttft=percentile(ttfts, 0.5),
-        p99_ttft=percentile(ttfts, 0.99),
+        mean_ttft=ttft.mean,
+        p50_ttft=ttft.p50,
+        p99_ttft=ttft.p99,
         mean_total=fmean(outcome.total_seconds for outcome in whole),
         hit_rate=sum(outcome.cached_tokens for outcome in whole) / (prompt_tokens or math.nan),
         failures=failures,

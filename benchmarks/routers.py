@@ -17,8 +17,8 @@ import aiohttp
 import yaml
 
 from benchmarks.chats import build_chat
-from benchmarks.client import bearer
 from benchmarks.processes import HOST, BenchmarkError, Program, Testbed, find_program, url_of
+from llmproxy.planning.replay.client import bearer
 from llmproxy.sim.settings import SimSettings
 from llmproxy.sim.tokens import TOKEN_BYTES
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.chats import Chat
-from benchmarks.client import Outcome, new_session, send_chat
+from benchmarks.checked_chat import Outcome, send_chat
 from benchmarks.fleet import ServerSpec
 from benchmarks.headroom import watch_headroom
 from benchmarks.lanes import Lane, start_lanes
@@ -33,8 +33,8 @@ from benchmarks.routers import (
     installed_peers,
     parse_router,
 )
-from benchmarks.traces import read_trace
-from benchmarks.workloads import WORKLOADS, Call, Scale, Workload, build_workload
+from benchmarks.workloads import WORKLOADS, Call, Scale, Workload, build_workload, trace_workload
+from llmproxy.planning.replay.client import new_session
 
 _WARM_UP_SHARE = 0.2
 _REQUEST_TIMEOUT = 180
@@ -110,7 +110,7 @@ async def main(args: argparse.Namespace) -> int:
     scale = Scale(args.servers, args.duration, args.load, args.seed)
     routers = args.routers or [*map(Router, PRESETS), *installed_peers([*PROXIES, "dynamo"])]
     workloads = [build_workload(name, scale) for name in args.workloads or ([] if args.trace else WORKLOADS)]
-    workloads += [read_trace(path, scale) for path in args.trace]
+    workloads += [trace_workload(path, scale) for path in args.trace]
     report = (
         f"# Routing\n\nEach router has {scale.servers} simulated servers of its own; "
         f"load {scale.load:g}, seed {scale.seed}. The first {_WARM_UP_SHARE:.0%} of a run warms the caches "

@@ -18,7 +18,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.chats import Chat, build_chat
-from benchmarks.client import Ending, new_session
+from benchmarks.checked_chat import Ending
 from benchmarks.closed_loop import REQUEST_TIMEOUT, RETRY_SECONDS, WARM_UP_SHARE, Window, running
 from benchmarks.fleet import ServerSpec
 from benchmarks.headroom import watch_headroom
@@ -26,8 +26,10 @@ from benchmarks.lanes import Lane
 from benchmarks.pools import Setup, start_pool
 from benchmarks.processes import RESULTS, Testbed, above_zero, progress, publish, run_benchmark
 from benchmarks.randomness import TrafficRandom
-from benchmarks.report import percentile, table
+from benchmarks.report import table
 from benchmarks.routers import Config
+from llmproxy.planning.replay.client import new_session
+from llmproxy.planning.replay.report import percentile
 
 _ZONES = 2
 # These are medians, in tokens.

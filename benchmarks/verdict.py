@@ -7,7 +7,7 @@ from statistics import median
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.chats import Chat
-from benchmarks.client import Ending, Outcome
+from benchmarks.checked_chat import Ending, Outcome
 
 GAUGES = ("llmproxy_in_flight_requests", "llmproxy_queued_requests", "llmproxy_demand_requests")
 # This gauge need not be on the page, since it may have no series until a request has been held.

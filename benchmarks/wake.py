@@ -18,7 +18,6 @@ import aiohttp
 from aiohttp import web
 
 from benchmarks.chats import build_chat
-from benchmarks.client import new_session
 from benchmarks.processes import (
     HOST,
     RESULTS,
@@ -32,6 +31,7 @@ from benchmarks.processes import (
     url_of,
 )
 from benchmarks.report import table
+from llmproxy.planning.replay.client import new_session
 from llmproxy.sim.settings import SimSettings
 
 _TARGET_MS = 250

@@ -5,10 +5,18 @@ Rates are per server of speed 1, and set so that a router which uses the caches 
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import MappingProxyType
 
 from benchmarks.chats import Chat, build_chat
 from benchmarks.randomness import TrafficRandom
+from llmproxy.planning.replay.text import Prompts
+from llmproxy.planning.trace import BLOCK_TOKENS, read_trace
+from llmproxy.sim.settings import SimSettings
+
+# A trace's longer requests are clipped to what the simulated servers accept.
+_MAX_REPLY = 4096
+_MAX_PROMPT = SimSettings.max_model_len - _MAX_REPLY - BLOCK_TOKENS
 
 # A turn is a role and then the pieces of its content. Calls share the pieces, to save memory.
 Turn = tuple[str, ...]
@@ -119,3 +127,16 @@ def build_workload(name: str, scale: Scale) -> Workload:
         if call.at < scale.seconds
     ]
     return Workload(name, speeds, sorted(calls, key=lambda call: call.at))
+
+
+def trace_workload(path: Path, scale: Scale) -> Workload:
+    """Takes the trace's first `scale.seconds`, after `scale.load` has divided its times."""
+    trace = read_trace(path)
+    prompts = Prompts(trace, str(scale.seed))
+    calls = []
+    for index, line in enumerate(trace):
+        if (at := line.timestamp / 1000 / scale.load) >= scale.seconds:
+            break
+        prompt = prompts.text(index, min(line.input_length, _MAX_PROMPT))
+        calls.append(Call(at, (("user", prompt),), max(1, min(line.output_length, _MAX_REPLY))))
+    return Workload(path.name.removesuffix(".gz").removesuffix(".jsonl"), [1] * scale.servers, calls)

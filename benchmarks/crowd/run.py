@@ -9,15 +9,17 @@ from dataclasses import dataclass
 import aiohttp
 
 from benchmarks.chats import Chat
-from benchmarks.client import Ending, Outcome, new_session
+from benchmarks.checked_chat import Ending, Outcome
 from benchmarks.closed_loop import REQUEST_TIMEOUT, RETRY_SECONDS, Window, running
 from benchmarks.crowd.agents import agent_turns
 from benchmarks.fleet import ServerSpec
 from benchmarks.headroom import Headroom, watch_headroom
 from benchmarks.lanes import Lane, start_lanes
 from benchmarks.processes import Testbed
-from benchmarks.report import jain_fairness, percentile
+from benchmarks.report import jain_fairness
 from benchmarks.routers import Router
+from llmproxy.planning.replay.client import new_session
+from llmproxy.planning.replay.report import percentile
 
 # Agents arrive over this share of the warm-up.
 _ARRIVAL_SHARE = 0.3

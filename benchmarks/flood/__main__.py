@@ -9,7 +9,6 @@ import asyncio
 from pathlib import Path
 from types import MappingProxyType
 
-from benchmarks.client import new_session
 from benchmarks.closed_loop import (
     REQUEST_TIMEOUT,
     Window,
@@ -24,6 +23,7 @@ from benchmarks.headroom import Headroom, watch_headroom
 from benchmarks.lanes import start_lanes
 from benchmarks.processes import BenchmarkError, Testbed, above_zero, progress, publish, run_benchmark
 from benchmarks.routers import Config, Router, installed_peers, keys_of, read_config
+from llmproxy.planning.replay.client import new_session
 
 _KEYS = MappingProxyType({"chat": "benchmark-chat", "batch": "benchmark-batch"})
 _OPEN_PER_SERVER = 200

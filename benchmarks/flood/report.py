@@ -3,7 +3,8 @@
 import math
 
 from benchmarks.flood.run import Flood
-from benchmarks.report import percentile, table
+from benchmarks.report import table
+from llmproxy.planning.replay.report import percentile
 
 _TOTALS = ("Output tokens a second", "All tokens a second", "Failures")
 

@@ -7,7 +7,7 @@ from collections import Counter
 import aiohttp
 
 from benchmarks.chats import Chat, build_chat
-from benchmarks.client import Ending, Outcome
+from benchmarks.checked_chat import Ending, Outcome
 from benchmarks.closed_loop import RETRY_SECONDS, Window
 from benchmarks.lanes import Lane
 from benchmarks.randomness import TrafficRandom

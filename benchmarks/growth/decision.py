@@ -15,7 +15,6 @@ import uvloop
 from benchmarks.growth.load import chat_bodies
 from benchmarks.growth.rig import LARGE_FLEET, Figure, Rig
 from benchmarks.processes import BenchmarkError
-from benchmarks.report import percentile
 from llmproxy.app.plan import load_plan
 from llmproxy.app.proxy import Proxy
 from llmproxy.app.tuning import tune_collector
@@ -23,6 +22,7 @@ from llmproxy.config.loading import ConfigSource
 from llmproxy.dispatch.resolve import Resolver
 from llmproxy.fleet.lease import Lease
 from llmproxy.fleet.pool import Pool
+from llmproxy.planning.replay.report import percentile
 from llmproxy.protocol.body import read_body
 from llmproxy.protocol.prompt import blocks_for_model
 from llmproxy.protocol.routes import Api, Route

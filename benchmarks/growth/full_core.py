@@ -13,7 +13,7 @@ import aiohttp
 from benchmarks.growth.load import Connection, chat_bodies, connect
 from benchmarks.growth.rig import SMALL_FLEET, CpuMeter, Figure, Rig, get_json
 from benchmarks.growth.streams import open_streams
-from benchmarks.report import percentile
+from llmproxy.planning.replay.report import percentile
 
 _STREAMS = 1200
 _EVENTS_PER_SECOND = 60_000

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from benchmarks.growth.load import Connection, chat_bodies, connect
 from benchmarks.growth.rig import SMALL_FLEET, CpuMeter, Figure, Rig
 from benchmarks.processes import BenchmarkError
-from benchmarks.report import percentile
+from llmproxy.planning.replay.report import percentile
 
 _WARM_UP_SECONDS = 0.5
 _TIMEOUT_SECONDS = 30

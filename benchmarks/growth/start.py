@@ -10,7 +10,7 @@ import aiohttp
 
 from benchmarks.growth.rig import SMALL_FLEET, Figure, Rig
 from benchmarks.processes import find_program, url_of
-from benchmarks.report import percentile
+from llmproxy.planning.replay.report import percentile
 
 _STARTS = 5
 _POLL_SECONDS = 0.005

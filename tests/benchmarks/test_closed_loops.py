@@ -6,7 +6,6 @@ from itertools import islice, pairwise
 
 import pytest
 
-from benchmarks.client import new_session
 from benchmarks.closed_loop import Window, running
 from benchmarks.crowd.agents import LONGEST_REQUEST, agent_turns
 from benchmarks.crowd.run import Crowd
@@ -16,6 +15,7 @@ from benchmarks.headroom import Headroom
 from benchmarks.lanes import Lane
 from benchmarks.report import jain_fairness
 from benchmarks.routers import Replica, Router
+from llmproxy.planning.replay.client import new_session
 from llmproxy.sim.server import SimServer, SimSettings
 from tests.support.waiting import eventually
 

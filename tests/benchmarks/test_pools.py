@@ -5,10 +5,10 @@ import time
 import pytest
 
 from benchmarks import cache, split
-from benchmarks.client import new_session
 from benchmarks.closed_loop import Window, running
 from benchmarks.lanes import Lane
 from benchmarks.routers import Replica, Router
+from llmproxy.planning.replay.client import new_session
 from llmproxy.sim.server import SimServer, SimSettings
 from tests.support.waiting import eventually
 

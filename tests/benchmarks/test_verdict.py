@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.chats import build_chat
-from benchmarks.client import Ending, Outcome
+from benchmarks.checked_chat import Ending, Outcome
 from benchmarks.verdict import GAUGES, Observations, problems, read_gauges
 
 GOOD = Observations(

@@ -3,9 +3,7 @@ import json
 
 import pytest
 
-from benchmarks.processes import BenchmarkError
-from benchmarks.traces import read_trace
-from benchmarks.workloads import WORKLOADS, Scale, build_workload
+from benchmarks.workloads import WORKLOADS, Scale, build_workload, trace_workload
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -28,23 +26,8 @@ def test_a_trace_keeps_its_times_lengths_and_shared_blocks(tmp_path, name, pack)
         {"timestamp": 99_000, "input_length": 10, "output_length": 1, "hash_ids": [4]},
     ]
     (tmp_path / name).write_bytes(pack("\n\n".join(map(json.dumps, records)).encode()))
-    calls = read_trace(tmp_path / name, Scale(seconds=10, load=2)).calls
+    calls = trace_workload(tmp_path / name, Scale(seconds=10, load=2)).calls
     first, second = (json.loads(call.chat().body)["messages"][0]["content"] for call in calls)
     assert [(call.at, call.max_tokens) for call in calls] == [(0, 7), (1.5, 1)]
     assert (len(first), len(second)) == (2400, 4096)
     assert first[:2048] == second[:2048] and first[2048:2060] != second[2048:2060]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("t.jsonl", "", "no requests"),
-        ("t.jsonl", '\n{"timestamp": 0}', "line 2: input_length"),
-        ("t.jsonl", "nonsense", "line 1: Invalid JSON"),
-        ("t.gz", "nonsense", "cannot read"),
-    ],
-)
-def test_a_bad_trace_says_what_is_wrong(tmp_path, name, content, message):
-    (tmp_path / name).write_text(content)
-    with pytest.raises(BenchmarkError, match=message):
-        read_trace(tmp_path / name, Scale())

@@ -2,7 +2,8 @@ import pytest
 from aiohttp import web
 
 from benchmarks.chats import build_chat
-from benchmarks.client import Ending, new_session, send_chat
+from benchmarks.checked_chat import Ending, send_chat
+from llmproxy.planning.replay.client import new_session
 from llmproxy.sim.server import SimServer, SimSettings
 from llmproxy.sim.streaming import DONE, data_event
 
