@@ -103,7 +103,7 @@ def _commands() -> Iterator[str]:
         for action in (each for each in parser._actions if each.help != SUPPRESS):
             line = f"- `{_spelling(action)}`: {(action.help or '') % vars(action)}".removesuffix(": ")
             if first_use.setdefault(line, name) == name or not action.option_strings:
-                own.append(line)
+                own.append(f"{line}. Variable: `LLMPROXY_{action.dest.upper()}`" if name == "serve" else line)
             else:
                 shared[f"`{action.option_strings[0]}`"] = first_use[line]
         text = f"{summary[0].upper()}{summary[1:]}."

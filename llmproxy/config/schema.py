@@ -335,7 +335,7 @@ class Hold(Section):
     enabled: bool | None = None
     """Hold requests under overload. If unset, it is on under `balanced` only."""
     max_wait: Duration | None = None
-    """Forward a request once it has been held this long. If unset, the reason and the load decide."""
+    """The longest hold, except of background work. If unset, the reason and the load decide."""
 
 
 class SchedulerConfig(Section):
