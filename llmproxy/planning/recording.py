@@ -1,7 +1,7 @@
 """Records a gateway's traffic while its config asks for that.
 
-A request that ends is only put on a list. Lines are made from the list several times a second, in short turns
-of the loop, and written in a thread. So a slow or broken disk loses lines, and never holds up a request.
+A request that ends is only put on a list. Lines are made from the list a few at a time, and a thread writes
+them several times a second. So a slow or broken disk loses lines, and never holds up a request.
 """
 
 import asyncio
@@ -24,8 +24,10 @@ log = logging.getLogger(__name__)
 
 _WRITE_INTERVAL = 0.25
 _CLOSE_TIMEOUT = 5.0
-_LINES_PER_TURN = 64
-_MAX_WAITING = 20_000
+# One line at a time would cost more, as its code is cold. So would many, as the garbage collector would have
+# to look through the requests that wait.
+_BATCH = 32
+_MAX_BATCHES = 512  # So many may wait for the disk.
 
 
 class Recording:
@@ -48,7 +50,7 @@ class Recording:
             self._writer.max_size = config.record.max_size
         elif path:
             writer = self._writer = _Writer(path, config.record.max_size, self._turn)
-            self._services.on_close = writer.ended.append
+            self._services.on_close = writer.add
             self._tasks.keep_running(writer.run)
 
     async def start(self) -> None:
@@ -73,12 +75,18 @@ class _Writer:
     def __init__(self, path: Path, max_size: int, turn: asyncio.Lock) -> None:
         self.path = path
         self.max_size = max_size
-        self.ended: deque[Ticket] = deque(maxlen=_MAX_WAITING)
         self.stopped = asyncio.Event()
         self.problem = ""  # Why nothing is being recorded, as a sentence.
         self._turn = turn
+        self._ended: deque[Ticket] = deque(maxlen=_BATCH * _MAX_BATCHES)
+        self._batches: deque[bytes] = deque(maxlen=_MAX_BATCHES)
         self._open: tuple[TraceFile, Lines] | None = None
         self._since = monotonic()  # The next run has the requests that arrive from this moment on.
+
+    def add(self, ticket: Ticket) -> None:
+        self._ended.append(ticket)
+        if len(self._ended) == _BATCH:
+            asyncio.get_running_loop().call_soon(self._make_lines)
 
     async def run(self) -> None:
         async with self._turn:
@@ -102,33 +110,39 @@ class _Writer:
 
     async def _write(self) -> None:
         if self._open and not await asyncio.to_thread(self._open[0].is_in_place):
-            await self._close_file()
-            self._since = min((ticket.record.started for ticket in self.ended), default=monotonic())
+            try:
+                await self._append(self._open[0])  # These lines have the ids of the file that was moved.
+            finally:
+                self._since = monotonic()
+                await self._close_file()
         if not self._open:
             file = await asyncio.to_thread(TraceFile, self.path, self.max_size)
             self._open = file, Lines(self._since, file.end_ms, file.next_id)
             self._succeed()
-        if self.ended:
-            file, lines = self._open
-            await asyncio.to_thread(file.append, await self._take(lines), self.max_size)
+        await self._append(self._open[0])
+
+    async def _append(self, file: TraceFile) -> None:
+        while self._ended:  # There is more than a batch only if the file was slow to open.
+            self._make_lines()
+            if len(self._ended) >= _BATCH:
+                await asyncio.sleep(0)
+        if len(self._batches) == _MAX_BATCHES:
+            log.warning("The recording lacks some requests, because its disk was too slow")
+        lines = b"".join(self._batches)
+        self._batches.clear()
+        if lines:
+            await asyncio.to_thread(file.append, lines, self.max_size)
             if self.problem:
                 self._succeed()
 
-    async def _take(self, lines: Lines) -> bytes:
-        ended = list(self.ended)
-        self.ended.clear()
-        if len(ended) == _MAX_WAITING:
-            log.warning("The recording lacks some requests, because its disk was too slow")
-        pieces = []
-        while ended:
-            pieces.append(lines.of(ended[:_LINES_PER_TURN]))
-            del ended[:_LINES_PER_TURN]
-            await asyncio.sleep(0)
-        return b"".join(pieces)
+    def _make_lines(self) -> None:
+        if self._open and (count := min(len(self._ended), _BATCH)):
+            self._batches.append(self._open[1].of([self._ended.popleft() for _ in range(count)]))
 
     async def _close_file(self) -> None:
         if self._open:
             file, self._open = self._open[0], None
+            self._batches.clear()
             await asyncio.to_thread(file.close)
 
     def _succeed(self) -> None:
@@ -136,8 +150,9 @@ class _Writer:
         log.info("Recording to %s", self.path)
 
     def _fail(self, cause: str) -> None:
-        self.ended.clear()
-        self._since = monotonic()
+        if not self._open:
+            self._ended.clear()
+            self._since = monotonic()
         if (problem := f"Nothing is being recorded to {self.path}: {cause}.") != self.problem:
             self.problem = problem
             log.error("%s", problem)

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import resource
 import signal
@@ -166,3 +167,9 @@ async def test_it_survives_a_kill_and_a_full_disk_and_is_flushed_at_a_stop(serve
     gateway.process.send_signal(signal.SIGINT)
     await gateway.process.wait()
     assert len(read_trace(path)) == 51
+
+
+async def test_every_request_of_a_burst_has_its_line(proxy, backend, path):
+    gateway = await proxy(await backend(), record={"path": str(path)})
+    await asyncio.gather(*(gateway.chat(max_tokens=number) for number in range(1, 101)))
+    assert sorted(line["max_tokens"] for line in await recorded(path, 100)) == list(range(1, 101))
