@@ -100,9 +100,9 @@ async def _show_progress(run: Run, total: int) -> None:
         await asyncio.sleep(1 if is_terminal else _SECONDS_PER_LOG_LINE)
         line = (
             f"{monotonic() - started:.0f} s: {tally.requests} of {total} done, "
-            f"{run.sent - tally.requests} open, {tally.errors} failed"
+            f"{tally.sent - tally.requests} open, {tally.errors} failed"
         )
-        if tally.late:
+        if tally.is_behind:
             line += f", {tally.late} sent late (cannot keep up)"
         print(f"\r\x1b[K{line}" if is_terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from llmproxy.planning.trace import BLOCK_TOKENS
 from llmproxy.protocol.prompt_blocks import BLOCK_END
 
-# Two generations of this many entries are remembered, in about 40 MB. A block has up to 1,000 tokens, so for
+# Two generations of this many entries are remembered, in about 20 MB. A block has up to 1,000 tokens, so for
 # long prompts that is more than a fleet can cache. A larger table would stall the loop when it is freed.
 _GENERATION = 2**16
 _IDS_PER_ENTRY = 8  # So many ids take the memory of one entry.

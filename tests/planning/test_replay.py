@@ -125,7 +125,7 @@ async def test_a_request_is_shortened_to_fit_the_context(backend):
     report = await play(server, Line(0, 5000, 100), models=[Model("m", context=1000)])
     body = server.requests[0].json
     assert (len(body["messages"][0]["content"].split()), body["max_tokens"]) == (816, 100)
-    assert "1 requests were shortened to fit the model's context." in report.warnings
+    assert "It shortened 1 of 1 requests to fit the model's context." in report.warnings
 
 
 def test_the_figures_are_those_of_the_good_replies():
@@ -134,14 +134,14 @@ def test_the_figures_are_those_of_the_good_replies():
         times = [first, first + 0.01, first + 0.04]
         tally.add(Reply(first_token=first, total=20, output_times=times, usage=Usage(100, 3, 25)), 100, 3)
     tally.add(Reply(error="timeout", first_token=600), 100, 3)
-    tally.note_delay(0.01)
+    tally.note_sent(0.01)
     assert tally.report("url", "trace", 1, 2).warnings == []
-    tally.note_delay(2)
+    tally.note_sent(2)
     report = tally.report("url", "trace", 1, 2)
     assert dict(report.ttft) == {"mean": 5.5, "p50": 5, "p90": 9, "p99": 10}
     assert dict(report.token_gap) == {"mean": 0.02, "p50": 0.01, "p90": 0.03, "p99": 0.03}
     assert (report.hit_rate, report.output_tokens_per_second, report.requests_per_second) == (0.25, 15, 5)
-    assert "could not keep up: it sent 1 requests late, by up to 2.0 s" in report.warnings[0]
+    assert "could not keep up: it sent 1 of 2 requests late, by up to 2.0 s" in report.warnings[0]
 
 
 async def test_a_wrong_address_or_key_ends_it_before_the_run(backend):

@@ -12,7 +12,9 @@ from pydantic import BaseModel
 
 from llmproxy.planning.replay.client import Reply
 
-LATE = 0.1  # A request that is sent this many seconds after it was due shows that we cannot keep up.
+# We cannot keep up if more than this share of the requests is sent this many seconds after it was due.
+_LATE_SHARE = 0.01
+_LATE = 0.1
 _GAP_STEPS = 10_000  # Gaps are counted in steps of 0.1 ms, since a long run has too many to keep.
 _LENGTH_TOLERANCE = 0.1
 _TEMPLATE_TOKENS = 50  # A chat template may add this many to each prompt.
@@ -71,7 +73,7 @@ class Tally:
     """Adds up replies as they end."""
 
     def __init__(self) -> None:
-        self.requests = self.errors = self.late = self.shortened = 0
+        self.sent = self.requests = self.errors = self.late = self.shortened = 0
         self._failures: dict[str, Failures] = {}
         self._first_tokens, self._totals = array("d"), array("d")
         self._gaps: Counter[int] = Counter()
@@ -79,9 +81,14 @@ class Tally:
         self._cached: int | None = None
         self._longest_delay = 0.0
 
-    def note_delay(self, seconds: float) -> None:
+    @property
+    def is_behind(self) -> bool:
+        return self.late > _LATE_SHARE * self.sent
+
+    def note_sent(self, seconds: float) -> None:
         """Takes the time from when a request was due until it was sent."""
-        self.late += seconds > LATE
+        self.sent += 1
+        self.late += seconds > _LATE
         self._longest_delay = max(self._longest_delay, seconds)
 
     def add(self, reply: Reply, asked_input: int, asked_output: int) -> None:
@@ -125,13 +132,13 @@ class Tally:
 
     def _warnings(self) -> list[str]:
         warnings = []
-        if self.late:
+        if self.is_behind:
             warnings.append(
-                f"Replay could not keep up: it sent {self.late} requests late, by up to "
+                f"Replay could not keep up: it sent {self.late} of {self.sent} requests late, by up to "
                 f"{self._longest_delay:.1f} s, and may have read replies late. Lower --speed, or free a core."
             )
         if self.shortened:
-            warnings.append(f"{self.shortened} requests were shortened to fit the model's context.")
+            warnings.append(f"It shortened {self.shortened} of {self.sent} requests to fit the model's context.")
         allowed = _LENGTH_TOLERANCE * self._asked_input + _TEMPLATE_TOKENS * len(self._totals)
         if abs(self._input - self._asked_input) > allowed:
             share = self._input / self._asked_input

@@ -24,6 +24,7 @@ from llmproxy.planning.trace import BLOCK_TOKENS, Line, previous_turns
 # A prompt leaves this much of the context free, for the chat template and for words that take two tokens.
 _SPARE_TOKENS = 64
 _SPARE_SHARE = 0.02
+_BURST = 32  # So many requests that are due go out in one turn of the loop, before replies are read again.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,6 @@ class Run:
 
     def __init__(self, trace: Sequence[Line], target: Target, options: Options) -> None:
         self.tally = Tally()
-        self.sent = 0
         self._trace = trace
         self._target = target
         self._options = options
@@ -55,7 +55,8 @@ class Run:
             started = monotonic()
             for index, line in enumerate(self._trace):
                 due = started + self._seconds(line.timestamp)
-                await asyncio.sleep(max(due - monotonic(), 0))
+                if due > monotonic() or index % _BURST == 0:
+                    await asyncio.sleep(max(due - monotonic(), 0))
                 request = requests.create_task(self._request(http, index, due))
                 if index in awaited:
                     self._ends[index] = request
@@ -81,8 +82,7 @@ class Run:
             "stream_options": {"include_usage": True},
             **({"n": line.sequences} if line.sequences > 1 else {}),
         }
-        self.sent += 1
-        self.tally.note_delay(monotonic() - due)
+        self.tally.note_sent(monotonic() - due)
         reply = await self._send(http, body, self._headers(line))
         if not (reply.error or reply.is_finished):
             reply.error, reply.message = "cut", "The reply ended with no finish reason."
