@@ -10,7 +10,7 @@ An id is only the next number of a counter. Nothing in it depends on the text, s
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from llmproxy.planning.trace import BLOCK_TOKENS
+from llmproxy.planning.trace import BLOCK_TOKENS, UNKNOWN
 from llmproxy.protocol.prompt_blocks import BLOCK_END
 
 # Two generations of this many entries are remembered, in about 20 MB. A block has up to 1,000 tokens, so for
@@ -35,7 +35,7 @@ class BlockIds:
 
     def number(
         self, blocks: Sequence[int], tokens: int, session: bytes, is_named: bool
-    ) -> tuple[tuple[int, ...], int, int | None, int]:
+    ) -> tuple[tuple[int, ...], int, int, int]:
         """Gives a line's `hash_ids`, `shared_length`, `shared_id` and `conversation`.
 
         `blocks` come last first. Unless the client has named its session, a prompt belongs to the
@@ -52,7 +52,7 @@ class BlockIds:
         conversation = self._sessions.get(session, self._older_sessions.get(session)) if is_named else None
         ids: tuple[int, ...] = ()
         offset = shared = 0
-        shared_id = None
+        shared_id = UNKNOWN
         if new < len(blocks):
             earlier_ids, earlier_conversation, start, start_tokens, end, end_tokens = prompts[blocks[new]]
             offset = blocks[new] & BLOCK_END
@@ -61,7 +61,7 @@ class BlockIds:
             whole, rest = divmod(shared, BLOCK_TOKENS)
             # A last block that is not whole can be shared only by a prompt of the same length.
             ids = earlier_ids if shared == tokens == end_tokens else earlier_ids[:whole]
-            shared_id = earlier_ids[whole] if rest else None
+            shared_id = earlier_ids[whole] if rest else UNKNOWN
             if new and offset == end and not is_named:
                 conversation = earlier_conversation
 

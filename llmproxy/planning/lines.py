@@ -10,7 +10,7 @@ import orjson
 from llmproxy.admission.ticket import Ticket
 from llmproxy.fleet.pool import Pool
 from llmproxy.planning.block_ids import BlockIds
-from llmproxy.planning.trace import MAX_TOKENS
+from llmproxy.planning.trace import MAX_TOKENS, UNKNOWN
 from llmproxy.protocol.routes import find_route
 from llmproxy.telemetry.printable import printable
 
@@ -91,12 +91,12 @@ class Lines:
             "is_whole": record.status < 300 and not record.error,
             "is_estimated": not is_counted,
             "attempts": len(record.attempts),
-            "cached_tokens": min(cached, prompt) if is_counted and cached is not None else None,
+            "cached_tokens": min(cached, prompt) if is_counted and cached is not None else UNKNOWN,
             "predicted_cached": min(int(record.predicted_cached), prompt),
             "queued_ms": record.queued * 10_000 // 1 / 10,
-            "first_token_ms": None if first_token is None else first_token * 10_000 // 1 / 10,
+            "first_token_ms": float(UNKNOWN) if first_token is None else first_token * 10_000 // 1 / 10,
             "total_ms": (record.duration or 0.0) * 10_000 // 1 / 10,
-            "endpoint": self._endpoints[engine.engine_name] if engine else None,
+            "endpoint": self._endpoints[engine.engine_name] if engine else UNKNOWN,
             "cache_size": (metrics.kv_tokens or 0) if metrics else 0,
             "next_id": self._ids.next_id,
         }
@@ -109,7 +109,7 @@ class Lines:
             "servers": sum(len(endpoint.engines) for endpoint in pool.serving(model)),
             "scheduler": config.scheduler if isinstance(config.scheduler, str) else "custom",
             "holds": config.holds,
-            "max_in_flight": config.max_in_flight,
+            "max_in_flight": config.max_in_flight or UNKNOWN,
             "run": self._run,
         }
 

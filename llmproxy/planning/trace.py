@@ -4,6 +4,8 @@ A recording is such a trace with more members. Other programs read it too, and s
 
 - There is one id for each `BLOCK_TOKENS` of a prompt, and one for the rest (GuideLLM).
 - An id always stands for the same number of tokens (aiperf), and fits in 31 bits (GuideLLM).
+- Every line has the same members, and none is null, since GuideLLM takes their types from the first lines.
+  So `UNKNOWN` stands in the file where a `Line` has None.
 - No member is called `session_id`, `delay`, `type` or `duration`, which mean other things to them. Given a
   `session_id`, aiperf would put all earlier turns in front of a prompt that has them already.
 """
@@ -18,17 +20,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AliasChoices, Field, TypeAdapter, ValidationError
+from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from llmproxy.errors import CommandError
 
 BLOCK_TOKENS = 512
 MAX_TOKENS = 2**24
 MAX_LINE = 2**20
+UNKNOWN = -1
 
 _Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Tokens = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
 _Number = Annotated[int, Field(ge=0)]
+_OR_UNKNOWN = BeforeValidator(lambda value: None if value == UNKNOWN else value)
 
 
 @dataclass(slots=True)
@@ -47,7 +51,7 @@ class Line:
     # An earlier line's prompt begins with the same `shared_length` tokens. Unless those are whole blocks,
     # they end inside its block `shared_id`, so this prompt's block at that place begins as that one does.
     shared_length: _Tokens = 0
-    shared_id: int | None = None
+    shared_id: Annotated[int | None, _OR_UNKNOWN] = None
 
     conversation: Annotated[
         int | str | None, Field(validation_alias=AliasChoices("conversation", "session_id"))
@@ -65,20 +69,20 @@ class Line:
     is_whole: bool = True  # The client got all of a good reply. Otherwise `output_length` falls short.
     is_estimated: bool = False  # The lengths are the gateway's estimates, and not the engine's counts.
     attempts: _Number = 1
-    cached_tokens: _Tokens | None = None  # As the engine reported them, if it did.
+    cached_tokens: Annotated[_Tokens | None, _OR_UNKNOWN] = None  # As the engine reported them, if it did.
     predicted_cached: _Tokens = 0  # As the gateway expected them.
     # These three count from `timestamp`.
     queued_ms: _Milliseconds = 0.0  # The wait in the gateway, held or not.
-    first_token_ms: _Milliseconds | None = None  # Only a stream has one.
+    first_token_ms: Annotated[_Milliseconds | None, _OR_UNKNOWN] = None  # Only a stream has one.
     total_ms: _Milliseconds | None = None
 
     pool: _Number = 0
-    endpoint: _Number | None = None  # The engine of the last attempt. Each data-parallel rank is one.
+    endpoint: Annotated[_Number | None, _OR_UNKNOWN] = None  # Of the last attempt. Each rank counts as one.
     cache_size: _Number = 0  # The tokens that this engine says its KV cache holds, or 0.
     servers: _Number = 0  # The engines that were ready for the model when the request ended.
     scheduler: str = ""  # A preset's name, or `custom`.
     holds: bool = False  # Whether the pool holds requests while its engines are overloaded.
-    max_in_flight: int | None = None
+    max_in_flight: Annotated[int | None, _OR_UNKNOWN] = None
     run: int = 0  # It is drawn anew whenever a gateway begins to record.
 
 

@@ -16,10 +16,10 @@ SYSTEM, QUESTION, OTHER = b"s" * 4400, b"q" * 2000, b"o" * 3000
 
 def test_prompts_share_the_ids_of_their_common_start():
     ids = BlockIds(10)
-    assert number(ids, SYSTEM, QUESTION) == ((10, 11, 12, 13), 0, None, 10)
+    assert number(ids, SYSTEM, QUESTION) == ((10, 11, 12, 13), 0, -1, 10)
     assert number(ids, SYSTEM, OTHER) == ((10, 11, 14, 15), 1100, 12, 14)
     assert number(ids, SYSTEM, QUESTION) == ((10, 11, 12, 13), 1600, 13, 16)
-    assert number(ids, OTHER) == ((17, 18), 0, None, 17)
+    assert number(ids, OTHER) == ((17, 18), 0, -1, 17)
 
 
 def test_a_next_turn_shares_just_the_tokens_that_the_engine_counted_for_the_last():

@@ -86,8 +86,9 @@ async def test_a_failed_request_is_recorded_but_one_that_needs_no_engine_is_not(
     await gateway.chat(model="unknown")
     await (await gateway.http.post("/tokenize", json={"model": "m", "prompt": "Hi"})).read()
     await gateway.chat(SECRET, max_tokens=10**30)
-    await recorded(path, 1)
+    assert None not in (await recorded(path, 1))[0].values()
     (line,) = read_trace(path)
+    assert line.cached_tokens is line.first_token_ms is line.shared_id is line.max_in_flight is None
     assert (line.status, line.is_whole, line.is_estimated, line.output_length) == (400, False, True, 1)
     assert line.input_length > 1000
 

@@ -138,7 +138,9 @@ class Tally:
                 f"{self._longest_delay:.1f} s, and may have read replies late. Lower --speed, or free a core."
             )
         if self.shortened:
-            warnings.append(f"It shortened {self.shortened} of {self.sent} requests to fit the model's context.")
+            warnings.append(
+                f"It shortened {self.shortened} of {self.sent} requests to fit the model's context."
+            )
         allowed = _LENGTH_TOLERANCE * self._asked_input + _TEMPLATE_TOKENS * len(self._totals)
         if abs(self._input - self._asked_input) > allowed:
             share = self._input / self._asked_input
