@@ -19,11 +19,11 @@ LOWEST_TESTS ?= tests/config tests/telemetry tests/discovery/test_dns.py tests/c
 	tests/gateway/test_basics.py tests/gateway/test_http.py tests/gateway/test_limits.py \
 	tests/kv_events tests/end_to_end/test_private_authorities.py
 # These drive a browser, or build and install the package.
-SLOW_TESTS := tests/admin/test_dashboard.py tests/end_to_end/test_install.py
+SLOW_TESTS := tests/admin/browser tests/end_to_end/test_install.py
 # These start many processes, or run a model.
 SLOW_TESTS += tests/app/test_workers.py tests/admin/test_workers.py tests/demo tests/end_to_end/test_llamacpp.py
 COMPILED := .tools/compiled
-COMPILED_TESTS ?= --ignore tests/admin/test_dashboard.py $(addprefix tests/,admin admission app batches \
+COMPILED_TESTS ?= --ignore tests/admin/browser $(addprefix tests/,admin admission app batches \
 	conversations fleet gateway protocol resume scheduling sessions split storage telemetry tenants upstream \
 	test_plugins.py)
 

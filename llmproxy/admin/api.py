@@ -13,7 +13,10 @@ from llmproxy.admin.dry_run import dry_run
 from llmproxy.admin.key_entries import MAX_ENTRY_BYTES
 from llmproxy.admin.operations import Operations
 from llmproxy.admin.registrations import MAX_REGISTRATION_BYTES, read_registration
+from llmproxy.admin.requests_view import MOST_LISTED, Listing
+from llmproxy.admin.served_models import refuse_if_last
 from llmproxy.admin.usage import usage_report
+from llmproxy.admin.waits import KeyLoad
 from llmproxy.dispatch.dispatcher import Dispatcher
 from llmproxy.protocol.body import read_body
 from llmproxy.protocol.errors import Refused, quoted
@@ -24,7 +27,9 @@ from llmproxy.telemetry.recorder import Recorder
 
 _LISTED_DECISIONS = 50
 _LISTED_FAILURES = 100
-_FAILURES_ON_DASHBOARD = 20
+_FAILURES_ON_DASHBOARD = 30
+_LISTED_WAITS = 50
+_ENCODED_AT_ONCE = 500
 # Each holds a body of up to limits.max_body.
 _DRY_RUNS_AT_ONCE = 2
 _DRY_RUN = "/api/explain"
@@ -83,33 +88,52 @@ class Api:
     async def _hold(self, request: web.Request) -> web.Response:
         operations = self._operations
         pool, endpoint = fleet.find_endpoint(operations.pools, *_named_endpoint(request.query))
-        await operations.drains.set(pool, endpoint, request.match_info["action"] == "drain")
+        is_drain = request.match_info["action"] == "drain"
+        if is_drain and _is_on("unless_last", request.query):
+            refuse_if_last(pool, endpoint)
+        await operations.drains.set(pool, endpoint, is_drain)
         return _json(operations.with_unsaved(await operations.fleet.describe_one(pool, endpoint)))
 
     async def _decisions(self, request: web.Request) -> web.Response:
         requests = self._operations.requests
-        if _is_on("failed", request.query):
-            listed, coverage = await requests.failed(_LISTED_FAILURES)
-        else:
-            listed, coverage = await requests.latest(_LISTED_DECISIONS)
-        return _json({"decisions": listed, **coverage.fields()})
+        match [name for name in ("waiting", "failed", "resumed") if _is_on(name, request.query)]:
+            case []:
+                listing = await requests.latest(_LISTED_DECISIONS)
+            case ["waiting"]:
+                listing = await requests.waiting(None)
+            case ["failed"]:
+                listing = await requests.failed(_LISTED_FAILURES)
+            case ["resumed"]:
+                listing = await requests.resumed(_LISTED_FAILURES)
+            case _:
+                raise Refused(400, "invalid_query", "Give only one of `waiting`, `failed` and `resumed`.")
+        return await _listing_json(listing)
 
     async def _decision(self, request: web.Request) -> web.Response:
         # A client may choose an id, such as `..`, that no URL's path can carry.
         request_id = request.match_info["id"] or request.query.get("id", "")
-        return _json(await self._operations.requests.explain(request_id))
+        return _json(await self._operations.requests.explain(request_id, request.query.get("ref", "")))
 
     async def _usage(self, request: web.Request) -> web.Response:
         return _json(await usage_report(self._dispatcher.services.accounts, request.query))
 
     async def _keys(self, _: web.Request) -> web.Response:
-        return _json(self._describe_keys())
+        return _json(await self._describe_keys())
 
-    def _describe_keys(self) -> dict[str, object]:
-        return {
-            "keys": self._dispatcher.services.accounts.describe_keys(),
-            **self._operations.keys.describe(),
-        }
+    async def _describe_keys(self) -> dict[str, object]:
+        loads = await self._operations.requests.load_by_key()
+        last_minute = self._operations.history.last_minute()
+        keys = self._dispatcher.services.accounts.describe_keys()
+        for key in keys:
+            name = key["name"]
+            load = loads.get(name, KeyLoad())
+            key.update(
+                running=load.running,
+                waiting=load.waiting,
+                refused=last_minute.refused.get(name, {}),
+                demoted=last_minute.demoted.get(name, 0) + load.demoted,
+            )
+        return {"keys": keys, **self._operations.keys.describe()}
 
     async def _make_key(self, request: web.Request) -> web.Response:
         body = await self._body(request, MAX_ENTRY_BYTES, "the most for a key")
@@ -147,13 +171,17 @@ class Api:
         except web.RequestPayloadError:
             raise Refused(400, "invalid_http", "The request's body is not framed correctly.") from None
 
-    async def _dashboard_state(self, _: web.Request) -> web.Response:
+    async def _dashboard_state(self, request: web.Request) -> web.Response:
         """All that the page polls for. It ships with the page, so its shape is no promise."""
         operations = self._operations
-        described, latest, failed = await asyncio.gather(
+        requests = operations.requests
+        described, keys, latest, waiting, failed, resumed = await asyncio.gather(
             operations.fleet.describe(),
-            operations.requests.latest(_LISTED_DECISIONS),
-            operations.requests.failed(_FAILURES_ON_DASHBOARD),
+            self._describe_keys(),
+            requests.latest(_LISTED_DECISIONS),
+            requests.waiting(MOST_LISTED if _is_on("all_waiting", request.query) else _LISTED_WAITS),
+            requests.failure_groups(_FAILURES_ON_DASHBOARD),
+            requests.resumed(_LISTED_DECISIONS),
         )
         return _json(
             {
@@ -162,9 +190,11 @@ class Api:
                 "time": time.time(),
                 "history": operations.history.points,
                 "decisions": latest.decisions,
+                "waiting": waiting.decisions,
                 "failures": failed.decisions,
+                "resumed": resumed.decisions,
                 "batches": self._dispatcher.services.batches.progress(),
-                **self._describe_keys(),
+                **keys,
             }
         )
 
@@ -181,6 +211,18 @@ def _is_on(name: str, query: Mapping[str, str]) -> bool:
     if value.lower() not in ("", "1", "true", "0", "false"):
         raise Refused(400, "invalid_query", f"`{name}` cannot be {quoted(value)}; write {name}=1.")
     return value.lower() not in ("0", "false")
+
+
+async def _listing_json(listing: Listing) -> web.Response:
+    """Tens of thousands of requests may wait, and encoding them all at once would hold up the streams."""
+    parts = []
+    for start in range(0, len(listing.decisions), _ENCODED_AT_ONCE):
+        parts.append(orjson.dumps(listing.decisions[start : start + _ENCODED_AT_ONCE])[1:-1])
+        await asyncio.sleep(0)
+    rest = orjson.dumps(listing.coverage.fields())[1:]
+    return web.Response(
+        body=b'{"decisions":[%b],%b' % (b",".join(parts), rest), content_type="application/json"
+    )
 
 
 def _json(value: object) -> web.Response:

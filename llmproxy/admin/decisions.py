@@ -4,6 +4,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from xxhash import xxh3_64_intdigest
+
+from llmproxy.admin.failures import has_failed
+from llmproxy.admin.waits import REASONS, queued_for
 from llmproxy.admission.hold.policy import HoldPolicy
 from llmproxy.registry import type_name
 from llmproxy.scheduling.filters.nearest import Nearest
@@ -14,12 +18,13 @@ from llmproxy.telemetry.records import AttemptRecord, RequestRecord, SplitRecord
 
 def summarize(record: RequestRecord) -> dict[str, Any]:
     usage = record.usage
-    age = time.monotonic() - record.started
-    # The record's times lag behind while a request is held. Until its first attempt, its age is its wait.
-    is_waiting = record.is_held and not record.attempts
+    now = time.monotonic()
+    queued = queued_for(record, now)
     return {
         "id": record.id,
-        "time": round(time.time() - age, 3),
+        "ref": ref_of(record),
+        "reply_id": record.reply_id or None,
+        "time": wall_time(record.started),
         "path": record.path,
         "key": record.key_name or None,
         "model": record.model or None,
@@ -35,9 +40,13 @@ def summarize(record: RequestRecord) -> dict[str, Any]:
         "estimated_prompt_tokens": record.prompt_tokens,
         "predicted_cached_tokens": record.predicted_cached,
         "usage": usage._asdict() if usage else None,
-        "queued_s": age if is_waiting else record.queued,
-        "held_s": age - (record.queued - record.held) if is_waiting else record.held,
+        "queued_s": queued,
+        "waits_for": record.waits_for or None,
+        "reason": REASONS.get(record.waits_for),
+        "is_demoted": record.is_demoted,
+        "held_s": record.held + (queued - record.queued if record.is_held else 0.0),
         "held_for": record.hold_reason or None,
+        "held_reason": REASONS.get(record.hold_reason),
         "is_held": record.is_held,
         "scheduling_s": record.scheduling,
         "ttft_s": record.first_token,
@@ -47,9 +56,19 @@ def summarize(record: RequestRecord) -> dict[str, Any]:
         "resumes": list(record.resumes),
         "resume_obstacle": record.resume_obstacle or None,
         "status": record.status or None,
+        "failed": has_failed(record),
         "error": record.error or None,
         "message": _message(record),
     }
+
+
+def ref_of(record: RequestRecord) -> str:
+    """Tells apart the requests to which a client gave one id, as an SDK does when it retries."""
+    return f"{xxh3_64_intdigest(f'{record.started!r} {id(record)}'.encode()):x}"
+
+
+def wall_time(moment: float) -> float:
+    return round(time.time() - (time.monotonic() - moment), 3)
 
 
 def explain(record: RequestRecord, cached: dict[str, int] | None = None) -> dict[str, Any]:

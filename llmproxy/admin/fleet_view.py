@@ -13,6 +13,9 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter
 from llmproxy.admin import fleet
 from llmproxy.admin.history import History
 from llmproxy.admin.inquiry import Coverage, Inquiries
+from llmproxy.admin.served_models import unserved_models
+from llmproxy.admin.verdict import assess, is_serving
+from llmproxy.admin.waits import Waits, waits_by_pool
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.dispatch.dispatcher import Dispatcher
 from llmproxy.fleet.endpoint import Endpoint
@@ -22,6 +25,9 @@ from llmproxy.waiting import TimeSlice
 
 _SUBJECT = "admin.fleet"
 _MAX_PROBLEMS = 10  # of one endpoint
+# A server with requests may show no sign of work for this many seconds, or for twice as long as the pool's
+# unstreamed replies take.
+SILENT_AFTER = 10.0
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -62,6 +68,9 @@ class _Endpoint(_Description):
     in_flight: int
     peer_in_flight: int
     problems: list[str]
+    misconfigured: bool
+    role: str | None
+    model: str | None = None
 
 
 class _Report(BaseModel):
@@ -69,6 +78,8 @@ class _Report(BaseModel):
     rows: list[_Row]
     endpoints: list[_Endpoint]
     problems: list[str]
+    waits: dict[str, dict[str, Waits]] = {}  # by pool and reason
+    ages: list[tuple[_Id, fleet.Ages]] = []
 
 
 _QUESTION = TypeAdapter(set[_Id])
@@ -95,20 +106,55 @@ class FleetView:
         inquiries.answer(_SUBJECT, _QUESTION, self._answer)
 
     async def describe(self) -> dict[str, Any]:
-        own = _Report.model_validate(self._report(await self._describe_endpoints(), sound=set()))
+        own = _Report.model_validate(await self._report(await self._describe_endpoints(), sound=set()))
         sound = [_id(each) for each in own.endpoints if _is_sound(each.state, each.problems)]
         others, coverage = await self._inquiries.ask(_SUBJECT, sound, _REPORT)
         reports = [report for _, report in sorted({**others, self._inquiries.member: own}.items())]
         endpoints = await _merge_endpoints(own, reports, coverage)
         problems = dict.fromkeys(problem for report in reports for problem in report.problems)
         fields = coverage.fields()
-        return {
-            "pools": _merge_pools(own, reports, endpoints),
+        pools = _merge_pools(own, reports, endpoints)
+        await self._compare_servers(pools, endpoints)
+        described = {
+            "pools": pools,
             "endpoints": endpoints,
             "problems": [*problems, fields["partial"]] if coverage.gaps else list(problems),
             "draining": self._dispatcher.is_draining,
             **fields,
         }
+        return described | {"verdict": assess(described, self._history.last_minute())}
+
+    async def _compare_servers(self, pools: list[dict[str, Any]], endpoints: list[dict[str, Any]]) -> None:
+        """Adds what can be said of a server only beside the others of its pool."""
+        members = _group((each["pool"], each) for each in endpoints)
+        configured = self._configured_models()
+        speeds, now = self._history.speeds, self._history.clock()
+        time_slice = TimeSlice()
+        for pool in pools:
+            own = members.get(pool["name"], [])
+            serving = {each["url"]: each for each in own if is_serving(each)}
+            known = self.pools.get(pool["name"])  # Another replica may have a pool that we lack.
+            wanted = configured.get(pool["name"], ())
+            pool["unserved_models"] = unserved_models(known, serving, wanted) if known else []
+            compared: dict[str, dict[str, Any]] = {}
+            for urls in _group((each["role"], url) for url, each in serving.items()).values():
+                compared |= speeds.compare(urls, now)
+            # A drained server counts too, since its silence keeps `drain --wait` from returning.
+            quiet = [
+                each for each in own if each["silent_s"] >= SILENT_AFTER and each["health"] == State.READY
+            ]
+            patience = 2 * speeds.longest_reply(serving) if quiet else 0.0
+            for each in own:
+                each.update(speed=compared.get(each["url"]), is_silent=False)
+            for each in quiet:
+                each["is_silent"] = each["silent_s"] >= patience
+            await time_slice.yield_if_used_up()
+
+    def _configured_models(self) -> dict[str, list[str]]:
+        """Gives the names that the config's `models` lead to, by pool."""
+        routing = self._dispatcher.resolver.routing
+        found = filter(None, map(routing.catalog.resolve, routing.config.models))
+        return _group((each.pool.name, each.target) for each in found)
 
     async def describe_one(self, pool: Pool, endpoint: Endpoint) -> dict[str, Any]:
         # The endpoint may leave while the others are asked.
@@ -122,7 +168,7 @@ class FleetView:
     async def _answer(self, sound: set[_Id]) -> dict[str, Any]:
         # A replica that has yet to poll the endpoints has no requests on them, and no opinion of them.
         endpoints = await self._describe_endpoints() if self._dispatcher.ready.is_set() else []
-        return self._report(endpoints, sound)
+        return await self._report(endpoints, sound)
 
     async def _describe_endpoints(self) -> list[dict[str, Any]]:
         described = []
@@ -132,7 +178,8 @@ class FleetView:
             await time_slice.yield_if_used_up()
         return described
 
-    def _report(self, endpoints: list[dict[str, Any]], sound: set[_Id]) -> dict[str, Any]:
+    async def _report(self, endpoints: list[dict[str, Any]], sound: set[_Id]) -> dict[str, Any]:
+        waits = await waits_by_pool(self._dispatcher.services.recorder.open_requests())
         return {
             "pools": [fleet.describe_pool(pool, self._queue.waiting[pool]) for pool in self.pools.values()],
             "rows": [[each[field] for field in _Row._fields] for each in endpoints],
@@ -143,6 +190,12 @@ class FleetView:
                 or not _is_sound(each["state"], each["problems"])
             ],
             "problems": self._own_problems(),
+            "waits": {pool: {why: [*each] for why, each in own.items()} for pool, own in waits.items()},
+            "ages": [
+                ((pool.name, endpoint.name, endpoint.url), [*ages])
+                for pool, endpoint in fleet.members(self.pools.values())
+                if (ages := fleet.ages_of(endpoint))
+            ],
         }
 
 
@@ -164,7 +217,12 @@ def _merge_pools(
         held: Counter[str] = Counter()
         for view in views:
             held.update(view.held)
+        waits: dict[str, Waits] = {}
+        for report in reports:
+            for reason, more in report.waits.get(name, {}).items():
+                waits[reason] = waits.get(reason, Waits()).plus(more)
         totals = {
+            "waits": {reason: each._asdict() for reason, each in waits.items()},
             "ready": ready[name],
             "in_flight": sum(view.in_flight for view in views),
             "queued": sum(view.queued for view in views),
@@ -177,6 +235,7 @@ def _merge_pools(
 async def _merge_endpoints(own: _Report, reports: list[_Report], coverage: Coverage) -> list[dict[str, Any]]:
     rows = _group((_id(row), row) for report in reports for row in report.rows)
     views = _group((_id(view), view) for report in reports for view in report.endpoints)
+    ages = _group(pair for report in reports for pair in report.ages)
     own_views = {_id(view): view for view in own.endpoints}
     merged = []
     time_slice = TimeSlice()
@@ -184,7 +243,8 @@ async def _merge_endpoints(own: _Report, reports: list[_Report], coverage: Cover
         # Whoever describes an endpoint has a row for it too, unless the answer was damaged.
         if each in rows:
             unaccounted = _unaccounted(own_views.get(each), rows[each]) if coverage.gaps else 0
-            merged.append(_merge_endpoint(rows[each], views[each]) | {"peer_in_flight": unaccounted})
+            endpoint = _merge_endpoint(rows[each], views[each]) | _merge_ages(ages.get(each, []))
+            merged.append(endpoint | {"peer_in_flight": unaccounted})
         await time_slice.yield_if_used_up()
     return merged
 
@@ -209,6 +269,12 @@ def _merge_endpoint(rows: list[_Row], views: list[_Endpoint]) -> dict[str, Any]:
         "in_flight": sum(row.in_flight for row in rows),
         "requests": sum(row.requests for row in rows),
     }
+
+
+def _merge_ages(ages: list[fleet.Ages]) -> dict[str, float | None]:
+    if not ages:
+        return fleet.Ages()._asdict() | {"oldest_request_s": None}
+    return fleet.Ages(*map(max, zip(*ages, strict=True)))._asdict()
 
 
 def _unaccounted(own: _Endpoint | None, rows: list[_Row]) -> int:

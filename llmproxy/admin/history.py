@@ -1,4 +1,4 @@
-"""The last minutes of traffic, for the dashboard's charts and each endpoint's time to first token.
+"""The last minutes of traffic, for the dashboard's charts, the verdict and each endpoint's speed.
 
 Requests are counted in steps of the wall clock. Tallies of one step add up, so a replica that is given the
 others' tallies has the history of the whole gateway, and keeps it when one of them dies.
@@ -7,12 +7,14 @@ others' tallies has the history of the whole gateway, and keeps it when one of t
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, NonNegativeInt
 
 from llmproxy.admin.failures import has_failed
+from llmproxy.admin.speeds import Sample, Speeds
+from llmproxy.contract import CLIENT_LEFT
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.telemetry.records import RequestRecord
 
@@ -21,12 +23,17 @@ _POINTS = 150
 # Each point's rates and times cover this many steps, so that a few requests a second still draw a line.
 _SMOOTHING = 5
 _ENDPOINT_STEPS = 30
-_FEWEST_SAMPLES = 3
+_MINUTE = 60.0
+_SAMPLES_PER_STEP = 3  # of one server and model
+# With these the gateway tells a client that its key may not do this, or not now.
+_REFUSALS = (403, 429)
 # A step is shown once the others' tallies have had this share of the next step to arrive.
 _SETTLING = 0.15
 
 # How often each time was seen, in microseconds. Times have two significant digits, which bounds its size.
 _Histogram = dict[NonNegativeInt, NonNegativeInt]
+
+K = TypeVar("K")
 
 
 class Tally(BaseModel):
@@ -38,7 +45,9 @@ class Tally(BaseModel):
     resumed: NonNegativeInt = 0
     fell_back: NonNegativeInt = 0
     first_tokens: _Histogram = {}
-    first_tokens_by_url: dict[str, _Histogram] = {}  # These leave out the time in our own queue.
+    samples: list[Sample] = []
+    refused: dict[str, dict[str, NonNegativeInt]] = {}  # by key and error code
+    demoted: dict[str, NonNegativeInt] = {}  # by key
     cache_hit_rate: float | None = None  # It is read from the engines, so it does not add up.
 
     def add(self, other: "Tally") -> None:
@@ -47,8 +56,9 @@ class Tally(BaseModel):
         self.resumed += other.resumed
         self.fell_back += other.fell_back
         _add_counts(self.first_tokens, other.first_tokens)
-        for url, histogram in other.first_tokens_by_url.items():
-            _add_counts(self.first_tokens_by_url.setdefault(url, {}), histogram)
+        _add_counts(self.demoted, other.demoted)
+        for key, codes in other.refused.items():
+            _add_counts(self.refused.setdefault(key, {}), codes)
 
 
 class _CacheCounts(NamedTuple):
@@ -63,7 +73,9 @@ class History:
         self, endpoints: Callable[[], Iterable[Endpoint]], clock: Callable[[], float] = time.time
     ) -> None:
         self._endpoints = endpoints
-        self._clock = clock
+        self.clock = clock
+        self.speeds = Speeds()
+        self._sampled: dict[Hashable, int] = {}  # It counts this step's samples.
         self._own = Tally(step=self._step_now())
         self._first_step = self._own.step
         self._tallies: dict[int, Tally] = {}  # by step
@@ -76,6 +88,13 @@ class History:
         tally.requests += 1
         if has_failed(record):
             tally.errors += 1
+            if record.key_name and record.error and record.status in _REFUSALS and not record.endpoint:
+                _add_counts(tally.refused.setdefault(record.key_name, {}), {record.error: 1})
+        elif not record.stream and record.metered and record.endpoint and _was_served_at_once(record):
+            seconds = (record.duration or 0.0) - record.queued
+            self._sample(record.endpoint, record.target, seconds, record.metered.output)
+        if record.is_demoted:
+            _add_counts(tally.demoted, {record.key_name: 1})
         if "resumed" in record.resumes:
             tally.resumed += 1
         if record.fallbacks:
@@ -85,7 +104,13 @@ class History:
         _observe(tally.first_tokens, record.first_token)
         for attempt in record.attempts:
             if attempt.first_token is not None and (endpoint := attempt.decision.chosen):
-                _observe(tally.first_tokens_by_url.setdefault(endpoint.url, {}), attempt.first_token)
+                self._sample(endpoint, record.target, attempt.first_token, None)
+
+    def _sample(self, endpoint: Endpoint, model: str, seconds: float, tokens: int | None) -> None:
+        work = endpoint.url, model, tokens is None
+        if (taken := self._sampled.get(work, 0)) < _SAMPLES_PER_STEP:
+            self._sampled[work] = taken + 1
+            self._own.samples.append(Sample(endpoint.url, model, _microseconds(seconds) / 1e6, tokens))
 
     def merge(self, tally: Tally) -> None:
         """Adds another replica's tally. If that machine's clock is off, it counts for the step just ended."""
@@ -97,26 +122,28 @@ class History:
 
     def adopt_past(self, tallies: Iterable[Tally]) -> None:
         """Takes from another replica the steps that ended before this one began."""
-        for tally in tallies:
+        for tally in sorted(tallies, key=lambda tally: tally.step):
             if self._first_step - _POINTS <= tally.step < self._first_step:
                 self._tallies[tally.step] = tally
+                self.speeds.add(tally.samples, (tally.step + 1) * STEP)
         self._points.clear()
 
     @property
     def points(self) -> list[dict[str, Any]]:
-        end = int(self._clock() / STEP - _SETTLING)
+        end = int(self.clock() / STEP - _SETTLING)
         steps = [step for step in sorted(self._tallies) if step < end][-_POINTS:]
         self._points = {step: self._points.get(step) or self._point(step) for step in steps}
         return list(self._points.values())
 
-    def first_token_p50(self, endpoint: Endpoint) -> float | None:
-        """Gives the median of the last minute's streams, from the pick to the first token."""
+    def last_minute(self) -> Tally:
         now = self._step_now()
-        times: _Histogram = {}
-        for tally in self._between(now - _ENDPOINT_STEPS, now):
-            if histogram := tally.first_tokens_by_url.get(endpoint.url):
-                _add_counts(times, histogram)
-        return _quantile(times, 0.5) if sum(times.values()) >= _FEWEST_SAMPLES else None
+        total = Tally(step=now)
+        for tally in self._between(now - round(_MINUTE / STEP), now):
+            total.add(tally)
+        return total
+
+    def first_token_p50(self, endpoint: Endpoint) -> float | None:
+        return self.speeds.first_token_p50(endpoint.url, self.clock())
 
     def cache_hit_rate(self, endpoint: Endpoint) -> float | None:
         """Gives the rate of the last minute, or the rate since its start if the engine was idle."""
@@ -128,13 +155,15 @@ class History:
 
     async def until_step_is_over(self) -> None:
         while self._step_now() == self._own.step:
-            await asyncio.sleep(STEP - self._clock() % STEP)
+            await asyncio.sleep(STEP - self.clock() % STEP)
 
     def end_step(self) -> Tally:
         """Gives our own tally of the step, for the other replicas."""
         ended = self._own
         now = self._step_now()
         self._own = Tally(step=now)
+        self._sampled.clear()
+        self.speeds.forget_old(self.clock())
         self._read_caches()
         caches = [self._recent_cache(endpoint) for endpoint in self._cache]
         total = self._add_to_step(ended.step, ended)
@@ -142,11 +171,11 @@ class History:
         self._tallies = {tally.step: tally for tally in self._between(now - _POINTS - _SMOOTHING, now)}
         for tally in self._tallies.values():
             if tally.step < now - _ENDPOINT_STEPS:
-                tally.first_tokens_by_url.clear()
+                tally.samples.clear()  # A newcomer needs only the latest.
         return ended
 
     def _step_now(self) -> int:
-        return int(self._clock() / STEP)
+        return int(self.clock() / STEP)
 
     def _between(self, first: int, last: int) -> list[Tally]:
         return [self._tallies[step] for step in range(first, last + 1) if step in self._tallies]
@@ -154,6 +183,8 @@ class History:
     def _add_to_step(self, step: int, tally: Tally) -> Tally:
         total = self._tallies.setdefault(step, Tally(step=step))
         total.add(tally)
+        total.samples += tally.samples
+        self.speeds.add(tally.samples, (step + 1) * STEP)
         for changed in range(step, step + _SMOOTHING):
             self._points.pop(changed, None)
         return total
@@ -200,17 +231,27 @@ class History:
         return _CacheCounts(newest.hits - oldest.hits, newest.queries - oldest.queries)
 
 
+def _was_served_at_once(record: RequestRecord) -> bool:
+    """Only then does the request's time say how quick its server is."""
+    return len(record.attempts) == 1 and record.status != CLIENT_LEFT and not record.error
+
+
 def _ratio(part: float, whole: float) -> float | None:
     return round(min(max(part / whole, 0), 1), 4) if whole > 0 else None
 
 
-def _observe(histogram: _Histogram, seconds: float) -> None:
+def _microseconds(seconds: float) -> int:
+    """Rounds to two significant digits."""
     microseconds = max(round(seconds * 1e6), 0)
-    rounded = round(microseconds, 2 - len(str(microseconds)))
+    return round(microseconds, 2 - len(str(microseconds)))
+
+
+def _observe(histogram: _Histogram, seconds: float) -> None:
+    rounded = _microseconds(seconds)
     histogram[rounded] = histogram.get(rounded, 0) + 1
 
 
-def _add_counts(total: _Histogram, more: _Histogram) -> None:
+def _add_counts(total: dict[K, int], more: dict[K, int]) -> None:
     for value, count in more.items():
         total[value] = total.get(value, 0) + count
 

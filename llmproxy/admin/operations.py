@@ -4,7 +4,7 @@ It runs in every replica, also where there is no admin listener, because the rep
 others about their requests, and its drains and registrations must take effect in all.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,7 +13,6 @@ from pydantic import TypeAdapter
 
 from llmproxy.admin import fleet
 from llmproxy.admin.drains import Drains
-from llmproxy.admin.failures import Failures
 from llmproxy.admin.fleet_view import FleetView
 from llmproxy.admin.history import History, Tally
 from llmproxy.admin.inquiry import Inquiries
@@ -52,20 +51,22 @@ class Operations:
     ) -> None:
         self.pools: Mapping[str, Pool] = {}
         self.keys = keys
+        self.problem_sources: list[
+            Callable[[], str]
+        ] = []  # Each gives a sentence, or nothing if all is well.
         self._replica = replica
         self._folder = folder
         self._dispatcher = dispatcher
         self._recorder = recorder
         self._tasks = Tasks()
         inquiries = Inquiries(replica)
-        failures = Failures()
         self.history = History(lambda: (endpoint for _, endpoint in fleet.members(self.pools.values())))
         self.fleet = FleetView(inquiries, queue, self.history, self._problems, dispatcher)
-        self.requests = RequestsView(inquiries, recorder.recent, failures)
+        self.requests = RequestsView(inquiries, recorder)
         home = replica or folder
         self.drains = Drains(home.tables["drains"] if home else Table(), inquiries)
         self.registrations = Registrations(home.tables["registrations"] if home else Table(), inquiries)
-        recorder.on_end += (self.history.add, failures.add)
+        recorder.on_end += (self.history.add, self.requests.add)
         if replica:
             replica.group.listen("admin.tally", self._receive_tally)
             replica.group.answer("admin.past", self._give_past)
@@ -113,6 +114,7 @@ class Operations:
             problems.append(problem)
         if self._replica and (problem := self._replica.records.problem):
             problems.append(problem)
+        problems += filter(None, (source() for source in self.problem_sources))
         return problems + self.keys.problems()
 
     async def _sample_forever(self) -> None:

@@ -89,6 +89,7 @@ class Gate:
             return  # Looking up a stored response is no reason to wake a pool.
         started = self._clock()
         self._find_session(ticket, started)
+        ticket.begin_wait("wake" if self.pool.phase else "plugin", started)
         try:
             ticket.offered = await plugin.candidates(request) or ()
         except Refused:
@@ -153,6 +154,7 @@ class Gate:
         # A request that the filters would shed among these full endpoints is shed now, not after a wait.
         self.narrow(ticket, candidates_for(ticket, started))
         wants = waits_for(ticket)
+        ticket.begin_wait("background" if request.is_background else "room", started)
         try:
             admitted = await self._queue.wait(
                 request, lambda: None if self.try_lease(ticket) else wants, wants, timeout

@@ -39,7 +39,13 @@ class Ticket:
         """Its time in the holds that have ended."""
         return sum(self.held_for.values(), 0.0)
 
+    def begin_wait(self, reason: str, now: float) -> None:
+        """Lets an operator see the wait while it lasts. `note_wait` ends it."""
+        self.record.waits_for = reason
+        self.record.waiting_since = now
+
     def note_wait(self, seconds: float) -> None:
+        self.record.waits_for = ""
         self.waited += seconds
         self.record.queued += seconds
 

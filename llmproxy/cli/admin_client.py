@@ -17,6 +17,14 @@ class Unreachable(CommandError):
     """No answer came, so another try may get one."""
 
 
+class AdminRefusal(CommandError):
+    """The admin API answered with an error."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 def add_admin_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -65,7 +73,7 @@ def call_admin(args: argparse.Namespace, method: str, path: str, json: object = 
     if error_code == "unknown_route" or "Content-Security-Policy" not in reply.headers:
         raise not_admin_listener
     if error_code:
-        raise CommandError(printable(body["error"]["message"]))
+        raise AdminRefusal(error_code, printable(body["error"]["message"]))
     # An answer that lists problems has this sentence among them.
     if (partial := body.get("partial")) and partial not in body.get("problems", ()):
         print(f"llmproxy: {printable(partial)}", file=sys.stderr)

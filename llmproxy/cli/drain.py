@@ -1,11 +1,12 @@
 """`llmproxy drain` stops new requests to one endpoint, and can wait for its last one to end."""
 
 import argparse
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from llmproxy.cli.admin_client import Unreachable, add_admin_arguments, call_admin
+from llmproxy.cli.admin_client import AdminRefusal, Unreachable, add_admin_arguments, call_admin
 from llmproxy.errors import CommandError
 
 _DEFAULT_TIMEOUT = 600.0
@@ -21,6 +22,7 @@ def add_endpoint_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_endpoint_arguments(parser)
+    parser.add_argument("--yes", action="store_true", help="do not ask, even if it is a model's last server")
     parser.add_argument("--wait", action="store_true", help="return only when it has no request left")
     parser.add_argument(
         "--timeout",
@@ -33,12 +35,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.timeout is not None and not args.wait:
         raise CommandError("--timeout limits --wait; pass both")
-    endpoint = call_admin(args, "POST", "/api/drain", endpoint=args.endpoint, pool=args.pool)
+    endpoint = _drain(args)
     print(f"{endpoint['name']} is draining, with {endpoint['in_flight']} in flight.", flush=True)
     if args.wait:
         _wait_until_empty(args, endpoint)
         print(f"{endpoint['name']} has no requests left.")
     return 0
+
+
+def _drain(args: argparse.Namespace) -> Any:
+    named = {"endpoint": args.endpoint, "pool": args.pool}
+    try:
+        return call_admin(args, "POST", "/api/drain", **named, unless_last="1")
+    except AdminRefusal as refusal:
+        if refusal.code != "last_endpoint":
+            raise
+        print(f"llmproxy: {refusal}", file=sys.stderr)
+    # A script has nobody to ask, and one that restarts a lone server means to drain it.
+    if not args.yes and sys.stdin and sys.stdin.isatty():
+        print(f"Drain {args.endpoint} anyway? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise CommandError(f"{args.endpoint} was not drained")
+    return call_admin(args, "POST", "/api/drain", **named)
 
 
 def _wait_until_empty(args: argparse.Namespace, drained: dict[str, Any]) -> None:

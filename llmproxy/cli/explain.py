@@ -1,26 +1,26 @@
 """`llmproxy explain` prints the routing decision of a recent request."""
 
 import argparse
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from llmproxy.cli.admin_client import add_admin_arguments, call_admin
 from llmproxy.cli.tables import duration, table
 
-_WAITS_FOR = {
-    "cache": "room in a cache",
-    "fairness": "its turn at a full endpoint",
-    "background": "spare capacity",
-}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("request_id", metavar="REQUEST_ID", help="the X-Request-Id of its reply")
+    parser.add_argument(
+        "request_id", metavar="REQUEST_ID", help="the X-Request-Id of its reply, or the id in its body"
+    )
+    parser.add_argument(
+        "--ref", default="", help="which of several requests with that id (default: the latest)"
+    )
     add_admin_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    decision = call_admin(args, "GET", "/api/decisions/", id=args.request_id)
+    decision = call_admin(args, "GET", "/api/decisions/", id=args.request_id, ref=args.ref)
     print(table(_summary_rows(decision)))
     attempts = decision["attempts"]
     for title, attempt in zip(_titles(attempts), attempts, strict=True):
@@ -29,7 +29,15 @@ def run(args: argparse.Namespace) -> int:
         if attempt["filters"]:
             print("\n" + table([("FILTER", "REMOVED", "RULE"), *map(_filter_row, attempt["filters"])]))
         print("\n" + table(_candidate_rows(attempt)))
+    if others := decision["same_id"]:
+        print("\nOther requests had this id too. Pass --ref to explain one.")
+        print(table([("REF", "TIME", "OUTCOME", "MESSAGE"), *map(_same_id_row, others)]))
     return 0
+
+
+def _same_id_row(other: dict[str, Any]) -> tuple[object, ...]:
+    outcome = f"{other['status'] or 'running'} {other['error'] or ''}"
+    return other["ref"], time.strftime("%H:%M:%S", time.localtime(other["time"])), outcome, other["message"]
 
 
 def _titles(attempts: list[dict[str, Any]]) -> Iterator[str]:
@@ -56,7 +64,7 @@ def _summary_rows(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
         yield "Pinned", "only this endpoint holds the stored response"
     moved = decision["session"] == "moved"
     yield "Session", f"moved from {decision['session_endpoint']}" if moved else decision["session"]
-    progress = "held" if decision.get("is_held") else "running"
+    progress = "held" if decision["is_held"] else "queued" if decision["waits_for"] else "running"
     yield "Outcome", f"{decision['status'] or progress} {decision['error'] or ''}"
     if message := decision.get("message"):
         yield "Message", message
@@ -67,10 +75,13 @@ def _summary_rows(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
     usage = decision["usage"]
     if usage and usage["cached"] is not None:
         yield "Reported", f"{usage['cached']:,} of {usage['prompt']:,} prompt tokens cached"
-    yield "Queued", duration(decision["queued_s"])
-    if reason := decision.get("held_for"):
+    waiting = f" so far, waiting for {decision['reason']}" if decision["waits_for"] else ""
+    yield "Queued", f"{duration(decision['queued_s'])}{waiting}"
+    if decision["is_demoted"]:
+        yield "Demoted", "its key was over a budget, so it ran as background work"
+    if reason := decision["held_reason"]:
         so_far = " so far" if decision["is_held"] else ""
-        yield "Held", f"{duration(decision['held_s'])}{so_far}, waiting for {_WAITS_FOR.get(reason, reason)}"
+        yield "Held", f"{duration(decision['held_s'])}{so_far}, waiting for {reason}"
     yield "TTFT", duration(decision["ttft_s"])
     yield "Duration", duration(decision["duration_s"])
     yield "Retries", decision["retries"]

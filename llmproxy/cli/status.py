@@ -1,17 +1,16 @@
-"""`llmproxy status` prints a running gateway's pools and endpoints."""
+"""`llmproxy status` prints a running gateway's verdict, pools and endpoints."""
 
 import argparse
-from collections.abc import Iterator
 from typing import Any
 
 from llmproxy.cli.admin_client import add_admin_arguments, call_admin
 from llmproxy.cli.tables import duration, percent, table
+from llmproxy.cli.verdict import problem_line, summary_rows
 from llmproxy.telemetry.printable import printable
 
 _POOL_COLUMNS = ("POOL", "READY", "IN FLIGHT", "QUEUED", "HELD", "PHASE", "SCHEDULER", "MODELS")
 _ENDPOINT_COLUMNS = ("POOL", "ENDPOINT", "STATE", "IN FLIGHT", "WAITING", "KV USE", "CACHE HITS", "TOPOLOGY")
 _RANK_COLUMNS = ("POOL", "ENDPOINT", "RANK", "LOAD", "RUNNING", "WAITING", "KV USE", "CACHE SOURCE")
-_NAMES_SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,14 +20,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     fleet = call_admin(args, "GET", "/api/endpoints")
     endpoints = fleet["endpoints"]
-    for problem in fleet["problems"]:
-        print(f"Warning: {printable(problem)}", end="\n\n")
+    problems = fleet["verdict"]["problems"]
+    print(table(summary_rows(fleet["verdict"])), end="\n\n")
+    for problem in problems:
+        if not problem["endpoints"]:
+            level = "Note" if problem["severity"] == "note" else "Warning"
+            print(f"{level}: {printable(problem['text'])}", end="\n\n")
     print(table([_POOL_COLUMNS, *(_pool_row(pool, endpoints) for pool in fleet["pools"])]), end="\n\n")
     print(_endpoint_table(endpoints) if endpoints else "No endpoints.")
     if ranks := [_rank_row(each, rank) for each in endpoints for rank in each["ranks"]]:
         print("\n" + table([_RANK_COLUMNS, *ranks]))
-    if problems := list(_problem_lines(endpoints)):
-        print("\nProblems:", *problems, sep="\n")
+    if lines := [f"  {printable(problem_line(each))}" for each in problems if each["endpoints"]]:
+        print("\nProblems:", *lines, sep="\n")
     return 0
 
 
@@ -37,23 +40,14 @@ def _endpoint_table(endpoints: list[dict[str, Any]]) -> str:
     extra = {}
     if any(each["first_token_p50"] is not None for each in endpoints):
         extra["FIRST TOKEN"] = [duration(each["first_token_p50"]) for each in endpoints]
+    if any(each["oldest_request_s"] is not None for each in endpoints):
+        extra["OLDEST REQUEST"] = [duration(each["oldest_request_s"]) for each in endpoints]
     if any(each["role"] for each in endpoints):
         extra["ROLE"] = [each["role"] for each in endpoints]
     if any(each["cache_source"] == "events" for each in endpoints):
         extra["CACHE SOURCE"] = [each["cache_source"] for each in endpoints]
     rows = [(*_endpoint_row(each), *cells) for each, *cells in zip(endpoints, *extra.values(), strict=True)]
     return table([(*_ENDPOINT_COLUMNS, *extra), *rows])
-
-
-def _problem_lines(endpoints: list[dict[str, Any]]) -> Iterator[str]:
-    """A problem that many endpoints of a pool share is printed once."""
-    names_of: dict[tuple[str, str], list[str]] = {}
-    for endpoint in endpoints:
-        for problem in endpoint["problems"]:
-            names_of.setdefault((endpoint["pool"], problem), []).append(endpoint["name"])
-    for (pool, problem), names in names_of.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        yield printable(f"  {', '.join(names[:_NAMES_SHOWN])}{more} (pool {pool}): {problem}")
 
 
 def _rank_row(endpoint: dict[str, Any], rank: dict[str, Any]) -> tuple[object, ...]:

@@ -142,7 +142,7 @@ class Call:
 
     def stored(self, response_id: str) -> None:
         if self._lease:
-            self._response_id = response_id
+            self._response_id = self._record.reply_id = response_id
             self._record_owner(self._lease.endpoint.name)
 
     def resumed(self) -> None:
@@ -236,6 +236,8 @@ class Call:
         self._lease = None
         record, outcome = self._record, report.outcome
         failure = outcome.failure
+        if self._route.computes:
+            record.reply_id = report.reading.id
         if self._resume:
             self._meter.add_continuation(outcome, report.reading.tally)
         else:

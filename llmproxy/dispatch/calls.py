@@ -42,11 +42,13 @@ class Calls:
         self._stored = StoredResponses(dispatcher)
         self._records: dict[int, RequestRecord] = {}
         self._calls: dict[int, Call] = {}  # A request has one once its model is known.
+        self._services.recorder.open_by_relay[relay] = self._records
         dispatcher.add_relay(relay)
 
     def disconnect(self) -> None:
         """Releases all that the relay held, once no decision is under way for it."""
         self._dispatcher.remove_relay(self._relay)
+        del self._services.recorder.open_by_relay[self._relay]
         for number in list(self._records):
             try:
                 if call := self._calls.get(number):

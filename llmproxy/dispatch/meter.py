@@ -66,6 +66,7 @@ class Meter:
         await (reservation.take(tokens, guessed_tokens) if self._route.computes else reservation.take_place())
         if reservation.is_demoted:
             self._request.demote()
+            self._record.is_demoted = True
 
     def header_lines(self) -> str:
         return self._reservation.header_lines() if self._reservation else ""

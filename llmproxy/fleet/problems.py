@@ -24,13 +24,13 @@ REFUSALS = "refusals"
 
 
 def report(pool: Pool, endpoint: Endpoint, topic: str, sentence: str | None, *, quiet: bool = False) -> None:
-    """Replaces the topic's problem, or withdraws it for None. It is logged when it begins or changes."""
+    """Replaces the topic's problem, or withdraws it for None. It is logged when its cause is new."""
     problems = endpoint.health.problems
     if sentence is None:
         problems.pop(topic, None)
-    elif problems.get(topic) != sentence:
+    elif (earlier := problems.get(topic, "")) != sentence:
         problems[topic] = sentence
-        if not quiet:
+        if not quiet and earlier.partition(". ")[0] != sentence.partition(". ")[0]:
             log.warning("Endpoint %s of pool %s: %s", endpoint.name, pool.name, sentence)
 
 

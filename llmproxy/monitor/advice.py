@@ -80,11 +80,14 @@ def _why_unreachable(spec: EndpointSpec, detail: str) -> tuple[str, str]:
     return f"it cannot be reached ({words})", "Check its address, and the network and firewalls in between"
 
 
-def wrong_key(target: str, page: Page) -> str:
-    return (
-        f"It refuses the pool's API key: authentication failed on {target} ({page}). "
-        "Set the pool's api_key, or --backend-key, to the key that the server was started with."
-    )
+def wrong_key(target: str, page: Page, *, works_elsewhere: bool) -> str:
+    """Changing the pool's key would lock the gateway out of the servers that accept it."""
+    cure = "Restart this server with the pool's key"
+    if works_elsewhere:
+        cure += ", which the others accept"
+    else:
+        cure += " or, if no server accepts that, correct the pool's api_key or --backend-key"
+    return f"It refuses the pool's API key: authentication failed on {target} ({page}). {cure}."
 
 
 def missing_key(target: str, page: Page) -> str:
@@ -102,10 +105,10 @@ def wrong_path(spec: EndpointSpec, target: str, page: Page) -> str:
     return f"It has no {target} ({page}), so the path in its URL is probably wrong. {cure}."
 
 
-def turned_away(spec: EndpointSpec, target: str, page: Page, *, has_key: bool) -> str:
+def turned_away(spec: EndpointSpec, target: str, page: Page, *, has_key: bool, works_elsewhere: bool) -> str:
     if page.status not in DENIED:
         return wrong_path(spec, target, page)
-    return wrong_key(target, page) if has_key else missing_key(target, page)
+    return wrong_key(target, page, works_elsewhere=works_elsewhere) if has_key else missing_key(target, page)
 
 
 def no_model_list(page: Page, *, keeps_last: bool) -> str:

@@ -102,6 +102,15 @@ class Diagnosis:
         is_caching_off = self._metrics is not None and not self._metrics.prefix_caching
         self._report(_CACHING, advice.NO_PREFIX_CACHING if is_caching_off else None)
 
+    @property
+    def key_works_elsewhere(self) -> bool:
+        """Whether another of the pool's servers lists its models to us."""
+        return any(
+            other.health.access.suspicion is Suspicion.NONE and other.models
+            for other in self._pool.by_name.values()
+            if other is not self._endpoint and other.health.state is State.READY
+        )
+
     def _doubt(self, health: Page) -> tuple[Suspicion, str | None]:
         """Also gives the problem, if the doubt is strong enough to set the endpoint aside."""
         models = self._bad_models
@@ -110,9 +119,8 @@ class Diagnosis:
             if not self._has_key:
                 return Suspicion.STRONG, advice.missing_key(target, page)
             # A 403 may also come from a proxy that lets only inference through.
-            return Suspicion.CERTAIN if page.status == 401 else Suspicion.STRONG, advice.wrong_key(
-                target, page
-            )
+            suspicion = Suspicion.CERTAIN if page.status == 401 else Suspicion.STRONG
+            return suspicion, advice.wrong_key(target, page, works_elsewhere=self.key_works_elsewhere)
         if models is None or (self._endpoint.models and models.status not in NO_SUCH_PAGE):
             return Suspicion.NONE, None
         if models.status in NO_SUCH_PAGE and health.status in NO_SUCH_PAGE and self._metrics is None:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from time import monotonic
 
+from llmproxy.protocol.error_words import error_words
 from llmproxy.protocol.errors import Refused, error_event
 from llmproxy.protocol.heartbeats import KEEPALIVE, heartbeat_for
-from llmproxy.protocol.replies.document import parse_object
-from llmproxy.protocol.replies.facts import Event, Kind, read_error
+from llmproxy.protocol.replies.facts import Event, Kind
 from llmproxy.protocol.replies.stream import MAX_EVENT
 from llmproxy.protocol.routes import Route
 from llmproxy.relay.downstream import Downstream
@@ -39,7 +39,7 @@ class ClientReply:
         self.attempt_headers = ""  # Our header lines about the current attempt.
         self.content_headers = ""  # Those that are true only once it delivers content.
         self.on_delivery: Callable[[], None] | None = None  # Called just before the first content goes.
-        self.error_message = ""  # What `fail` told the client.
+        self.error_message = ""  # These are the words of the error that the client got.
         self.heartbeat_interval = 0.0
         self.check_at = 0.0
         self._client = client
@@ -73,6 +73,9 @@ class ClientReply:
     def finish(self) -> None:
         """Passes on the rest of the last attempt's reply, which is whole."""
         if self._fits_what_was_sent():
+            head = self._head
+            if head and head.status >= 400 and not head.is_opaque:
+                self.error_message = error_words(bytes(self._held))
             self._deliver()
             self._client.finish()
             self.close()
@@ -215,6 +218,5 @@ class ClientReply:
         status = self._head.status
         if status < 400:
             return Refused(502, "upstream_malformed", "The back end answered a stream with no events.")
-        body = parse_object(self._held) or {}
-        message = read_error(body.get("error") or body).message
+        message = "" if self._head.is_opaque else error_words(bytes(self._held))
         return Refused(status, "upstream_error", message or f"The back end answered with status {status}.")

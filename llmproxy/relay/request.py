@@ -265,6 +265,9 @@ class RelayedRequest:
         else:
             reply.fail(_error_for(outcome))
         self._message = reply.error_message or (outcome.error.message if outcome.error else "")
+        is_error = outcome.error is not None or self._message != ""
+        if is_error and not self._error and self._facts.stream and self._client.sent_status == 200:
+            self._error = "upstream_error"  # Its status would make it pass for a good reply.
 
     def _abandoned(self) -> Report | None:
         """Gives the report of an attempt that was cancelled."""

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import chain
 from time import monotonic
 
 from llmproxy.clock import Clock, measure_lag
@@ -23,6 +24,8 @@ class Recorder:
         self.counts = Counts()
         self.recent = RecentRequests()
         self.page = MetricsPage()
+        # Each relay's open requests are shown here by whoever keeps them anyway.
+        self.open_by_relay: dict[object, Mapping[int, RequestRecord]] = {}
         # Each is called with the record of every request that has ended.
         self.on_end: list[Callable[[RequestRecord], None]] = [
             self.counts.add,
@@ -39,6 +42,9 @@ class Recorder:
         record.duration = self._clock() - record.started
         for observer in self.on_end:
             observer(record)
+
+    def open_requests(self) -> list[RequestRecord]:
+        return list(chain.from_iterable(records.values() for records in self.open_by_relay.values()))
 
     async def render_metrics(self) -> bytes:
         """Gives a page that was begun after this call. All who wait during one render share the next."""

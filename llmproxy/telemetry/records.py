@@ -77,7 +77,10 @@ class RequestRecord:
     usage: Usage | None = None  # As the engine reported it for a whole reply.
     metered: Usage | None = None  # What the request was counted as.
     is_estimated: bool = False
-    queued: float = 0.0
+    is_demoted: bool = False  # Its key was over a budget, so it ran as background work.
+    queued: float = 0.0  # It has only the waits that have ended.
+    waits_for: str = ""  # It is empty unless the request waits now.
+    waiting_since: float = 0.0
     held: float = 0.0  # The part of `queued` in which it could have gone, but was held.
     hold_reason: str = ""
     is_held: bool = False
@@ -88,6 +91,7 @@ class RequestRecord:
     first_token: float | None = None  # Since `started`. Only a stream has one.
     duration: float | None = None  # None while it runs.
     status: int = 0
+    reply_id: str = ""  # This is the id in the body of its reply.
     error: str = ""  # Our own error's code, or the failure that cut the reply.
     message: str = ""  # Of the error that the client got. An engine's may quote the request: never log it.
 
@@ -140,9 +144,12 @@ class RecentRequests:
             self._by_key = {name: deque(kept, share) for name, kept in self._by_key.items()}
         self._by_key[record.key_name].append(record)
 
+    def kept(self) -> list[RequestRecord]:
+        """A record may be listed twice."""
+        return list(chain(self._records, *map(reversed, self._by_key.values())))
+
     def get(self, request_id: str) -> RequestRecord | None:
-        records = chain(self._records, *map(reversed, self._by_key.values()))
-        return next((record for record in records if record.id == request_id), None)
+        return next((record for record in self.kept() if record.id == request_id), None)
 
     def newest_first(self) -> Iterator[RequestRecord]:
         """Yields the latest requests. Of two with one id, it yields only the later."""

@@ -93,7 +93,6 @@ class Accounts:
                     "weight": key.weight,
                     "over_limit": key.over_limit,
                     "max_concurrent": key.max_concurrent,
-                    "running": tenant.running if tenant else None,
                     "budgets": budgets,
                 }
             )

@@ -29,6 +29,18 @@ async def with_admin(proxy):
 
 
 @pytest.fixture
+async def send():
+    """`send(running, count)` starts requests that are not expected to end."""
+    tasks = []
+    yield lambda running, count=1, **options: tasks.extend(
+        asyncio.create_task(running.chat(**options)) for _ in range(count)
+    )
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@pytest.fixture
 async def cut_fallback(with_admin, backend):
     """A proxy whose request `r` fell back to the model `small`, and was then cut beyond resuming."""
 

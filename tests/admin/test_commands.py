@@ -13,7 +13,7 @@ from tests.support.waiting import eventually
 
 
 async def test_status_drain_and_restore(with_admin, backend, llmproxy, monkeypatch):
-    a, b = await backend("a", models=["m\x1b[2J"]), await backend("b")
+    a, b = [await backend(name, models=["m\x1b[2J"]) for name in "ab"]
     running = await with_admin(a, b, admin={"key": "k"})
     monkeypatch.setenv("LLMPROXY_ADMIN", running.admin_url.removeprefix("http://"))
     monkeypatch.setenv("LLMPROXY_ADMIN_KEY", "k")
@@ -48,7 +48,7 @@ async def test_drain_waits_with_progress_and_a_time_limit(with_admin, overload, 
     await eventually(lambda: running.log.count("The operator drains") == 2)
     overload.relieve()
     code, text = await waiting
-    assert code == 0 and text.endswith("a has no requests left.\n")
+    assert code == 0 and "a has no requests left.\n" in text
     assert {reply.status for reply in await asyncio.gather(*overload.tasks)} == {200}
 
 
@@ -66,7 +66,7 @@ async def test_drain_waits_for_other_clients_too_and_fails_on_a_restore(with_adm
 
 
 async def test_drain_goes_on_waiting_when_one_poll_gets_no_answer(with_admin, backend, llmproxy, monkeypatch):
-    running = await with_admin(await backend())
+    running = await with_admin(await backend(), await backend("b"))
     request, lost = httpx.request, []
 
     def lose_first_poll(method, *arguments, **options):

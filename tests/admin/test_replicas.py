@@ -1,6 +1,8 @@
 """Replicas that share a real store are operated as one gateway."""
 
 import asyncio
+import re
+from functools import partial
 
 import pytest
 
@@ -9,6 +11,7 @@ from tests.admin.test_registrations import open_pool, register, states, unregist
 from tests.support.backend import answer, event
 from tests.support.proxy import pool_of
 from tests.support.waiting import eventually
+from tests.tenants.teams import TEAM, key
 
 
 async def respond(received):
@@ -69,11 +72,41 @@ async def test_every_replica_gives_the_same_requests_failures_and_status(gateway
         fleet = await get(replica, "/api/endpoints")
         assert fleet["pools"][0]["in_flight"] == sum(each["in_flight"] for each in fleet["endpoints"]) == 3
         assert sum(each["requests"] + each["peer_in_flight"] for each in fleet["endpoints"]) == 1
-    for command in (["status"], ["explain", "chatcmpl-one"], ["explain", "two"]):
+
+    async def agree(*command):
+        """Two calls are made at two moments, so ages differ, and a speed may be new in the second."""
         results = [await llmproxy(*command, "--admin", replica.admin_url) for replica in both]
-        assert results[0] == results[1] and results[0][0] == 0
+        ours, theirs = (re.sub(r"[\d.]+ m?s\b", "", text).split() for _, text in results)
+        return ours == theirs and results[0][0] == 0
+
+    for command in (["status"], ["explain", "chatcmpl-one"], ["explain", "two"]):
+        await eventually(partial(agree, *command), what=command)
     for stream in streams:
         stream.close()
+
+
+async def test_waits_ages_keys_and_repeats_cover_every_replica(gateway, with_admin, send):
+    pools = {"default": pool_of(gateway.backends[0], max_in_flight=1)}
+    config = {"state": {"url": gateway.store.url, "timeout": "2s"}, "auth": {"keys": [key()]}}
+    here, there = both = [await with_admin(pools=pools, **config) for _ in range(2)]
+    await until_answering(2, *both)
+    for replica in (here, there, there):
+        await replica.chat(model="lama", headers=TEAM)
+    stream = await there.open_chat("hold", stream=True, headers=TEAM)
+    send(there, 2, headers=TEAM)
+
+    async def shown():
+        state = await get(here, "/dashboard/state")
+        waiting = (await get(here, "/api/decisions?waiting=1"))["decisions"]
+        return (
+            (len(waiting), state["verdict"]["load"]["waiting"]) == (2, 2)
+            and state["endpoints"][0]["oldest_request_s"]
+            and [(each["running"], each["waiting"]) for each in state["keys"]] == [(1, 2)]
+            and [each["repeats"] for each in state["failures"]] == [3]
+        )
+
+    await eventually(shown)
+    stream.close()
 
 
 async def test_a_drain_reaches_a_replica_without_a_listener_and_waits_for_it(gateway, proxy, llmproxy):

@@ -59,8 +59,9 @@ async def until_left(gateway, tokens):
     await eventually(reached, what=f"{tokens} tokens left")
 
 
-async def until_running(gateway, requests):
+async def until_running(gateway, requests, waiting=0):
     async def reached():
-        return (await described(gateway))["running"] == requests
+        key = await described(gateway)
+        return (key["running"], key["waiting"]) == (requests, waiting)
 
     await eventually(reached, what=f"{requests} running")

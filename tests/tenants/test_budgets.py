@@ -158,7 +158,7 @@ async def test_a_client_that_leaves_the_queue_gets_its_reservation_back(with_adm
     gateway = await with_admin(server, pool={"max_in_flight": 1}, auth={"keys": keys})
     running = await gateway.open_chat(headers=sent_by("other"), stream=True)
     waiting = asyncio.create_task(gateway.chat(headers=TEAM))
-    await until_running(gateway, 1)
+    await until_running(gateway, 0, waiting=1)
     waiting.cancel()
     await until_left(gateway, 1000)
     running.close()

@@ -12,17 +12,17 @@ async function ask(method, path, query = {}, sent = undefined) {
     signal: AbortSignal.timeout(TIMEOUT_MS),
   });
   const body = await reply.json();
-  if (!reply.ok) throw Object.assign(new Error(body.error.message), { status: reply.status });
+  if (!reply.ok) throw Object.assign(new Error(body.error.message), { status: reply.status, code: body.error.code });
   return body;
 }
 
-export const getState = () => ask("GET", "dashboard/state");
+export const getState = (allWaiting) => ask("GET", "dashboard/state", { all_waiting: allWaiting });
 
-export const getDecision = (id) => ask("GET", "api/decisions/", { id });
+export const getDecision = (id, ref = "") => ask("GET", "api/decisions/", { id, ref });
 
 export const getUsage = (since) => ask("GET", "api/usage", { since });
 
-export const drainOrRestore = (action, pool, endpoint) => ask("POST", `api/${action}`, { pool, endpoint });
+export const drainOrRestore = (action, query) => ask("POST", `api/${action}`, query);
 
 export const makeKey = (entry) => ask("POST", "api/keys", {}, entry);
 

@@ -1,14 +1,9 @@
 // How one request was routed: its facts, and each attempt's candidates, scores and filters.
 
 import { facts, h, headings, pill, segment } from "./dom.js";
-import { NONE, count, duration, plural } from "./format.js";
+import { NONE, count, duration, moment, plural } from "./format.js";
 
 const SCORER_TONES = ["accent", "good", "info", "warn", "bad"];
-const WAITS_FOR = {
-  cache: "room in a cache",
-  fairness: "its turn at a full endpoint",
-  background: "spare capacity",
-};
 const toneOf = (index) => SCORER_TONES[index % SCORER_TONES.length];
 
 export function breakdown(decision, { rowShowsMessage }) {
@@ -19,11 +14,19 @@ export function breakdown(decision, { rowShowsMessage }) {
     attempts.length
       ? attempts.map((each, index) => attempt(each, attemptTitle(attempts, index)))
       : h("p.muted", null, status ? "It ended before it was scheduled." : "It is not scheduled yet."),
-    h("p.note", null, h("code", null, decision.id), ` · ${decision.path}`, status && ` · ${status}`));
+    h("p.note", null, h("code", null, decision.id), ` · ${decision.path}`, status && ` · ${status}`),
+    decision.same_id.length > 0 && sameId(decision));
+}
+
+// An SDK that retries may send the same id again.
+function sameId({ id, same_id: others }) {
+  const opener = ({ ref, time, status, error }) =>
+    h("button", { "data-find": id, "data-ref": ref }, [moment(time), status ?? "running", error].join(" "));
+  return h("p.same-id", null, "Other requests with this id:", others.map(opener));
 }
 
 function requestFacts(decision) {
-  const { usage, session, held_for: heldFor } = decision;
+  const { usage, session, held_reason: heldFor, reason } = decision;
   const { predicted_cached_tokens: predicted, estimated_prompt_tokens: prompt } = decision;
   return [
     ["Model", decision.requested_model ?? decision.model],
@@ -33,8 +36,9 @@ function requestFacts(decision) {
     ["Session", session === "moved" ? `moved from ${decision.session_endpoint}` : session],
     ["Predicted cached", `${count(predicted)} of ~${count(prompt)}`],
     ["Reported cached", usage?.cached == null ? NONE : `${count(usage.cached)} of ${count(usage.prompt)}`],
-    ["Queued", duration(decision.queued_s)],
-    ["Held", heldFor && `${duration(decision.held_s)} for ${WAITS_FOR[heldFor]}`],
+    ["Queued", `${duration(decision.queued_s)}${reason ? ` so far, for ${reason}` : ""}`],
+    ["Demoted", decision.is_demoted && "its key was over a budget"],
+    ["Held", heldFor && `${duration(decision.held_s)} for ${heldFor}`],
     ["Duration", duration(decision.duration_s)],
     ["Retries", count(decision.retries)],
     ["Prefill on", decision.split === "split" && decision.prefill_endpoint],
@@ -60,8 +64,9 @@ function attempt({ filters, scorers, candidates, failure }, title) {
   const longest = Math.max(...candidates.map((each) => gains(each).reduce((a, b) => a + b, 0))) || 1;
   return h("div.attempt", null,
     title && h("h3", null, `${title} `, failure && pill(failure, "bad")),
+    // The total comes before the scores, so that it stays in sight however many scorers there are.
     h("div.scroll.inner", { tabindex: 0 }, h("table", null,
-      headings("Candidate", ...scorers.map(scorerHeading), "Weighted total"),
+      headings("Candidate", "Total", ...scorers.map(scorerHeading)),
       h("tbody", null, candidates.map((each) => candidate(each, scorers, gains(each), longest))))),
     filters.length > 0 && h("ul.filters", null, filters.map(filter)));
 }
@@ -81,8 +86,8 @@ function candidate({ endpoint, rank, chosen, scores, total, removed_by }, scorer
   const stack = h("span.stack", null, gains.map((gain, at) => segment(gain / longest, toneOf(at))));
   return h(chosen ? "tr.chosen" : "tr", null,
     name,
-    scores.map((score) => h(score ? "td" : "td.muted", null, score == null ? "failed" : score.toFixed(2))),
-    h("td", null, h("span.meter", null, stack, h("b", null, total.toFixed(2)))));
+    h("td", null, h("span.meter", null, stack, h("b", null, total.toFixed(2)))),
+    scores.map((score) => h(score ? "td" : "td.muted", null, score == null ? "failed" : score.toFixed(2))));
 }
 
 function filter({ type, rule, removed, refused }) {

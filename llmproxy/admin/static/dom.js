@@ -1,5 +1,7 @@
 // Builds and updates elements. Strings only ever become text nodes or attribute values, never markup.
 
+import { NONE } from "./format.js";
+
 const SVG_TAGS = new Set(["svg", "path", "line"]);
 
 export const byId = (id) => document.getElementById(id);
@@ -68,6 +70,9 @@ export const bar = (share, tone) => h("span.bar", null, segment(share, tone));
 
 export const pill = (text, tone, title) => h("span.pill", { "data-tone": tone, title }, text);
 
+// In a narrow column, the name of the model's publisher would hide the model's own.
+export const modelName = (name) => h("span.one-line", { title: name }, name?.split("/").at(-1) ?? NONE);
+
 export const empty = (title, ...hint) =>
   h("div.empty", null, h("strong", null, title), h("p", null, ...hint));
 
@@ -81,12 +86,19 @@ export function facts(pairs) {
     known.map(([name, value]) => h("div", null, h("dt", null, name), h("dd", null, value))));
 }
 
-// Elements come and go, so their container listens. `handle` gets the clicked element's data attributes.
+// Elements come and go, so their container listens. `handle` gets the data attributes and their element.
 // A double click counts once, since its second half would undo the first or land on something else.
 export function onClick(container, attribute, handle) {
   container.addEventListener("click", ({ target, detail: clicksInARow }) => {
     const clicked = target.closest(`[${attribute}]`);
-    if (clicked && clicksInARow <= 1) handle(clicked.dataset);
+    if (clicked && clicksInARow <= 1) handle(clicked.dataset, clicked);
+  });
+}
+
+// Holding Enter would press a button again and again, and Drain turns into Restore.
+export function ignoreHeldKeys() {
+  document.addEventListener("keydown", (event) => {
+    if (event.repeat && event.key === "Enter") event.preventDefault();
   });
 }
 

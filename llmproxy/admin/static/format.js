@@ -21,6 +21,9 @@ export function duration(seconds) {
   return `${(seconds * 1000).toFixed(seconds > 0.00005 && seconds < 0.001 ? 1 : 0)} ms`;
 }
 
+// A wait is read at a glance, so it is less exact than a `duration`.
+export const span = (seconds) => (seconds < 10 ? duration(seconds) : age(seconds));
+
 export function age(seconds) {
   if (seconds < 120) return `${Math.max(Math.round(seconds), 0)} s`;
   if (seconds < 7200) return `${Math.round(seconds / 60)} min`;

@@ -21,6 +21,7 @@ export function setUpKeyForm(refresh) {
     await refresh();
     byId("made-key").scrollIntoView({ block: "nearest" });
   });
+  form.parentNode.addEventListener("toggle", ({ target }) => target.open && form.elements.name.focus());
   byId("forget-secret").addEventListener("click", () => showSecret("", ""));
 }
 

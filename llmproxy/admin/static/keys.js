@@ -1,7 +1,7 @@
 // Each key's use in the last hour, what is left of its budgets, and the button that revokes it.
 
 import { getUsage, revokeKey } from "./api.js";
-import { bar, h, headings, onClick, patch } from "./dom.js";
+import { bar, h, headings, onClick, patch, pill } from "./dom.js";
 import { NONE, count } from "./format.js";
 import { notify, notifyError } from "./notice.js";
 
@@ -9,12 +9,13 @@ const USAGE_POLL_MS = 3000;
 const BUDGETS = ["requests_per_minute", "tokens_per_minute", "tokens_per_day"];
 const TOKENS = ["prompt_tokens", "cached_tokens", "output_tokens"];
 const SUMS = ["requests", ...TOKENS, "estimated_requests"];
+const NO_USE = Object.fromEntries(SUMS.map((name) => [name, 0]));
 
 export class Keys {
   #element;
   #keys = [];
   #issued = [];
-  #usage = null;
+  #usage = null; // It is null while it is not known.
   #usageDueAt = 0;
 
   constructor(element, refresh) {
@@ -32,7 +33,7 @@ export class Keys {
   // Usage may come from the store, so the rest of the page does not wait for it.
   async #refreshUsage() {
     this.#usageDueAt = Infinity;
-    this.#usage = await getUsage("1h").catch(() => this.#usage);
+    this.#usage = await getUsage("1h").catch(() => null);
     this.#usageDueAt = performance.now() + USAGE_POLL_MS;
     this.#render();
   }
@@ -65,27 +66,37 @@ function card(configured, issued, report) {
   return [
     h("div.heading", null,
       h("h2", null, "Keys"),
-      h("span.muted", null, `Use in the last hour, ${scope}`)),
+      h("span.muted", null, report ? `Use in the last hour, ${scope}` : "Their use is not known now")),
     h("div.scroll", { tabindex: 0 }, h("table", null,
-      headings("Key", "Running", "Requests", "Prompt", "Cached", "Output",
+      headings("Key", "Running", "Waiting", "Requests", "Prompt", "Cached", "Output",
         "Requests left a minute", "Tokens left a minute", "Tokens left a day", ""),
-      h("tbody", null, configured.map((key) => row(key, used.get(key.name) ?? {}, revocable.get(key.name)))))),
+      h("tbody", null, configured.map((key) =>
+        row(key, used.get(key.name) ?? (report ? NO_USE : {}), revocable.get(key.name)))))),
   ];
 }
 
-function row({ name, weight, over_limit, running, max_concurrent, budgets }, use, issued) {
+function row({ name, weight, over_limit, running, waiting, max_concurrent, budgets, ...lately }, use, issued) {
   return h("tr", { "data-key": name },
     h("td", null,
-      h("div.name", null, name),
+      h("div.name", null, name, troubles(lately)),
       h("div.note", null, `weight ${weight}${over_limit === "demote" ? " · demoted when over" : ""}`,
         issued?.expires && ` · expires ${issued.expires.slice(0, 10)}`)),
     h("td", null, count(running), max_concurrent && h("span.muted", null, ` / ${count(max_concurrent)}`)),
+    h("td", null, waiting ? h("b", { "data-tone": "warn" }, count(waiting)) : "0"),
     h("td", null,
-      count(use.requests ?? 0),
+      count(use.requests),
       use.estimated_requests > 0 && h("div.note", null, `${count(use.estimated_requests)} estimated`)),
-    TOKENS.map((kind) => h("td", null, count(use[kind] ?? 0))),
+    TOKENS.map((kind) => h("td", null, count(use[kind]))),
     BUDGETS.map((budget) => h("td.budget", null, left(budgets[budget]))),
     h("td", null, issued && h("button", { "data-revoke": name, "aria-label": `Revoke ${name}` }, "Revoke")));
+}
+
+function troubles({ refused, demoted }) {
+  const refusals = Object.values(refused).reduce((a, b) => a + b, 0);
+  return [
+    refusals > 0 && pill(`${count(refusals)} refused`, "bad", `In the last minute: ${Object.keys(refused)}`),
+    demoted > 0 && pill(`${count(demoted)} demoted`, "warn", "Over budget, now or in the last minute"),
+  ];
 }
 
 function left(budget) {

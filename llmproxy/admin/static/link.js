@@ -11,6 +11,8 @@ const LINKS = {
   disconnected: { label: "Disconnected", tone: "bad" },
 };
 
+export const showTitle = (label) => (document.title = `${label} · llmproxy`);
+
 export const showConnected = (state) => show(state.draining ? "draining" : "live", state);
 
 // `state` is the last one that was read, or null.
@@ -19,15 +21,17 @@ export function showUnreachable(error, state) {
   const cause = error.status ? error.message : "The proxy does not answer.";
   const age = state ? ` What you see is from ${clock(state.time)}.` : "";
   patch(byId("offline"), [new Text(`${cause}${age} Trying again every second.`)]);
-  document.title = `${LINKS[link].label} · llmproxy`;
+  showTitle(LINKS[link].label);
   show(link, state);
 }
 
 function show(link, state) {
+  const isNew = document.body.dataset.link !== link;
   document.body.dataset.link = link;
   patch(byId("link"), [new Text(LINKS[link].label)]);
   byId("link").dataset.tone = LINKS[link].tone;
   byId("unlock").hidden = link !== "locked";
+  if (isNew && link === "locked") byId("key").focus();
   byId("wrong-key").hidden = !hasKey();
   byId("offline").hidden = link !== "disconnected";
   const main = document.querySelector("main");

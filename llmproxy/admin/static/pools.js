@@ -1,9 +1,8 @@
 // The pools' cards, and which of a pool's endpoints are listed in what order.
 
-import { worstFirst } from "./assess.js";
 import { byId, empty, h, onClick, patch, pill } from "./dom.js";
 import { endpointId } from "./drain.js";
-import { endpointRows, endpointTable, searchText } from "./endpoints.js";
+import { endpointRows, endpointTable, isServing, searchText, withConditions, worstFirst } from "./endpoints.js";
 import { count } from "./format.js";
 
 const PHASE_TONES = { awake: "good", unready: "bad", asleep: "accent" };
@@ -22,9 +21,11 @@ const WHEN_EMPTY = {
 };
 
 const NAMES = new Intl.Collator("en", { numeric: true });
+const isLagging = ({ is_silent: isSilent, speed }) => Boolean(isSilent || speed?.is_slow);
+const lag = ({ speed }) => (speed?.usual_s ? speed.seconds / speed.usual_s : 0);
 const ORDERS = {
-  trouble: (a, b) => worstFirst(a, b) || b.is_slow - a.is_slow,
-  slowest: (a, b) => (b.first_token_p50 ?? -1) - (a.first_token_p50 ?? -1),
+  trouble: (a, b) => worstFirst(a, b) || isLagging(b) - isLagging(a),
+  slowest: (a, b) => b.is_silent - a.is_silent || lag(b) - lag(a),
   busiest: (a, b) => b.load - a.load,
   name: () => 0,
 };
@@ -50,15 +51,15 @@ export class Pools {
     }
     onClick(element, "data-more", ({ more }) => this.#toggle(this.#listedInFull, more));
     onClick(element, "data-details", ({ details }) => this.#toggle(this.#opened, details));
-    onClick(element, "data-action", ({ action, pool: poolName, endpoint: name }) => {
-      const pool = this.#pools.find((each) => each.name === poolName);
-      const endpoint = pool.endpoints.find((each) => each.name === name);
-      drainer.press(action, endpoint, pool, () => this.#render());
-    });
+    onClick(element, "data-action", (_, button) => drainer.press(button, () => this.#render()));
   }
 
-  update(pools) {
-    this.#pools = pools;
+  update({ pools, endpoints, verdict }) {
+    this.#pools = pools.map((pool) => ({
+      ...pool,
+      endpoints: endpoints.filter((endpoint) => endpoint.pool === pool.name).map(withConditions),
+      is_down: verdict.problems.some(({ kind, pool: name }) => name === pool.name && kind.endsWith("_down")),
+    }));
     this.#render();
   }
 
@@ -123,17 +124,16 @@ export class Pools {
 
 function heading(pool) {
   const moreModels = pool.model_count - MODELS_SHOWN;
-  const held = Object.entries(pool.held).filter(([, amount]) => amount > 0);
+  const serving = pool.endpoints.filter(isServing).length;
   return h("div.heading", null,
     h("h2", null, pool.name),
     pool.phase && pill(pool.phase, PHASE_TONES[pool.phase] ?? "info"),
     pool.models.slice(0, MODELS_SHOWN).map((model) => h("code.chip", null, model)),
     moreModels > 0 && h("span.muted", null, `+${moreModels}`),
     h("span.counts", null,
-      counter(`${pool.serving}/${pool.endpoints.length}`, "ready", pool.is_down ? "bad" : null),
+      counter(`${serving}/${pool.endpoints.length}`, "ready", pool.is_down ? "bad" : null),
       counter(count(pool.in_flight), "in flight"),
-      counter(count(pool.queued), "queued", pool.queued ? "warn" : null),
-      held.map(([reason, amount]) => counter(count(amount), `held for ${reason}`, "warn"))));
+      counter(count(pool.queued), "queued", pool.queued ? "warn" : null)));
 }
 
 const counter = (value, label, tone) => h("span", null, h("b", { "data-tone": tone }, value), ` ${label}`);

@@ -1,11 +1,12 @@
 // What is wrong, worst first, with the endpoints that it concerns.
+//
+// The card stands beside the endpoints or has a fixed height, so that a new problem does not move them.
 
 import { h, onClick, patch } from "./dom.js";
 import { revealButton } from "./endpoints.js";
 import { count } from "./format.js";
 
-// These keep the charts on the first screen, however much is wrong.
-const PROBLEMS_SHOWN = 4;
+const TONES = { fault: "bad", warning: "warn", note: "info" };
 const NAMES_SHOWN = 3;
 
 export class Problems {
@@ -29,26 +30,24 @@ export class Problems {
   #render() {
     const problems = this.#problems;
     const showsAll = this.#showsAll;
-    const hasManyNames = problems.some((problem) => problem.endpoints.length > NAMES_SHOWN);
-    const isLong = problems.length > PROBLEMS_SHOWN || hasManyNames;
-    const shown = showsAll ? problems : problems.slice(0, PROBLEMS_SHOWN);
-    this.#element.hidden = !problems.length;
+    this.#element.classList.toggle("whole", showsAll);
     patch(this.#element, [
       h("div.heading", null,
         h("h2", null, "Problems"),
-        h("span.muted", null, shown.length < problems.length && `${shown.length} of `,
-          count(problems.length)),
-        isLong && h("button.end", { "data-more": "", "aria-expanded": showsAll },
+        h("span.muted", null, problems.length > 0 && count(problems.length)),
+        (problems.length > 0 || showsAll) && h("button.end", { "data-more": "", "aria-expanded": showsAll },
           showsAll ? "Show less" : "Show all")),
-      h("ul", null, shown.map((problem) => entry(problem, showsAll ? Infinity : NAMES_SHOWN))),
+      problems.length
+        ? h("ul", null, problems.map((problem) => entry(problem, showsAll ? Infinity : NAMES_SHOWN)))
+        : h("p.none", null, "None."),
     ]);
   }
 }
 
-function entry({ tone, text, endpoints }, namesShown) {
+function entry({ severity, text, pool, endpoints }, namesShown) {
   const unnamed = endpoints.length - namesShown;
-  return h("li", { "data-tone": tone },
-    endpoints.slice(0, namesShown).map(revealButton),
+  return h("li", { "data-tone": TONES[severity] },
+    endpoints.slice(0, namesShown).map((name) => revealButton({ pool, name })),
     unnamed > 0 && h("span.muted", null, `and ${count(unnamed)} more`),
     h("span", null, text));
 }

@@ -14,14 +14,16 @@ const AIMING_MS = 4000;
 export class RequestList {
   #element;
   #kind;
+  #controls = () => null;
   #latest = [];
   #now = 0; // This and `#listedAt` are by the proxy's clock.
   #listed = [];
   #listedAt = 0;
   #aimingUntil = 0;
   #opened = null; // This is the whole record, which a search may have found outside the list.
+  #openedKey = null; // It names the row under which that is shown.
 
-  // `kind` has the list's `title`, its `whenEmpty` texts, its `columns` and a `row` function.
+  // `kind` has the list's `title`, its `whenEmpty` texts, its `columns`, and the functions `row` and `keyOf`.
   constructor(element, kind) {
     this.#element = element;
     this.#kind = kind;
@@ -32,21 +34,33 @@ export class RequestList {
     }
     element.addEventListener("keydown", ({ key }) => key === "Escape" && this.#close());
     onClick(element, "data-resume", () => this.#resume());
-    onClick(element, "data-decision", ({ decision: id }) => {
-      if (id === this.#opened?.id) this.#close();
-      else this.open(id).catch(notifyError);
+    onClick(element, "data-decision", ({ decision: id, ref }, button) => {
+      const { key } = button.parentNode.dataset;
+      if (this.#opened && key === this.#openedKey) this.#close();
+      else this.open(id, ref, key).catch(notifyError);
     });
   }
 
-  update(requests, now) {
+  // `controls` gives what stands beside the title.
+  update(requests, now, controls = this.#controls) {
+    this.#controls = controls;
     this.#latest = requests;
     this.#now = now;
     this.#render();
     if (this.#opened && !hasEnded(this.#opened) && !this.#opened.is_stale) this.#followOpened();
   }
 
-  async open(id) {
-    this.#opened = await getDecision(id);
+  // Ends any pause, so that the next update is shown at once.
+  restart(kind) {
+    this.#kind = kind;
+    this.#opened = null;
+    this.#aimingUntil = 0;
+  }
+
+  // Several requests may have one id. Without a `ref`, this opens the latest of them.
+  async open(id, ref, key) {
+    this.#opened = await getDecision(id, ref);
+    this.#openedKey = key ?? this.#opened.ref;
     this.#render();
     const button = this.#openedButton();
     button.focus({ preventScroll: true });
@@ -64,8 +78,7 @@ export class RequestList {
   }
 
   #resume() {
-    this.#opened = null;
-    this.#aimingUntil = 0;
+    this.restart(this.#kind);
     this.#render();
     // The button that had the focus is gone.
     const list = this.#element.querySelector(".list");
@@ -75,8 +88,8 @@ export class RequestList {
 
   async #followOpened() {
     const opened = this.#opened;
-    // The proxy forgets even a running request once enough others have come.
-    const latest = await getDecision(opened.id)
+    // The proxy forgets a request that has ended, once enough others have come.
+    const latest = await getDecision(opened.id, opened.ref)
       .catch((error) => ({ ...opened, is_stale: error.status === 404 }));
     if (this.#opened !== opened) return;
     this.#opened = latest;
@@ -86,8 +99,9 @@ export class RequestList {
   #render() {
     const isPaused = this.#opened != null || performance.now() < this.#aimingUntil;
     if (isPaused) {
-      const latest = new Map(this.#latest.map((request) => [request.id, request]));
-      this.#listed = this.#listed.map((request) => latest.get(request.id) ?? { ...request, is_stale: true });
+      const { keyOf } = this.#kind;
+      const latest = new Map(this.#latest.map((request) => [keyOf(request), request]));
+      this.#listed = this.#listed.map((each) => latest.get(keyOf(each)) ?? { ...each, is_stale: true });
     } else {
       this.#listed = this.#latest;
       this.#listedAt = this.#now;
@@ -97,23 +111,25 @@ export class RequestList {
       h("button.end", { "data-resume": "" }, "Resume"),
     ];
     patch(this.#element, [
-      h("div.heading", null, h("h2", null, this.#kind.title), isPaused && pause),
+      h("div.heading", null,
+        h("h2", null, this.#kind.title),
+        h("span.controls", null, this.#controls()),
+        isPaused && pause),
       h("div.list", { tabindex: -1 }, this.#rows()),
     ]);
   }
 
   #rows() {
-    const { whenEmpty, columns, row } = this.#kind;
+    const { whenEmpty, columns, row, keyOf } = this.#kind;
     const opened = this.#opened;
-    const isListed = this.#listed.some(({ id }) => id === opened?.id);
-    const requests = opened && !isListed ? [opened, ...this.#listed] : this.#listed;
-    if (!requests.length) return empty(...whenEmpty);
-    const rows = requests.map((request) => {
-      const isOpen = request.id === opened?.id;
-      const opener = { "data-decision": request.id, "aria-expanded": isOpen };
-      return h("div.request", { "data-key": request.id },
-        row(isOpen ? opened : request, opener),
-        isOpen && breakdown(opened, this.#kind));
+    const requests = new Map(this.#listed.map((request) => [keyOf(request), request]));
+    const found = opened && !requests.has(this.#openedKey) ? [[this.#openedKey, opened]] : [];
+    if (!requests.size && !opened) return empty(...whenEmpty);
+    const rows = [...found, ...requests].map(([key, listed]) => {
+      const isOpen = opened != null && key === this.#openedKey;
+      const request = isOpen ? { ...listed, is_stale: false, ...opened } : listed;
+      const opener = { "data-decision": request.id, "data-ref": request.ref, "aria-expanded": isOpen };
+      return h("div.request", { "data-key": key }, row(request, opener), isOpen && breakdown(opened, this.#kind));
     });
     return [columns && h("div.line.columns", null, columns.map((name) => h("span", null, name))), ...rows];
   }

@@ -169,6 +169,7 @@ class Holder:
         ticket.held_since = now
         if reason:
             held[ticket.hold_reason] += 1
+            ticket.begin_wait(ticket.hold_reason, now)
         record.is_held = reason is not None
         # A long wait for the cache often ends with a moment in the other line, which explains little.
         record.hold_reason = ticket.hold_reason or max(ticket.held_for, key=ticket.held_for.__getitem__)

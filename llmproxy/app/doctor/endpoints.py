@@ -31,6 +31,7 @@ async def check_endpoints(
     """All are asked at once, so a fleet that hangs takes no longer than one server."""
     visits = [_Visit(pool, endpoint, connector) for endpoint in pool.endpoints]
     await asyncio.gather(*(visit.run(uses_sleep_mode) for visit in visits))
+    await asyncio.gather(*(visit.conclude() for visit in visits))
     compare(pool)
     is_any_up = any(endpoint.health.state is State.READY for endpoint in pool.endpoints)
     findings = []
@@ -81,6 +82,10 @@ class _Visit:
         if uses_sleep_mode:
             await self._check_sleep()
         self._diagnosis.review()
+
+    async def conclude(self) -> None:
+        """The cure for a refused key depends on what the others have answered."""
+        self._diagnosis.review()
         if (
             self.endpoint.health.access.suspicion in (Suspicion.SLIGHT, Suspicion.STRONG)
             and not self._is_asleep
@@ -127,7 +132,13 @@ class _Visit:
         page = await self._fetch(_INFERENCE, "POST")
         if page.status in DENIED + WRONG_PATH:
             if not is_misconfigured(self.endpoint):
-                sentence = advice.turned_away(self.endpoint.spec, _INFERENCE, page, has_key=self._has_key)
+                sentence = advice.turned_away(
+                    self.endpoint.spec,
+                    _INFERENCE,
+                    page,
+                    has_key=self._has_key,
+                    works_elsewhere=self._diagnosis.key_works_elsewhere,
+                )
                 report(self._pool, self.endpoint, ACCESS, sentence)
         elif page.status:
             self.endpoint.health.access.served(monotonic())

@@ -30,6 +30,8 @@ class CompletionsReader(Reader):
     def _read_event(self, data: Json) -> Kind:
         if "choices" not in data:
             return super()._read_event(data)
+        if not self.id:
+            self._read_id(data)
         self._read_usage(data.get("usage"))
         for choice in _choices(data):
             self._read_finish(choice)

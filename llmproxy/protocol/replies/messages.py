@@ -43,7 +43,9 @@ class MessagesReader(Reader):
     def _read_event(self, data: Json) -> Kind:
         match data.get("type"):
             case "message_start":
-                self._read_usage(as_object(data.get("message")).get("usage"))
+                message = as_object(data.get("message"))
+                self._read_id(message)
+                self._read_usage(message.get("usage"))
             case "content_block_start":
                 block = as_object(data.get("content_block"))
                 self._is_in_text = block.get("type") in _TEXT_MEMBERS

@@ -16,6 +16,8 @@ from llmproxy.protocol.replies.facts import (
 from llmproxy.protocol.replies.tally import NO_OUTPUT, OutputTally, ParsedOutput
 from llmproxy.protocol.replies.transcript import Transcript
 
+_MAX_ID = 256
+
 
 class Reading(NamedTuple):
     """What a reply showed of its output, from which its usage is estimated if it reported none."""
@@ -39,7 +41,7 @@ class Reader:
     text_member: ClassVar[bytes] = b""
 
     def __init__(self) -> None:
-        self.id = ""  # Only a response that can be stored has one.
+        self.id = ""  # It is the one in the reply's body.
         self.usage: Usage | None = None
         self.error: EngineError | None = None
         self.aborted = False  # The engine ended the request early, as it does when it is told to stop.
@@ -89,6 +91,7 @@ class Reader:
 
     def read_body(self, body: Json) -> None:
         """Takes a reply that is not streamed."""
+        self._read_id(body)
         if body.get("error"):
             self.error = read_error(body["error"])
         self._read_usage(body.get("usage"))
@@ -133,6 +136,11 @@ class Reader:
         self._read_usage(data.get("usage"))
         self.has_output = True
         return Kind.CONTENT
+
+    def _read_id(self, holder: Json) -> None:
+        given = holder.get("id")
+        if not self.id and isinstance(given, str) and len(given) <= _MAX_ID:
+            self.id = given
 
     def _read_usage(self, usage: object) -> None:
         """OpenAI has two sets of names: the completions APIs use the first, and the later APIs the second."""

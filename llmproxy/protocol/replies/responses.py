@@ -8,7 +8,6 @@ from llmproxy.protocol.replies.facts import Json, Kind, Output, as_object, read_
 from llmproxy.protocol.replies.reader import Reader
 from llmproxy.protocol.replies.tally import tally_of
 
-_MAX_ID = 256
 _OPENING = ("response.created", "response.queued", "response.in_progress")
 CLOSING = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 # These only open and close the containers that output goes into.
@@ -65,9 +64,8 @@ class ResponsesReader(Reader):
         return Kind.CONTENT if self.has_output or self.finished else Kind.PRELUDE
 
     def _read_response(self, response: Json) -> None:
-        response_id, status = response.get("id"), response.get("status")
-        if not self.id and isinstance(response_id, str) and len(response_id) <= _MAX_ID:
-            self.id = response_id
+        status = response.get("status")
+        self._read_id(response)
         self._read_usage(response.get("usage"))
         self.runs_in_background = response.get("background") is True and status in ("queued", "in_progress")
         if response.get("error") or status == "failed":

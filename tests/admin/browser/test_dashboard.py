@@ -1,67 +1,20 @@
-"""The dashboard in real Chromium. Set SCREENSHOTS to a folder to keep a picture of each test's end."""
+"""The dashboard in everyday use."""
 
 import asyncio
-import os
 import re
 
-import pytest
 from aiohttp import web
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from llmproxy.admin import history
 from llmproxy.telemetry.records import RECENT_REQUESTS
+from tests.admin.browser.looking import MARKUP, PHONE, cut_off, next_poll, row
 from tests.batches.jobs import User, answering, lines
 from tests.resume.conftest import sim as sim
 from tests.support.backend import answer, vllm_metrics
-from tests.support.programs import require
 from tests.support.proxy import chat_body, pool_of
 from tests.support.waiting import eventually
 from tests.tenants.teams import TEAM, key, using
-
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-MARKUP = "<img/src=x/onerror=alert(1)>"
-PHONE = {"width": 360, "height": 740}
-expect.set_options(timeout=20_000)
-
-
-@pytest.fixture
-async def page(request):
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=require("chromium"), args=QUIET)
-        page, problems = await browser.new_page(viewport={"width": 1400, "height": 800}), []
-        page.on("pageerror", problems.append)
-        page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
-        yield page
-        if folder := os.environ.get("SCREENSHOTS"):
-            await page.screenshot(path=f"{folder}/{request.node.name}.png")
-        await browser.close()
-    assert not problems
-
-
-def row(page, name):
-    return page.locator(f"tr[data-key='{name}']")
-
-
-async def next_poll(page):
-    """Returns when the page has shown an answer to a poll that began after this call."""
-    for _ in range(2):
-        await page.wait_for_event("request", lambda request: "dashboard/state" in request.url)
-
-
-async def cut_off(page):
-    """Gives the text of every element that hides a part of its width, or juts out of the window."""
-    return await page.evaluate("""() => [...document.querySelectorAll("main *")]
-        .filter((each) => !each.closest(".scroll, svg, thead"))
-        .filter((each) => each.getBoundingClientRect().right > innerWidth
-            || (getComputedStyle(each).overflowX !== "visible" && each.scrollWidth > each.clientWidth + 1))
-        .map((each) => each.textContent)""")
 
 
 async def test_the_first_screen_gives_health_load_the_slow_server_and_problems(with_admin, backend, page):
@@ -76,7 +29,7 @@ async def test_the_first_screen_gives_health_load_the_slow_server_and_problems(w
     await expect(page.locator("#health")).to_contain_text("Healthy2 of 2 endpoints ready")
     await expect(page.locator("#load")).to_contain_text("12 requestsnone waits")
     await expect(page.locator("#slowest")).to_contain_text("Not known")
-    await expect(page.locator("#problems")).to_be_hidden()
+    await expect(page.locator("#problems")).to_have_text("ProblemsNone.")
 
     await asyncio.gather(*(running.chat(stream=True) for _ in range(12)))
     await expect(page.locator("#slowest")).to_contain_text("laggardslow")
@@ -98,6 +51,14 @@ async def test_a_batch_job_shows_its_progress(with_admin, backend, page):
     batch = await User(running).submit(lines(5))
     await page.goto(running.admin_url)
     await expect(row(page, batch.id)).to_contain_text("3 of 5")
+
+
+async def test_a_batch_job_says_why_it_is_paused(with_admin, backend, page):
+    running = await with_admin(await backend())
+    await running.admin.post("/api/drain?endpoint=a")
+    batch = await User(running).submit(lines(2))
+    await page.goto(running.admin_url)
+    await expect(row(page, batch.id)).to_contain_text("Paused: no server has its model now")
 
 
 async def test_a_misconfigured_server_is_named_with_its_problem(with_admin, backend, page):
@@ -157,11 +118,14 @@ async def test_a_double_press_drains_once_and_a_drained_server_is_seen_to_die(wi
     # A key's presses are not counted as clicks are, so only the button's pause can stop the second.
     await page.get_by_label("drain b").focus()
     await page.keyboard.press("Enter")
-    await page.keyboard.press("Enter")
+    await page.keyboard.down("Enter")
     await expect(page.get_by_label("restore b")).to_be_enabled()
+    await page.keyboard.down("Enter")  # The key is still held, so this is a repeat.
+    await page.keyboard.up("Enter")
+    await next_poll(page)
     await expect(page.get_by_label("restore b")).to_be_focused()
     assert [url.rpartition("/")[2] for url in posts] == [
-        f"drain?pool=default&endpoint={each}" for each in "ab"
+        f"drain?pool=default&endpoint={each}&unless_last=1" for each in "ab"
     ]
     await expect(page.locator("#health")).to_contain_text("Healthy1 of 3 endpoints ready · 2 drained")
 
@@ -241,7 +205,8 @@ async def test_the_keyboard_opens_and_closes_a_request(with_admin, backend, page
     running = await with_admin(await backend())
     await running.chat()
     await page.goto(running.admin_url)
-    await page.get_by_label("drain a").focus()
+    await expect(page.locator("button.line")).to_have_count(1)
+    await page.get_by_role("tab", name="Resumed").focus()
     await page.keyboard.press("Tab")
     await running.chat()
     await next_poll(page)
@@ -286,6 +251,7 @@ async def test_256_endpoints_fit_with_trouble_first_and_each_can_be_found(with_a
     await page.set_viewport_size(PHONE)
     await page.get_by_label("Filter endpoints").fill("GPU-255 ready")
     await expect(names).to_have_text(["gpu-255"])
+    page.on("dialog", lambda dialog: dialog.accept())  # A change of order may have just moved its row.
     await page.get_by_label("drain gpu-255").click()
     await eventually(lambda: running.endpoint("gpu-255").state == "draining")
     assert await cut_off(page) == []
@@ -302,6 +268,13 @@ async def test_a_resumed_stream_is_counted_and_marked(with_admin, sim, page):
     await expect(page.locator("#health")).to_contain_text("1 stream resumed")
     await expect(page.locator("button.line")).to_contain_text("resumed")
     await expect(page.locator("#failures")).to_contain_text("No request has failed")
+
+    await asyncio.gather(*(running.chat(max_tokens=1) for _ in range(50)))
+    await expect(page.locator("#decisions .list")).not_to_contain_text("resumed")
+    await page.get_by_role("tab", name="Resumed").click()
+    await expect(page.locator("button.line")).to_have_count(1)
+    await page.locator("button.line", has_text="resumed").click()
+    await expect(page.locator(".breakdown")).to_contain_text(reply.headers["X-Request-Id"])
 
 
 async def test_ranks_open_under_their_server_and_show_in_a_decision(with_admin, backend, page):
@@ -382,9 +355,9 @@ async def test_it_says_who_is_held_and_why(with_admin, overload, page):
     await overload.fill(running)
     overload.send(running)
     await page.goto(running.admin_url)
-    await expect(page.locator(".counts")).to_contain_text("1 held for fairness")
-    await expect(page.locator("#load")).to_contain_text("1 held for fairness")
-    await page.locator("button.line", has_text="held for fairness").click()
+    await expect(page.locator(".counts")).to_contain_text("1 queued")
+    await expect(page.locator("#waiting button.line")).to_contain_text("its turn at a full endpoint")
+    await page.locator("#decisions button.line", has_text="held").click()
     await expect(page.locator(".breakdown")).to_contain_text("its turn at a full endpoint")
 
 
@@ -404,7 +377,14 @@ async def test_names_and_ids_stay_text(with_admin, backend, page):
     await page.goto(running.admin_url)
     await page.get_by_label("Request id").fill(MARKUP)
     await page.keyboard.press("Enter")
-    for place in (".pool h2", ".pool .chip", ".pool .name", ".pool .note", ".chosen", ".breakdown .note"):
+    for place in (
+        ".pool h2",
+        ".pool .chip",
+        ".pool .name",
+        ".pool .name + .note",
+        ".chosen",
+        ".breakdown .note",
+    ):
         await expect(page.locator(place)).to_contain_text(MARKUP)
     await running.chat(model=f"no{MARKUP}")
     await expect(page.locator("#failures .name")).to_have_text(f"no{MARKUP}")
@@ -421,10 +401,12 @@ async def test_empty_sleeping_and_queueing_pools_say_so(with_admin, page):
     await expect(page.locator("[data-key=empty]")).to_contain_text("No endpoints")
     await expect(page.locator("[data-key=sleepy]")).to_contain_text("The next request wakes this pool")
     await expect(page.locator("[data-key=wanted]")).to_contain_text("1 queued")
-    await expect(page.locator("button.line")).to_contain_text("queued")
-    await expect(page.locator("#problems li")).to_have_text(
-        ["The pool empty cannot serve: it has no endpoints."]
+    await expect(page.locator("#decisions button.line")).to_contain_text("queued")
+    await expect(page.locator("#waiting button.line")).to_contain_text("its pool to wake")
+    await expect(page.locator("#problems li")).to_contain_text(
+        ["The pool empty cannot serve: it has no endpoints.", "The pool wanted is not awake: 1 request waits"]
     )
+    await expect(page.locator("#problems li")).to_have_count(2)
     waiting.cancel()
 
 
@@ -449,7 +431,8 @@ async def test_it_asks_for_the_key(with_admin, backend, page):
     running = await with_admin(await backend(), admin={"key": "right"})
     await page.goto(running.admin_url)
     for typed, shown in (("wrong", "That key was not accepted."), ("right", "Recent decisions")):
-        await page.get_by_label("Admin key").fill(typed)
+        await expect(page.get_by_label("Admin key")).to_be_focused()
+        await page.keyboard.type(typed)
         await page.keyboard.press("Enter")
         await expect(page.get_by_text(shown)).to_be_visible()
 
@@ -476,7 +459,8 @@ async def test_a_key_is_added_and_revoked(with_admin, backend, page):
     await page.get_by_label("Admin key").fill("admin")
     await page.keyboard.press("Enter")
     await page.get_by_text("Add a client key").click()
-    await page.locator("#key-form").get_by_label("Name").fill("new")
+    await expect(page.locator("#key-form").get_by_label("Name")).to_be_focused()
+    await page.keyboard.type("new")
     await page.get_by_label("Tokens a day").fill("5000")
     await page.get_by_label("Expires").fill("soon")
     await page.keyboard.press("Enter")

@@ -1,0 +1,135 @@
+"""How quickly each server answers, beside the others that do the same work.
+
+Routing sends a slow server few requests, so its samples are kept for minutes and even one of them counts.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+_RECENT = 60.0
+_KEPT_FOR = 300.0
+_MOST_SAMPLES = 90  # of one server, model and measure
+_ENOUGH = 3
+# A server is slow if it takes this many times the usual time, and this many seconds more.
+_SLOW_FACTOR = 2
+_SLOW_MARGIN = 0.1
+_SHORT_REPLY = 16  # The time of a reply with more tokens depends mostly on their number.
+
+
+class Measure(StrEnum):
+    """What was timed. Each time begins at the pick, so it leaves out the gateway's own queue."""
+
+    FIRST_TOKEN = "first_token"  # of a stream
+    REPLY = "reply"  # This is a whole reply that is short and not streamed.
+    HUNDRED_TOKENS = "100_tokens"  # This is a longer one, scaled to that length.
+
+
+class Sample(NamedTuple):
+    url: str
+    model: str
+    seconds: float
+    tokens: int | None  # This is the length of a whole reply, and None for the first token of a stream.
+
+    @property
+    def reading(self) -> tuple[Measure, float]:
+        if self.tokens is None:
+            return Measure.FIRST_TOKEN, self.seconds
+        if self.tokens <= _SHORT_REPLY:
+            return Measure.REPLY, self.seconds
+        return Measure.HUNDRED_TOKENS, self.seconds * 100 / self.tokens
+
+
+class _Timing(NamedTuple):
+    at: float
+    value: float
+    seconds: float  # Unlike the value, this is not scaled.
+
+
+class Speeds:
+    def __init__(self) -> None:
+        # The timings are kept by URL, and then by model and measure. The oldest comes first.
+        self._timings: dict[str, dict[tuple[str, Measure], deque[_Timing]]] = {}
+
+    def add(self, samples: Iterable[Sample], at: float) -> None:
+        for sample in samples:
+            measure, value = sample.reading
+            series = self._timings.setdefault(sample.url, {})
+            if (work := (sample.model, measure)) not in series:
+                series[work] = deque(maxlen=_MOST_SAMPLES)
+            series[work].append(_Timing(at, value, sample.seconds))
+
+    def forget_old(self, now: float) -> None:
+        for url, series in list(self._timings.items()):
+            for work, timings in list(series.items()):
+                while timings and timings[0].at < now - _KEPT_FOR:
+                    timings.popleft()
+                if not timings:
+                    del series[work]
+            if not series:
+                del self._timings[url]
+
+    def first_token_p50(self, url: str, now: float) -> float | None:
+        """Gives the median of the last minute's streams, if there were enough."""
+        values = [
+            value
+            for (_, measure), timings in self._timings.get(url, {}).items()
+            if measure is Measure.FIRST_TOKEN
+            for at, value, _ in timings
+            if at > now - _RECENT
+        ]
+        return _median(sorted(values)) if len(values) >= _ENOUGH else None
+
+    def longest_reply(self, urls: Iterable[str]) -> float:
+        """Gives the time of the longest unstreamed reply that these servers have lately given."""
+        return max(
+            (
+                timing.seconds
+                for url in urls
+                for (_, measure), timings in self._timings.get(url, {}).items()
+                if measure is not Measure.FIRST_TOKEN
+                for timing in timings
+            ),
+            default=0.0,
+        )
+
+    def compare(self, urls: Iterable[str], now: float) -> dict[str, dict[str, Any]]:
+        """Takes servers of one pool and role. It gives the work at which each is farthest behind."""
+        by_work: dict[tuple[str, Measure], dict[str, list[float]]] = {}
+        for url in urls:
+            for work, timings in self._timings.get(url, {}).items():
+                recent = [value for at, value, _ in timings if at > now - _RECENT]
+                latest = recent if len(recent) >= _ENOUGH else [each.value for each in timings][-_ENOUGH:]
+                by_work.setdefault(work, {})[url] = sorted(latest)
+        speeds: dict[str, list[dict[str, Any]]] = {}
+        for (model, measure), values in by_work.items():
+            for url, speed in _compare(values).items():
+                speeds.setdefault(url, []).append({"model": model, "measure": measure, **speed})
+        return {url: max(own, key=slowness) for url, own in speeds.items()}
+
+
+def slowness(speed: Mapping[str, Any]) -> tuple[bool, float, float]:
+    """Orders speeds. Models differ in their usual times, so the ratio to that counts before the time does."""
+    return speed["is_slow"], speed["seconds"] / (speed["usual_s"] or float("inf")), speed["seconds"]
+
+
+def _compare(values: Mapping[str, list[float]]) -> dict[str, dict[str, Any]]:
+    """Takes each server's sorted times for the same work. Of two servers, the faster sets the standard."""
+    known = sorted([own for own in values.values() if len(own) >= _ENOUGH] or values.values(), key=_median)
+    usual = known[(len(known) - 1) // 2]
+    speeds = {}
+    for url, own in values.items():
+        # One long prompt makes any server look slow, so a few samples must all exceed the usual worst.
+        time, limit = (_median(own), _median(usual)) if len(own) >= _ENOUGH else (own[0], usual[-1])
+        speeds[url] = {
+            "seconds": _median(own),
+            "usual_s": _median(usual) if len(values) > 1 else None,
+            "samples": len(own),
+            "is_slow": len(usual) >= _ENOUGH and time >= max(_SLOW_FACTOR * limit, limit + _SLOW_MARGIN),
+        }
+    return speeds
+
+
+def _median(ordered: Sequence[float]) -> float:
+    return ordered[len(ordered) // 2]
