@@ -109,6 +109,7 @@ class Proxy:
                 self.replica, self.folder, self.keys, self.dispatcher, self.recorder, self.queue
             )
             self._before_discovery.append(operations.registrations.prepare)
+            operations.problem_sources.append(self.recording.problem)
             yield operations
             if config.admin.listen:
                 from llmproxy.admin.server import AdminServer

@@ -1,8 +1,10 @@
 import asyncio
 import json
+import re
 import resource
 import signal
 
+import aiohttp
 import pytest
 
 from llmproxy.planning.trace import read_trace
@@ -131,8 +133,11 @@ async def test_a_file_that_is_no_recording_is_left_alone(proxy, backend, path, c
 
 async def test_a_path_that_cannot_be_written_is_a_problem_until_it_can(proxy, backend, tmp_path):
     path = tmp_path / "missing" / "traffic.jsonl"
-    gateway = await proxy(await backend(), record={"path": str(path)})
+    gateway = await proxy(await backend(), record={"path": str(path)}, admin={"listen": "127.0.0.1:0"})
     await eventually(lambda: "cannot be written (No such file or directory)" in gateway.log)
+    admin = await eventually(lambda: re.search(r"admin API at (\S+)", gateway.log))
+    async with aiohttp.request("GET", f"{admin[1]}/api/endpoints") as reply:
+        assert f"Nothing is being recorded to {path}" in await reply.text()
     assert (await gateway.chat()).status == 200
     path.parent.mkdir()
     await eventually(lambda: not gateway.proxy.recording.problem())
