@@ -16,6 +16,7 @@ from llmproxy.cli import (
     drain,
     explain,
     key,
+    plan,
     replay,
     restore,
     serve,
@@ -38,6 +39,7 @@ COMMANDS = (
     ("restore", restore, "give a drained endpoint requests again"),
     ("batch", batch, "run a file of requests as a batch job, and write its results"),
     ("replay", replay, "send a recording to any OpenAI-compatible address, and measure the replies"),
+    ("plan", plan, "say how many servers the traffic of a recording needs"),
     ("sim", sim, "run one simulated vLLM server"),
     ("demo", demo, "run a simulated fleet behind the gateway, with some traffic"),
 )

@@ -6,9 +6,9 @@ import random
 import statistics
 from collections import Counter
 
+from llmproxy.planner.virtual_time import run_in_virtual_time
 from llmproxy.sim.tokens import TOKEN_BYTES
 from tests.support.virtual_fleet import Server, VirtualFleet
-from tests.support.virtual_time import run_in_virtual_time
 
 # The caches of two servers keep the histories of about 18 agents.
 CACHE_TOKENS = 60_000
@@ -18,12 +18,7 @@ _SYSTEM_PROMPT = b"rule" * 500
 def in_virtual_time(test):
     @functools.wraps(test)
     def run(*args, **kwargs):
-        state = random.getstate()
-        random.seed(1)
-        try:
-            return run_in_virtual_time(test(*args, **kwargs))
-        finally:
-            random.setstate(state)
+        return run_in_virtual_time(test(*args, **kwargs))
 
     return run
 
