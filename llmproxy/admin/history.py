@@ -77,6 +77,7 @@ class History:
         self.speeds = Speeds()
         self._sampled: dict[Hashable, int] = {}  # It counts this step's samples.
         self._own = Tally(step=self._step_now())
+        self._requests = 0  # It belongs to our own tally, whose fields are slow to set.
         self._first_step = self._own.step
         self._tallies: dict[int, Tally] = {}  # by step
         self._points: dict[int, dict[str, Any]] = {}  # It holds those that no tally has changed since.
@@ -85,7 +86,7 @@ class History:
 
     def add(self, record: RequestRecord) -> None:
         tally = self._own
-        tally.requests += 1
+        self._requests += 1
         if has_failed(record):
             tally.errors += 1
             if record.key_name and record.error and record.status in _REFUSALS and not record.endpoint:
@@ -160,6 +161,7 @@ class History:
     def end_step(self) -> Tally:
         """Gives our own tally of the step, for the other replicas."""
         ended = self._own
+        ended.requests, self._requests = self._requests, 0
         now = self._step_now()
         self._own = Tally(step=now)
         self._sampled.clear()

@@ -95,7 +95,10 @@ class Speeds:
         )
 
     def compare(self, urls: Iterable[str], now: float) -> dict[str, dict[str, Any]]:
-        """Takes servers of one pool and role. It gives the work at which each is farthest behind."""
+        """Takes servers of one pool and role. It gives the work at which each is slow, if any.
+
+        Otherwise it gives the commonest work, so that the servers' figures can be read side by side.
+        """
         by_work: dict[tuple[str, Measure], dict[str, list[float]]] = {}
         for url in urls:
             for work, timings in self._timings.get(url, {}).items():
@@ -103,10 +106,11 @@ class Speeds:
                 latest = recent if len(recent) >= _ENOUGH else [each.value for each in timings][-_ENOUGH:]
                 by_work.setdefault(work, {})[url] = sorted(latest)
         speeds: dict[str, list[dict[str, Any]]] = {}
-        for (model, measure), values in by_work.items():
+        commonest_first = sorted(by_work.items(), key=lambda item: -sum(map(len, item[1].values())))
+        for (model, measure), values in commonest_first:
             for url, speed in _compare(values).items():
                 speeds.setdefault(url, []).append({"model": model, "measure": measure, **speed})
-        return {url: max(own, key=slowness) for url, own in speeds.items()}
+        return {url: max(own, key=lambda speed: speed["is_slow"]) for url, own in speeds.items()}
 
 
 def slowness(speed: Mapping[str, Any]) -> tuple[bool, float, float]:
@@ -120,8 +124,9 @@ def _compare(values: Mapping[str, list[float]]) -> dict[str, dict[str, Any]]:
     usual = known[(len(known) - 1) // 2]
     speeds = {}
     for url, own in values.items():
-        # One long prompt makes any server look slow, so a few samples must all exceed the usual worst.
-        time, limit = (_median(own), _median(usual)) if len(own) >= _ENOUGH else (own[0], usual[-1])
+        # A long prompt makes any server look slow. So three quarters of its times must exceed the usual
+        # median, and one or two must exceed the usual worst.
+        time, limit = own[len(own) // 4], _median(usual) if len(own) >= _ENOUGH else usual[-1]
         speeds[url] = {
             "seconds": _median(own),
             "usual_s": _median(usual) if len(values) > 1 else None,

@@ -190,7 +190,7 @@ def _complaints(pool: Json, endpoint: Json) -> Iterator[tuple[Severity, str, str
         else:
             yield Severity.WARNING if pool["phase"] in (None, "awake") else Severity.NOTE, "endpoint", text
     if (speed := endpoint["speed"]) and speed["is_slow"]:
-        text = f"It is slow: {_MEASURES[speed['measure']]} takes it at least twice {_usual(speed)}."
+        text = f"It is slow: for {_MEASURES[speed['measure']]} it takes at least twice {_usual(speed)}."
         yield Severity.WARNING, "slow", text
 
 

@@ -69,7 +69,7 @@ async def test_each_kind_of_wait_has_its_reason_and_ends_with_the_wait(with_admi
 
 
 async def test_a_key_says_that_it_is_refused_or_demoted(with_admin, backend, monkeypatch):
-    monkeypatch.setattr(history, "STEP", 0.05)
+    monkeypatch.setattr(history, "STEP", 0.5)
     keys = [key("strict", tokens_per_day=1), key("lenient", tokens_per_day=1, over_limit="demote")]
     running = await with_admin(await backend(), auth={"keys": keys})
     assert [(await running.chat(headers=sent_by(name))).status for name in ("strict", "lenient")] == [

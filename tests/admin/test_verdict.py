@@ -139,6 +139,8 @@ def test_a_server_is_slow_beside_those_that_do_the_same_work():
     assert slow_ones(*quick, ("rare", "m", None, [0.2]), now=200) == ["rare"]
     assert slow_ones(*quick, ("long ago", "m", None, [0.2]), now=400) == []
     assert slow_ones(*quick, ("one long prompt", "m", None, [0.03, 3])) == []
+    assert slow_ones(*quick, ("two long prompts", "m", None, [0.03, 3, 3])) == []
+    assert slow_ones(*quick, ("one cached prompt", "m", None, [0.03, 1, 1, 1])) == ["one cached prompt"]
     assert slow_ones(*quick, ("large model", "other", None, [2, 2, 2])) == []
     assert slow_ones(*quick, ("unstreamed", "m", 5, [2, 2, 2])) == []
     assert slow_ones(("a", "m", 50, [1] * 3), ("wordy", "m", 500, [10] * 3), ("slow", "m", 50, [9] * 3)) == [

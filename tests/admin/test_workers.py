@@ -8,6 +8,8 @@ import pytest
 
 from tests.admin.test_registrations import open_pool, register, states, unregister, until_states
 from tests.admin.test_replicas import get, respond, until_answering
+from tests.gateway.wire import hanging
+from tests.support.proxy import pool_of
 from tests.support.waiting import eventually
 from tests.support.workers import suspended, with_workers  # noqa: F401
 
@@ -28,6 +30,22 @@ async def machine(with_workers):  # noqa: F811
     yield start
     for session in sessions:
         await session.close()
+
+
+async def test_the_requests_that_wait_are_listed_from_every_worker(machine, backend, send):
+    server = await backend(script=hanging)
+    gateway = await machine(pool_of(server, max_in_flight=1))
+    clients = await gateway.client_of_each()
+    send(gateway.gateway)
+    await eventually(lambda: server.requests)
+    for number, client in enumerate(clients):
+        send(client, headers={"X-Request-Id": str(number)})
+
+    async def both_wait():
+        listed = (await get(gateway, "/api/decisions?waiting=1"))["decisions"]
+        return {each["id"] for each in listed} == {"0", "1"}
+
+    await eventually(both_wait)
 
 
 async def test_workers_share_requests_drains_and_entries_and_new_workers_have_them(machine, backend):

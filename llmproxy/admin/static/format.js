@@ -22,7 +22,7 @@ export function duration(seconds) {
 }
 
 // A wait is read at a glance, so it is less exact than a `duration`.
-export const span = (seconds) => (seconds < 10 ? duration(seconds) : age(seconds));
+export const span = (seconds) => (seconds < 10 ? `${seconds.toFixed(1)} s` : age(seconds));
 
 export function age(seconds) {
   if (seconds < 120) return `${Math.max(Math.round(seconds), 0)} s`;
