@@ -106,6 +106,8 @@ class _Writer:
         except OSError as error:
             self._fail(f"it cannot be written ({error.strerror}); mend that, or name another file")
         except CannotRecord as error:
+            # A full file may stay so for days. What follows is a new run, so that readers skip the gap.
+            await self._close_file()
             self._fail(str(error))
 
     async def _write(self) -> None:

@@ -27,8 +27,8 @@ class TraceFile:
         # Without O_NONBLOCK, opening a pipe or a device could hang.
         self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666)
         try:
+            self._check_room(max_size)  # It comes first, as a full file is tried again and again.
             self._take_over()
-            self._check_room(max_size)
         except (OSError, CannotRecord):
             self.close()
             raise

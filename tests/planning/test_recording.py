@@ -120,6 +120,21 @@ async def test_a_full_file_stays_whole_and_recording_goes_on_when_it_is_moved(pr
     assert read_trace(path)
 
 
+@pytest.mark.parametrize("cure", ["a higher limit", "copytruncate"])
+async def test_what_follows_a_full_file_is_a_new_run(proxy, backend, path, cure):
+    gateway = await proxy(a := await backend(), record={"path": str(path), "max_size": 100})
+    await gateway.chat()
+    await eventually(gateway.proxy.recording.problem)
+    (first,) = await recorded(path, 1)
+    if cure == "copytruncate":
+        path.write_text("")
+    else:
+        await gateway.reload(pools={"default": pool_of(a)}, record={"path": str(path)})
+    await eventually(lambda: not gateway.proxy.recording.problem())
+    await gateway.chat()
+    assert (await recorded(path, 1 if cure == "copytruncate" else 2))[-1]["run"] != first["run"]
+
+
 @pytest.mark.parametrize(
     "content", ["pools: {}\n", "no line break", '{"timestamp": 0, "input_length": 1, "output_length": 1}\n']
 )
