@@ -4,9 +4,12 @@ import argparse
 import asyncio
 import gc
 import os
+import signal
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from time import monotonic
 
@@ -15,10 +18,11 @@ from pydantic import ValidationError
 
 from llmproxy.app.tuning import raise_file_limit
 from llmproxy.cli.tables import duration, percent, table
+from llmproxy.config.schema import Criticality
 from llmproxy.errors import CommandError
 from llmproxy.planning.replay.report import Report, Times
 from llmproxy.planning.replay.run import Options, Run
-from llmproxy.planning.replay.target import Target, find_target
+from llmproxy.planning.replay.target import Target, find_targets
 from llmproxy.planning.trace import Line, read_trace
 from llmproxy.protocol.routes import Api
 from llmproxy.telemetry.printable import printable
@@ -28,90 +32,139 @@ _SECONDS_PER_LOG_LINE = 10  # A terminal's one line is written anew every second
 
 
 def run_all(args: argparse.Namespace) -> int:
-    """Gives 1 if a run had no good reply. After Ctrl-C, it reports on the requests that had ended."""
+    """Gives 1 if a run had no good reply. After Ctrl-C or SIGTERM, it reports on those that had ended."""
     earlier = [(path.name, report) for path in args.compare for report in _load(path)]
     trace = _requests(args.trace, args.first, args.block_size)
     keys = [key.strip() for key in args.key or [os.environ.get("OPENAI_API_KEY", "")]]
     if not all(key.isascii() and key.isprintable() for key in keys):
         raise CommandError("the key has characters that no HTTP header can carry")
-    targets = [uvloop.run(find_target(url, args.model, keys)) for url in args.url]
+    targets = uvloop.run(find_targets(args.url, args.model, keys))
     if args.output:
         _check_output(args.output, args.trace)
-    _note_merged(trace, targets[0])
+    _note_mismatches(trace, targets)
     raise_file_limit()
     gc.freeze()  # A collection that went through a long trace would count as the server's latency.
     options = Options(args.speed, args.timeout, args.block_size, args.session_header)
     seconds = trace[-1].timestamp / 1000 / args.speed
     reports: list[Report] = []
-    is_interrupted = False
+    stop_signal = 0
     for target in targets:
         run = Run(trace, target, options)
         models = ", ".join(model.name for model in target.models)
         _say(f"Sending {len(trace)} requests over {seconds:.0f} s to {target.url}, for {models}.")
         started = monotonic()
-        try:
-            uvloop.run(_play(run, len(trace)))
-        except KeyboardInterrupt:
-            is_interrupted = True
-        reports.append(run.tally.report(target.url, args.trace.name, args.speed, monotonic() - started))
-        if is_interrupted:
+        stop_signal = uvloop.run(_play(run, len(trace)))
+        reports.append(run.tally.report(target, args.trace.name, args.speed, monotonic() - started))
+        if stop_signal:
             reports[-1].warnings.append(
                 f"It was stopped after {run.tally.requests} of {len(trace)} requests."
             )
             break
-    _publish(args, earlier, reports)
-    return 130 if is_interrupted else int(any(report.errors == report.requests for report in reports))
+    try:
+        _show(earlier, reports, args.json)
+    finally:  # The figures are saved even if nobody reads the output any more.
+        if args.output:
+            _save(args.output, _json_lines(reports), "w")
+    return (
+        128 + stop_signal if stop_signal else int(any(report.errors == report.requests for report in reports))
+    )
 
 
 def _requests(path: Path, first: float | None, block_tokens: int) -> list[Line]:
     lines = [line for line in read_trace(path) if first is None or line.timestamp < first * 1000]
-    trace = [line for line in lines if line.api in _TEXT_APIS]
+    trace = [line for line in lines if not _reason_to_skip(line)]
+    for reason, skipped in Counter(filter(None, map(_reason_to_skip, lines))).items():
+        _say(f"Leaving out {skipped} of {len(lines)} requests, {reason}.")
     if not trace:
-        raise CommandError(f"{path} has no request that generates text")
-    if len(trace) < len(lines):
-        _say(f"Leaving out {len(lines) - len(trace)} requests that generate no text, such as embeddings.")
+        raise CommandError(f"{path} has no request that can be replayed")
     if odd := sum((len(line.hash_ids) - 1) * block_tokens > line.input_length for line in trace):
         _say(f"Warning: {odd} requests have more hash_ids than blocks of {block_tokens}. Check --block-size.")
     return trace
 
 
-def _note_merged(trace: Sequence[Line], target: Target) -> None:
+def _reason_to_skip(line: Line) -> str:
+    if 400 <= line.status < 499 and line.status not in (408, 429):
+        return "refused as invalid when they were recorded"  # No fleet would have worked on them.
+    if line.api not in _TEXT_APIS:
+        return "such as embeddings, that generate no text"
+    if line.criticality == Criticality.BACKGROUND:
+        return "background work that only filled idle time"  # Sent as they are, they would slow the others.
+    return ""
+
+
+def _note_mismatches(trace: Sequence[Line], targets: Sequence[Target]) -> None:
+    for target in targets:
+        for model in target.models:
+            if not model.is_listed:
+                _say(f"Warning: {target.url} does not list the model {model.name}. Check --url and --model.")
+    runs = len({line.run for line in trace})
     for kind, recorded, given in (
-        ("model", {line.model for line in trace}, target.models),
-        ("key", {line.key for line in trace}, target.keys),
+        ("model", {line.model for line in trace}, targets[0].models),
+        ("key", {line.key for line in trace}, targets[0].keys),
     ):
         if len(recorded) > len(given):
             _say(f"The trace has {len(recorded)} {kind}s, but uses {len(given)} here. Repeat --{kind}.")
+        if runs > 1 and len(given) > 1:
+            _say(f"Warning: The trace joins {runs} recordings, and each numbers its {kind}s anew.")
 
 
-async def _play(run: Run, total: int) -> None:
+async def _play(run: Run, total: int) -> int:
+    """Gives the signal that stopped the run, or 0."""
+    playing = asyncio.create_task(run.play())
     progress = asyncio.create_task(_show_progress(run, total))
+    stop_signal = 0
+
+    def stop(number: int) -> None:
+        nonlocal stop_signal
+        stop_signal = number
+        playing.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
     try:
-        await run.play()
+        with suppress(asyncio.CancelledError):
+            await playing
+        return stop_signal
     finally:
         progress.cancel()
-        if sys.stderr.isatty():
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        _erase_progress()
 
 
 async def _show_progress(run: Run, total: int) -> None:
+    """Each kind of error is shown at once, so that nobody waits for the end of a run that is set up wrong."""
     is_terminal, started, tally = sys.stderr.isatty(), monotonic(), run.tally
-    while True:
-        await asyncio.sleep(1 if is_terminal else _SECONDS_PER_LOG_LINE)
+    kinds_shown = 0
+    for second in count(1):
+        await asyncio.sleep(1)
+        for kind, failures in list(tally.failures.items())[kinds_shown:]:
+            _erase_progress()
+            _say(f"A request failed ({kind}): {failures.example}")
+        kinds_shown = len(tally.failures)
+        if not is_terminal and second % _SECONDS_PER_LOG_LINE:
+            continue
         line = (
             f"{monotonic() - started:.0f} s: {tally.requests} of {total} done, "
             f"{tally.sent - tally.requests} open, {tally.errors} failed"
         )
         if tally.is_behind:
             line += f", {tally.late} sent late (cannot keep up)"
-        print(f"\r\x1b[K{line}" if is_terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
+        _erase_progress()
+        print(line, end="" if is_terminal else "\n", file=sys.stderr, flush=True)
 
 
-def _publish(args: argparse.Namespace, earlier: list[tuple[str, Report]], reports: list[Report]) -> None:
-    lines = "".join(f"{report.model_dump_json()}\n" for report in reports)
+def _erase_progress() -> None:
+    if sys.stderr.isatty():
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _json_lines(reports: list[Report]) -> str:
+    return "".join(f"{report.model_dump_json()}\n" for report in reports)
+
+
+def _show(earlier: list[tuple[str, Report]], reports: list[Report], as_json: bool) -> None:
     columns = [*earlier, *((report.url, report) for report in reports)]
-    if args.json:
-        print(lines, end="")
+    if as_json:
+        print(_json_lines(reports), end="")
     else:
         print(table(zip(*_columns(columns), strict=True)), flush=True)
     for name, report in columns:
@@ -120,10 +173,10 @@ def _publish(args: argparse.Namespace, earlier: list[tuple[str, Report]], report
             _say(f"{place}{failures.count} failed ({kind}): {failures.example}")
         for warning in report.warnings:
             _say(f"Warning: {place}{warning}")
-    if len({(report.trace, report.speed, report.requests) for _, report in columns}) > 1:
-        _say("Warning: These runs differ in their trace, their speed or their number of requests.")
-    if args.output:
-        _save(args.output, lines, "w")
+    for setting in ("trace", "speed", "requests", "models"):
+        values = [str(getattr(report, setting)) for _, report in columns]
+        if len(set(values)) > 1:
+            _say(f"Warning: These runs differ in their {setting}: {', '.join(values)}.")
 
 
 def _columns(reports: list[tuple[str, Report]]) -> list[Sequence[object]]:

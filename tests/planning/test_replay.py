@@ -1,5 +1,6 @@
 import asyncio
 import json
+import signal
 import sys
 import time
 
@@ -10,7 +11,7 @@ from llmproxy.errors import CommandError
 from llmproxy.planning.replay.client import Reply
 from llmproxy.planning.replay.report import Tally
 from llmproxy.planning.replay.run import Options, Run
-from llmproxy.planning.replay.target import Model, Target, find_target
+from llmproxy.planning.replay.target import Model, Target, find_targets
 from llmproxy.planning.replay.text import Prompts, made_up_text
 from llmproxy.planning.trace import Line, read_trace
 from llmproxy.protocol.replies.facts import Usage
@@ -18,6 +19,8 @@ from llmproxy.sim.server import SimServer, SimSettings
 from tests.support.backend import DONE, answer, event
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
+
+TARGET = Target("url", [Model("m")])
 
 
 def shared_words(first, second):
@@ -28,7 +31,7 @@ def shared_words(first, second):
 async def play(server, *trace, models=None, keys=("",), **options):
     run = Run(trace, Target(server.url, models or [Model("m")], keys), Options(**options))
     await run.play()
-    return run.tally.report(server.url, "trace", 1, 1)
+    return run.tally.report(TARGET, "trace", 1, 1)
 
 
 def test_a_word_is_four_bytes():
@@ -135,9 +138,10 @@ def test_the_figures_are_those_of_the_good_replies():
         tally.add(Reply(first_token=first, total=20, output_times=times, usage=Usage(100, 3, 25)), 100, 3)
     tally.add(Reply(error="timeout", first_token=600), 100, 3)
     tally.note_sent(0.01)
-    assert tally.report("url", "trace", 1, 2).warnings == []
+    (warning,) = tally.report(TARGET, "trace", 1, 2).warnings
+    assert "leave out the requests that failed" in warning
     tally.note_sent(2)
-    report = tally.report("url", "trace", 1, 2)
+    report = tally.report(TARGET, "trace", 1, 2)
     assert dict(report.ttft) == {"mean": 5.5, "p50": 5, "p90": 9, "p99": 10}
     assert dict(report.token_gap) == {"mean": 0.02, "p50": 0.01, "p90": 0.03, "p99": 0.03}
     assert (report.hit_rate, report.output_tokens_per_second, report.requests_per_second) == (0.25, 15, 5)
@@ -146,11 +150,36 @@ def test_the_figures_are_those_of_the_good_replies():
 
 async def test_a_wrong_address_or_key_ends_it_before_the_run(backend):
     with pytest.raises(CommandError, match="cannot reach"):
-        await find_target(f"http://127.0.0.1:{free_port()}", [], [""])
-    with pytest.raises(CommandError, match="needs a valid key"):
-        await find_target((await backend(api_key="right")).url, ["m"], ["wrong"])
+        await find_targets([f"http://127.0.0.1:{free_port()}"], [], [""])
+    locked = await backend(api_key="right")
+    for keys, fault in (
+        ([""], "needs a key"),
+        (["no"], "refuses the key"),
+        (["right", "no"], "refuses key 1"),
+    ):
+        with pytest.raises(CommandError, match=fault):
+            await find_targets([locked.url], ["m"], keys)
     with pytest.raises(CommandError, match="lists no model"):
-        await find_target((await backend(models=[])).url, [], [""])
+        await find_targets([(await backend(models=[])).url], [], [""])
+
+
+async def test_addresses_that_are_compared_get_the_same_model(backend):
+    urls = [(await backend(models=models)).url for models in (["a", "b", "c"], ["c", "b"])]
+    assert [target.models[0].name for target in await find_targets(urls, [], [""])] == ["b", "b"]
+
+
+async def test_an_empty_event_and_other_choices_make_no_gap(backend):
+    async def two_choices(received):
+        second = b'data: {"choices": [{"index": 1, "delta": {"content": "b"}}]}\n\n'
+        await received.stream(b"data:\n\n", second, event("a", "length"), second, DONE)
+
+    report = await play(await backend(script=two_choices), Line(0, 5, 2, sequences=2))
+    assert (report.errors, report.token_gap) == (0, None)
+
+
+async def test_turns_that_ran_side_by_side_wait_for_the_same_one(backend):
+    trace = [Line(at, 5, 1, conversation=1, total_ms=5) for at in (0, 10, 11, 20)]
+    assert (await play(await backend(), *trace)).requests == 4
 
 
 @pytest.mark.parametrize(
@@ -163,11 +192,36 @@ def test_a_bad_flag_is_refused(flags, capsys):
     assert f"argument {flags[0]}" in capsys.readouterr().err
 
 
-async def replay(*words):
+async def start_replay(*words):
     pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
-    process = await asyncio.create_subprocess_exec(
+    return await asyncio.create_subprocess_exec(
         sys.executable, "-m", "llmproxy", "replay", *map(str, words), **pipes
     )
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+async def test_a_run_that_is_set_up_wrong_says_so_at_once_and_reports_when_stopped(backend, tmp_path, stop):
+    async def refusing(received):
+        await received.reply({"error": {"message": "No such model."}}, 404)
+
+    server, path, saved = await backend(script=refusing), tmp_path / "trace", tmp_path / "saved"
+    lines = [{"timestamp": 0, "status": 400}, {"timestamp": 0, "status": 429}, {"timestamp": 10**9}]
+    lines += [{"timestamp": 0, "criticality": "background"}, {"timestamp": 0, "api": "pooling"}]
+    path.write_text("\n".join(json.dumps({"input_length": 5, "output_length": 1, **line}) for line in lines))
+    process = await start_replay(path, "--url", server.url, "--model", "typo", "-o", saved)
+    try:
+        said = await process.stderr.readuntil(b"A request failed (status 404): No such model.")
+    finally:
+        process.send_signal(stop)
+        await process.communicate()
+    assert b"does not list the model typo" in said and b"Leaving out 1 of 5 requests, refused" in said
+    report = json.loads(saved.read_text())
+    assert (process.returncode, report["errors"], report["models"]) == (128 + stop, 1, ["typo"])
+    assert report["warnings"] == ["It was stopped after 1 of 2 requests."]
+
+
+async def replay(*words):
+    process = await start_replay(*words)
     output, errors = await process.communicate()
     assert process.returncode == 0, errors
     return output.decode()

@@ -3,7 +3,7 @@
 import pytest
 
 from llmproxy.planning.replay.run import Options, Run
-from llmproxy.planning.replay.target import find_target
+from llmproxy.planning.replay.target import find_targets
 from llmproxy.planning.trace import Line, read_trace
 from tests.support.waiting import eventually
 
@@ -11,9 +11,10 @@ from tests.support.waiting import eventually
 async def test_a_replay_has_the_traces_lengths_and_hits_each_time(vllm):
     trace = [Line(0, 1100, 30, (0, 1, 2), conversation=0), Line(0, 1500, 90, (0, 1, 3), conversation=0)]
     for _ in range(2):
-        run = Run(trace, await find_target(vllm.url, [], [""]), Options())
+        (target,) = await find_targets([vllm.url], [], [""])
+        run = Run(trace, target, Options())
         await run.play()
-        report = run.tally.report(vllm.url, "trace", 1, 1)
+        report = run.tally.report(target, "trace", 1, 1)
         assert (report.errors, report.output_tokens) == (0, 120)
         assert report.input_tokens == pytest.approx(2600, rel=0.03)
         assert report.hit_rate == pytest.approx(1024 / 2600, abs=0.02)

@@ -1,5 +1,6 @@
 """Sends one chat request, and times its reply."""
 
+import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from time import monotonic
@@ -8,7 +9,7 @@ from typing import Any
 import aiohttp
 import orjson
 
-from llmproxy.protocol.replies.facts import Usage, as_object
+from llmproxy.protocol.replies.facts import Usage, as_count, as_object
 
 _OUTPUT = ("content", "reasoning", "reasoning_content", "tool_calls")
 _MAX_EVENT = 2**24
@@ -29,7 +30,7 @@ class Reply:
     done_markers: int = 0
     first_token: float = 0.0
     total: float = 0.0
-    output_times: list[float] = field(default_factory=list)  # Of each event that had output.
+    output_times: list[float] = field(default_factory=list)  # Of each event with output of the first choice.
     usage: Usage | None = None
 
 
@@ -79,7 +80,10 @@ async def send_chat(
 
 
 async def error_message(response: aiohttp.ClientResponse) -> str:
-    body = await response.content.read(_MAX_ERROR_BODY)
+    try:
+        body = await response.content.readexactly(_MAX_ERROR_BODY)
+    except asyncio.IncompleteReadError as ended:
+        body = ended.partial
     try:
         return _message_of(as_object(orjson.loads(body)))
     except orjson.JSONDecodeError:
@@ -110,12 +114,11 @@ class _Reader:
         async for chunk in content.iter_any():
             *lines, pending = (pending + chunk).split(b"\n")
             for line in lines:
-                if not line.startswith(b"data:"):
-                    continue
-                if line.rstrip().endswith(b"[DONE]"):
+                data = line[5:].strip() if line.startswith(b"data:") else b""
+                if data == b"[DONE]":
                     self.reply.done_markers += 1
-                else:
-                    self._take(line[5:])
+                elif data:
+                    self._take(data)
             self.reply.has_begun = True
             if len(pending) > _MAX_EVENT:
                 raise _Failed("unreadable", "An event has no end.")
@@ -137,18 +140,18 @@ class _Reader:
                 if reason in ("abort", "error"):
                     raise _Failed("aborted", "The engine gave up on it.")
                 reply.is_finished = True
-            if any(map(as_object(choice.get("delta") or choice.get("message")).get, _OUTPUT)):
+            delta = as_object(choice.get("delta") or choice.get("message"))
+            # The choices of one reply come side by side, so the time between two of them is no gap.
+            if not choice.get("index") and any(map(delta.get, _OUTPUT)):
                 reply.output_times.append(monotonic() - self.sent_at)
         if self._on_event:
             self._on_event(event)
 
 
 def _usage(usage: Mapping[str, Any]) -> Usage | None:
-    prompt, output = usage.get("prompt_tokens"), usage.get("completion_tokens")
-    cached = as_object(usage.get("prompt_tokens_details")).get("cached_tokens")
-    if not (isinstance(prompt, int) and isinstance(output, int)):
-        return None
-    return Usage(prompt, output, cached if isinstance(cached, int) else None)
+    prompt, output = as_count(usage.get("prompt_tokens")), as_count(usage.get("completion_tokens"))
+    cached = as_count(as_object(usage.get("prompt_tokens_details")).get("cached_tokens"))
+    return None if prompt is None or output is None else Usage(prompt, output, cached)
 
 
 def _message_of(body: Mapping[str, Any]) -> str:

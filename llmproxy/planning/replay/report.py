@@ -11,6 +11,7 @@ from statistics import fmean
 from pydantic import BaseModel
 
 from llmproxy.planning.replay.client import Reply
+from llmproxy.planning.replay.target import Target
 
 # We cannot keep up if more than this share of the requests is sent this many seconds after it was due.
 _LATE_SHARE = 0.01
@@ -38,6 +39,7 @@ class Report(BaseModel):
     """What `--json` prints. Times and tokens are those of the requests that succeeded."""
 
     url: str
+    models: list[str]
     trace: str
     speed: float
     seconds: float
@@ -74,7 +76,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.sent = self.requests = self.errors = self.late = self.shortened = 0
-        self._failures: dict[str, Failures] = {}
+        self.failures: dict[str, Failures] = {}
         self._first_tokens, self._totals = array("d"), array("d")
         self._gaps: Counter[int] = Counter()
         self._input = self._output = self._asked_input = self._asked_output = 0
@@ -95,7 +97,7 @@ class Tally:
         self.requests += 1
         if reply.error:
             self.errors += 1
-            self._failures.setdefault(reply.error, Failures(count=0, example=reply.message)).count += 1
+            self.failures.setdefault(reply.error, Failures(count=0, example=reply.message)).count += 1
             return
         self._first_tokens.append(reply.first_token)
         self._totals.append(reply.total)
@@ -108,15 +110,16 @@ class Tally:
         if cached is not None:
             self._cached = (self._cached or 0) + cached
 
-    def report(self, url: str, trace: str, speed: float, seconds: float) -> Report:
+    def report(self, target: Target, trace: str, speed: float, seconds: float) -> Report:
         return Report(
-            url=url,
+            url=target.url,
+            models=[model.name for model in target.models],
             trace=trace,
             speed=speed,
             seconds=seconds,
             requests=self.requests,
             errors=self.errors,
-            errors_by_kind=self._failures,
+            errors_by_kind=self.failures,
             ttft=times_of(self._first_tokens),
             token_gap=_times_of_steps(self._gaps),
             total_time=times_of(self._totals),
@@ -137,6 +140,8 @@ class Tally:
                 f"Replay could not keep up: it sent {self.late} of {self.sent} requests late, by up to "
                 f"{self._longest_delay:.1f} s, and may have read replies late. Lower --speed, or free a core."
             )
+        if self.errors and self._totals:
+            warnings.append("Times leave out the requests that failed, which flatters a server that refuses.")
         if self.shortened:
             warnings.append(
                 f"It shortened {self.shortened} of {self.sent} requests to fit the model's context."

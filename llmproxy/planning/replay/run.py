@@ -46,31 +46,38 @@ class Run:
         self._salt = secrets.token_hex(8)
         self._prompts = Prompts(trace, self._salt, options.block_tokens)
         self._previous = previous_turns(trace)
-        self._ends: dict[int, asyncio.Task[float]] = {}  # Of the requests that a later turn waits for.
         self._sends_ignore_eos = True
 
     async def play(self) -> None:
-        awaited = set(self._previous)
+        last_waiters = {previous: index for index, previous in enumerate(self._previous)}
+        awaited: dict[int, asyncio.Task[float]] = {}  # The requests that a turn still to come waits for.
         async with new_session(self._options.timeout) as http, asyncio.TaskGroup() as requests:
             started = monotonic()
             for index, line in enumerate(self._trace):
                 due = started + self._seconds(line.timestamp)
                 if due > monotonic() or index % _BURST == 0:
                     await asyncio.sleep(max(due - monotonic(), 0))
-                request = requests.create_task(self._request(http, index, due))
-                if index in awaited:
-                    self._ends[index] = request
+                last_turn = None
+                if (previous := self._previous[index]) is not None:
+                    last_turn = (
+                        awaited.pop(previous) if last_waiters[previous] == index else awaited[previous]
+                    )
+                request = requests.create_task(self._request(http, index, due, last_turn))
+                if index in last_waiters:
+                    awaited[index] = request
 
     def _seconds(self, trace_ms: float) -> float:
         return trace_ms / 1000 / self._options.speed
 
-    async def _request(self, http: aiohttp.ClientSession, index: int, due: float) -> float:
+    async def _request(
+        self, http: aiohttp.ClientSession, index: int, due: float, last_turn: asyncio.Task[float] | None
+    ) -> float:
         """Gives the moment at which it ended."""
         line = self._trace[index]
-        if (previous := self._previous[index]) is not None:
+        if last_turn and (previous := self._previous[index]) is not None:
             last = self._trace[previous]
             pause = 0 if last.total_ms is None else line.timestamp - last.timestamp - last.total_ms
-            due = max(due, await self._ends[previous] + self._seconds(pause))
+            due = max(due, await last_turn + self._seconds(pause))
             await asyncio.sleep(max(due - monotonic(), 0))
         model = self._target.models[line.model % len(self._target.models)]
         prompt, output = self._lengths(line, model)

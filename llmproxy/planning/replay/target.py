@@ -18,6 +18,7 @@ _TIMEOUT = 30.0
 class Model:
     name: str
     context: int | None = None  # In tokens, if the server says.
+    is_listed: bool = True  # Some servers also answer to names that they do not list.
 
 
 @dataclass(frozen=True)
@@ -29,20 +30,36 @@ class Target:
     keys: Sequence[str] = ("",)
 
 
-async def find_target(url: str, names: Sequence[str], keys: Sequence[str]) -> Target:
-    """With no `names`, it takes the first model that is listed. Raises `CommandError`."""
-    listed = await _list_models(url, keys[0])
-    if not (names or listed):
-        raise CommandError(f"{url}/v1/models lists no model; check --url, or name one with --model")
-    return Target(url, [listed.get(name, Model(name)) for name in names or list(listed)[:1]], keys)
+async def find_targets(urls: Sequence[str], names: Sequence[str], keys: Sequence[str]) -> list[Target]:
+    """Tries every address and key now, since a fault would otherwise show hours later. Raises `CommandError`.
+
+    With no `names`, all addresses get one model if they have one in common, and otherwise each its first.
+    """
+    lists = [await _models_of(url, keys) for url in urls]
+    in_common = [name for name in lists[0] if all(name in listed for listed in lists)]
+    targets = []
+    for url, listed in zip(urls, lists, strict=True):
+        if not (chosen := names or in_common[:1] or list(listed)[:1]):
+            raise CommandError(f"{url}/v1/models lists no model; check --url, or name one with --model")
+        targets.append(Target(url, [listed.get(name, Model(name, is_listed=False)) for name in chosen], keys))
+    return targets
 
 
-async def _list_models(url: str, key: str) -> dict[str, Model]:
+async def _models_of(url: str, keys: Sequence[str]) -> dict[str, Model]:
+    """A gateway lists only the models that a key may use."""
+    models: dict[str, Model] = {}
+    for number, key in enumerate(keys):
+        models |= await _list_models(url, key, f"key {number}" if len(keys) > 1 else "the key")
+    return models
+
+
+async def _list_models(url: str, key: str, key_name: str) -> dict[str, Model]:
     try:
         async with new_session(_TIMEOUT) as http, http.get(f"{url}/v1/models", headers=bearer(key)) as reply:
             if reply.status == 401:
                 cause = printable(await error_message(reply))
-                raise CommandError(f"{url} needs a valid key; pass --key. It said: {cause}")
+                fault = f"refuses {key_name}; check" if key else "needs a key; pass"
+                raise CommandError(f"{url} {fault} --key. It said: {cause}")
             entries = as_object(orjson.loads(await reply.read())).get("data")
     except orjson.JSONDecodeError:
         return {}
