@@ -175,11 +175,12 @@ class Api:
         """All that the page polls for. It ships with the page, so its shape is no promise."""
         operations = self._operations
         requests = operations.requests
+        waiting_limit = MOST_LISTED if _is_on("all_waiting", request.query) else _LISTED_WAITS
         described, keys, latest, waiting, failed, resumed = await asyncio.gather(
             operations.fleet.describe(),
             self._describe_keys(),
             requests.latest(_LISTED_DECISIONS),
-            requests.waiting(MOST_LISTED if _is_on("all_waiting", request.query) else _LISTED_WAITS),
+            requests.waiting(waiting_limit),
             requests.failure_groups(_FAILURES_ON_DASHBOARD),
             requests.resumed(_LISTED_DECISIONS),
         )
@@ -191,6 +192,7 @@ class Api:
                 "history": operations.history.points,
                 "decisions": latest.decisions,
                 "waiting": waiting.decisions,
+                "waiting_limit": waiting_limit,
                 "failures": failed.decisions,
                 "resumed": resumed.decisions,
                 "batches": self._dispatcher.services.batches.progress(),

@@ -16,7 +16,7 @@ from llmproxy.telemetry.printable import printable
 from llmproxy.telemetry.records import AttemptRecord, RequestRecord, SplitRecord
 
 
-def summarize(record: RequestRecord) -> dict[str, Any]:
+def summarize(record: RequestRecord, engine_wait: float | None = None) -> dict[str, Any]:
     usage = record.usage
     now = time.monotonic()
     queued = queued_for(record, now)
@@ -43,6 +43,7 @@ def summarize(record: RequestRecord) -> dict[str, Any]:
         "queued_s": queued,
         "waits_for": record.waits_for or None,
         "reason": REASONS.get(record.waits_for),
+        "engine_wait_s": engine_wait,
         "is_demoted": record.is_demoted,
         "held_s": record.held + (queued - record.queued if record.is_held else 0.0),
         "held_for": record.hold_reason or None,
@@ -71,7 +72,9 @@ def wall_time(moment: float) -> float:
     return round(time.time() - (time.monotonic() - moment), 3)
 
 
-def explain(record: RequestRecord, cached: dict[str, int] | None = None) -> dict[str, Any]:
+def explain(
+    record: RequestRecord, cached: dict[str, int] | None = None, engine_wait: float | None = None
+) -> dict[str, Any]:
     """`cached` is the last attempt's prediction by endpoint. A real request keeps only the chosen one's."""
     picks = [attempt for attempt in record.attempts if attempt.decision.chosen]
     if cached is None:
@@ -83,7 +86,7 @@ def explain(record: RequestRecord, cached: dict[str, int] | None = None) -> dict
         own_cached = cached if attempt in picks[-1:] else {}
         attempts.append(_attempt(attempt, own_cached, "decode" if prefills else None))
         attempts += [_attempt(prefill, _cached_on_chosen(prefill), "prefill") for prefill in prefills]
-    return {**summarize(record), "attempts": attempts}
+    return {**summarize(record, engine_wait), "attempts": attempts}
 
 
 def _attempt(attempt: AttemptRecord, cached: dict[str, int], leg: str | None) -> dict[str, Any]:

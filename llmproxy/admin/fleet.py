@@ -1,13 +1,9 @@
 """Pools and endpoints as the operator sees them."""
 
-import math
 from collections.abc import Iterable, Mapping
-from itertools import islice
-from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 from llmproxy.admin.history import History
-from llmproxy.config.schema import Criticality
 from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.fleet.health import State
 from llmproxy.fleet.pool import Pool
@@ -17,32 +13,6 @@ from llmproxy.protocol.errors import Refused, quoted
 
 OPERATOR = "operator"
 _MODELS_SHOWN = 20
-
-
-class Ages(NamedTuple):
-    """How long a replica's requests have been on an endpoint."""
-
-    oldest_request_s: float = 0.0
-    silent_s: float = 0.0  # For so long it has had requests, and shown no sign of work for anyone.
-    engine_wait_s: float = 0.0  # This is the longest wait in the engine's own queue.
-
-
-def ages_of(endpoint: Endpoint) -> Ages | None:
-    """Gives None for an endpoint with no request."""
-    leases, health, now = endpoint.leases, endpoint.health, monotonic()
-    if not leases:
-        return None
-    # A decode server cannot be expected to work while another server computes its prompt.
-    due = next((lease for lease in leases if not lease.awaits_prefill), None)
-    silent = max(now - max(due.started_at, health.progress_at), health.stalled_for) if due else 0.0
-    waited = 0.0
-    if (metrics := endpoint.metrics) and metrics.waiting:
-        # An engine starts requests in order, so it is the newest of ours that wait.
-        running = math.ceil(len(leases) * metrics.running / (metrics.running + metrics.waiting))
-        newest = islice(leases, running, None)
-        first = next((lease for lease in newest if lease.criticality is not Criticality.BACKGROUND), None)
-        waited = now - first.started_at if first else 0.0
-    return Ages(now - next(iter(leases)).started_at, silent, waited)
 
 
 def describe_pool(pool: Pool, queued: int) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from llmproxy.admin import fleet
 from llmproxy.admin.history import History
 from llmproxy.admin.inquiry import Coverage, Inquiries
 from llmproxy.admin.served_models import unserved_models
+from llmproxy.admin.silence import Ages, ages_of, silent_servers
 from llmproxy.admin.verdict import assess, is_serving
 from llmproxy.admin.waits import Waits, waits_by_pool
 from llmproxy.admission.queue import WaitQueue
@@ -25,9 +26,6 @@ from llmproxy.waiting import TimeSlice
 
 _SUBJECT = "admin.fleet"
 _MAX_PROBLEMS = 10  # of one endpoint
-# A server with requests may show no sign of work for this many seconds, or for twice as long as the pool's
-# unstreamed replies take.
-SILENT_AFTER = 10.0
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -79,7 +77,7 @@ class _Report(BaseModel):
     endpoints: list[_Endpoint]
     problems: list[str]
     waits: dict[str, dict[str, Waits]] = {}  # by pool and reason
-    ages: list[tuple[_Id, fleet.Ages]] = []
+    ages: list[tuple[_Id, Ages]] = []
 
 
 _QUESTION = TypeAdapter(set[_Id])
@@ -114,7 +112,7 @@ class FleetView:
         problems = dict.fromkeys(problem for report in reports for problem in report.problems)
         fields = coverage.fields()
         pools = _merge_pools(own, reports, endpoints)
-        await self._compare_servers(pools, endpoints)
+        await self._compare_servers(pools, endpoints, _merge_ages(reports))
         described = {
             "pools": pools,
             "endpoints": endpoints,
@@ -124,8 +122,10 @@ class FleetView:
         }
         return described | {"verdict": assess(described, self._history.last_minute())}
 
-    async def _compare_servers(self, pools: list[dict[str, Any]], endpoints: list[dict[str, Any]]) -> None:
-        """Adds what can be said of a server only beside the others of its pool."""
+    async def _compare_servers(
+        self, pools: list[dict[str, Any]], endpoints: list[dict[str, Any]], ages: Mapping[_Id, Ages]
+    ) -> None:
+        """Adds each server's ages, and what can be said of it only beside the others of its pool."""
         members = _group((each["pool"], each) for each in endpoints)
         configured = self._configured_models()
         speeds, now = self._history.speeds, self._history.clock()
@@ -139,15 +139,18 @@ class FleetView:
             compared: dict[str, dict[str, Any]] = {}
             for urls in _group((each["role"], url) for url, each in serving.items()).values():
                 compared |= speeds.compare(urls, now)
-            # A drained server counts too, since its silence keeps `drain --wait` from returning.
-            quiet = [
-                each for each in own if each["silent_s"] >= SILENT_AFTER and each["health"] == State.READY
-            ]
-            patience = 2 * speeds.longest_reply(serving) if quiet else 0.0
+            ids = ((each["pool"], each["name"], each["url"]) for each in own)
+            busy = {each[2]: ages[each] for each in ids if each in ages}
+            silent = dict(silent_servers(own, busy, speeds, now))
             for each in own:
-                each.update(speed=compared.get(each["url"]), is_silent=False)
-            for each in quiet:
-                each["is_silent"] = each["silent_s"] >= patience
+                url = each["url"]
+                each.update(
+                    speed=compared.get(url),
+                    oldest_request_s=busy[url].oldest_request_s if url in busy else None,
+                    engine_wait_s=busy[url].engine_wait_s if url in busy else 0.0,
+                    is_silent=url in silent,
+                    silent_s=silent.get(url, 0.0),
+                )
             await time_slice.yield_if_used_up()
 
     def _configured_models(self) -> dict[str, list[str]]:
@@ -194,7 +197,7 @@ class FleetView:
             "ages": [
                 ((pool.name, endpoint.name, endpoint.url), [*ages])
                 for pool, endpoint in fleet.members(self.pools.values())
-                if (ages := fleet.ages_of(endpoint))
+                if (ages := ages_of(endpoint))
             ],
         }
 
@@ -235,7 +238,6 @@ def _merge_pools(
 async def _merge_endpoints(own: _Report, reports: list[_Report], coverage: Coverage) -> list[dict[str, Any]]:
     rows = _group((_id(row), row) for report in reports for row in report.rows)
     views = _group((_id(view), view) for report in reports for view in report.endpoints)
-    ages = _group(pair for report in reports for pair in report.ages)
     own_views = {_id(view): view for view in own.endpoints}
     merged = []
     time_slice = TimeSlice()
@@ -243,8 +245,7 @@ async def _merge_endpoints(own: _Report, reports: list[_Report], coverage: Cover
         # Whoever describes an endpoint has a row for it too, unless the answer was damaged.
         if each in rows:
             unaccounted = _unaccounted(own_views.get(each), rows[each]) if coverage.gaps else 0
-            endpoint = _merge_endpoint(rows[each], views[each]) | _merge_ages(ages.get(each, []))
-            merged.append(endpoint | {"peer_in_flight": unaccounted})
+            merged.append(_merge_endpoint(rows[each], views[each]) | {"peer_in_flight": unaccounted})
         await time_slice.yield_if_used_up()
     return merged
 
@@ -271,10 +272,9 @@ def _merge_endpoint(rows: list[_Row], views: list[_Endpoint]) -> dict[str, Any]:
     }
 
 
-def _merge_ages(ages: list[fleet.Ages]) -> dict[str, float | None]:
-    if not ages:
-        return fleet.Ages()._asdict() | {"oldest_request_s": None}
-    return fleet.Ages(*map(max, zip(*ages, strict=True)))._asdict()
+def _merge_ages(reports: list[_Report]) -> dict[_Id, Ages]:
+    by_id = _group(pair for report in reports for pair in report.ages)
+    return {each: Ages(*map(max, zip(*ages, strict=True))) for each, ages in by_id.items()}
 
 
 def _unaccounted(own: _Endpoint | None, rows: list[_Row]) -> int:

@@ -93,7 +93,7 @@ class History:
                 _add_counts(tally.refused.setdefault(record.key_name, {}), {record.error: 1})
         elif not record.stream and record.metered and record.endpoint and _was_served_at_once(record):
             seconds = (record.duration or 0.0) - record.queued
-            self._sample(record.endpoint, record.target, seconds, record.metered.output)
+            self._sample(record, record.endpoint, seconds, record.metered.output)
         if record.is_demoted:
             _add_counts(tally.demoted, {record.key_name: 1})
         if "resumed" in record.resumes:
@@ -105,13 +105,15 @@ class History:
         _observe(tally.first_tokens, record.first_token)
         for attempt in record.attempts:
             if attempt.first_token is not None and (endpoint := attempt.decision.chosen):
-                self._sample(endpoint, record.target, attempt.first_token, None)
+                self._sample(record, endpoint, attempt.first_token, None)
 
-    def _sample(self, endpoint: Endpoint, model: str, seconds: float, tokens: int | None) -> None:
-        work = endpoint.url, model, tokens is None
+    def _sample(self, record: RequestRecord, endpoint: Endpoint, seconds: float, tokens: int | None) -> None:
+        work = endpoint.url, record.target, tokens is None
         if (taken := self._sampled.get(work, 0)) < _SAMPLES_PER_STEP:
             self._sampled[work] = taken + 1
-            self._own.samples.append(Sample(endpoint.url, model, _microseconds(seconds) / 1e6, tokens))
+            uncached = max(record.prompt_tokens - record.predicted_cached, 0)
+            rounded = _microseconds(seconds) / 1e6
+            self._own.samples.append(Sample(endpoint.url, record.target, rounded, tokens, uncached))
 
     def merge(self, tally: Tally) -> None:
         """Adds another replica's tally. If that machine's clock is off, it counts for the step just ended."""

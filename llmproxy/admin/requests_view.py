@@ -39,6 +39,7 @@ class _Essentials(BaseModel):
     pool: str | None
     key: str | None
     queued_s: float
+    engine_wait_s: float | None = None
 
 
 def _checked(summary: Summary) -> Summary:
@@ -88,13 +89,13 @@ class RequestsView:
         return Listing(list(by_id.values())[:limit], coverage)
 
     async def waiting(self, limit: int | None) -> Listing:
-        """Lists the requests that wait now, the longest first."""
+        """Lists the requests that wait now, here or in an engine, the longest first."""
         answers, coverage = await self._inquiries.ask("admin.waiting", limit or MOST_LISTED, _SUMMARIES)
         if limit is None and any(len(answer) == MOST_LISTED for answer in answers.values()):
             gap = f"Each of the other replicas lists only its {MOST_LISTED} longest waits."
             coverage = coverage._replace(gaps=(*coverage.gaps, gap))
         listed = [*await self._own_waiting(limit), *chain(*answers.values())]
-        listed.sort(key=lambda each: each["queued_s"], reverse=True)
+        listed.sort(key=lambda each: each["queued_s"] + (each.get("engine_wait_s") or 0), reverse=True)
         return Listing(listed[:limit], coverage)
 
     async def failed(self, limit: int) -> Listing:
@@ -155,9 +156,11 @@ class RequestsView:
     async def _own_waiting(self, limit: int | None) -> list[Summary]:
         listed = []
         time_slice = TimeSlice()
-        for record in await waits.longest_waiting(self._recorder.open_requests(), limit):
-            if record.waits_for:  # Its turn may have come meanwhile.
-                listed.append(decisions.summarize(record))
+        records = self._recorder.open_requests()
+        in_engines = await waits.engine_waits(records)
+        for record in await waits.longest_waiting(records, in_engines, limit):
+            if record.waits_for or record in in_engines:  # Its turn may have come meanwhile.
+                listed.append(decisions.summarize(record, in_engines.get(record)))
             await time_slice.yield_if_used_up()
         return listed
 
@@ -190,4 +193,8 @@ class RequestsView:
             return bool(ref) and decisions.ref_of(record) == ref, record.reply_id == given_id, record.started
 
         found = {each for each in kept if each.id == request_id}
-        return [decisions.explain(record) for record in heapq.nlargest(_SAME_ID, found, key=priority)]
+        in_engines = await waits.engine_waits(recorder.open_requests())
+        return [
+            decisions.explain(record, engine_wait=in_engines.get(record))
+            for record in heapq.nlargest(_SAME_ID, found, key=priority)
+        ]

@@ -3,10 +3,13 @@
 Routing sends a slow server few requests, so its samples are kept for minutes and even one of them counts.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
+
+from llmproxy.fleet.prefill import TOKENS_PER_STEP
 
 _RECENT = 60.0
 _KEPT_FOR = 300.0
@@ -31,20 +34,23 @@ class Sample(NamedTuple):
     model: str
     seconds: float
     tokens: int | None  # This is the length of a whole reply, and None for the first token of a stream.
+    uncached: int = 0  # So many of its prompt's tokens had to be computed.
 
     @property
-    def reading(self) -> tuple[Measure, float]:
+    def measure(self) -> tuple[Measure, float]:
+        """Gives what was timed, and the factor that scales it."""
         if self.tokens is None:
-            return Measure.FIRST_TOKEN, self.seconds
+            return Measure.FIRST_TOKEN, 1
         if self.tokens <= _SHORT_REPLY:
-            return Measure.REPLY, self.seconds
-        return Measure.HUNDRED_TOKENS, self.seconds * 100 / self.tokens
+            return Measure.REPLY, 1
+        return Measure.HUNDRED_TOKENS, 100 / self.tokens
 
 
 class _Timing(NamedTuple):
     at: float
     value: float
     seconds: float  # Unlike the value, this is not scaled.
+    size: float  # This is the work that the value stands for, in prompt tokens.
 
 
 class Speeds:
@@ -54,11 +60,12 @@ class Speeds:
 
     def add(self, samples: Iterable[Sample], at: float) -> None:
         for sample in samples:
-            measure, value = sample.reading
+            measure, scale = sample.measure
+            size = sample.uncached + TOKENS_PER_STEP * (sample.tokens or 1)
             series = self._timings.setdefault(sample.url, {})
             if (work := (sample.model, measure)) not in series:
                 series[work] = deque(maxlen=_MOST_SAMPLES)
-            series[work].append(_Timing(at, value, sample.seconds))
+            series[work].append(_Timing(at, sample.seconds * scale, sample.seconds, size * scale))
 
     def forget_old(self, now: float) -> None:
         for url, series in list(self._timings.items()):
@@ -76,10 +83,13 @@ class Speeds:
             value
             for (_, measure), timings in self._timings.get(url, {}).items()
             if measure is Measure.FIRST_TOKEN
-            for at, value, _ in timings
+            for at, value, _, _ in timings
             if at > now - _RECENT
         ]
         return _median(sorted(values)) if len(values) >= _ENOUGH else None
+
+    def last_answer_at(self, url: str) -> float:
+        return max((timings[-1].at for timings in self._timings.get(url, {}).values()), default=-math.inf)
 
     def longest_reply(self, urls: Iterable[str]) -> float:
         """Gives the time of the longest unstreamed reply that these servers have lately given."""
@@ -99,12 +109,12 @@ class Speeds:
 
         Otherwise it gives the commonest work, so that the servers' figures can be read side by side.
         """
-        by_work: dict[tuple[str, Measure], dict[str, list[float]]] = {}
+        by_work: dict[tuple[str, Measure], dict[str, list[_Timing]]] = {}
         for url in urls:
             for work, timings in self._timings.get(url, {}).items():
-                recent = [value for at, value, _ in timings if at > now - _RECENT]
-                latest = recent if len(recent) >= _ENOUGH else [each.value for each in timings][-_ENOUGH:]
-                by_work.setdefault(work, {})[url] = sorted(latest)
+                recent = [each for each in timings if each.at > now - _RECENT]
+                latest = recent if len(recent) >= _ENOUGH else list(timings)[-_ENOUGH:]
+                by_work.setdefault(work, {})[url] = latest
         speeds: dict[str, list[dict[str, Any]]] = {}
         commonest_first = sorted(by_work.items(), key=lambda item: -sum(map(len, item[1].values())))
         for (model, measure), values in commonest_first:
@@ -118,15 +128,20 @@ def slowness(speed: Mapping[str, Any]) -> tuple[bool, float, float]:
     return speed["is_slow"], speed["seconds"] / (speed["usual_s"] or float("inf")), speed["seconds"]
 
 
-def _compare(values: Mapping[str, list[float]]) -> dict[str, dict[str, Any]]:
-    """Takes each server's sorted times for the same work. Of two servers, the faster sets the standard."""
-    known = sorted([own for own in values.values() if len(own) >= _ENOUGH] or values.values(), key=_median)
-    usual = known[(len(known) - 1) // 2]
+def _compare(timings: Mapping[str, list[_Timing]]) -> dict[str, dict[str, Any]]:
+    """Takes each server's timings of the same work. Of two servers, the faster sets the standard."""
+    values = {url: sorted([each.value for each in own]) for url, own in timings.items()}
+    known = [url for url, own in values.items() if len(own) >= _ENOUGH] or list(values)
+    standard = sorted(known, key=lambda url: _median(values[url]))[(len(known) - 1) // 2]
+    usual, usual_size = values[standard], _median_size(timings[standard])
     speeds = {}
     for url, own in values.items():
-        # A long prompt makes any server look slow. So three quarters of its times must exceed the usual
-        # median, and one or two must exceed the usual worst.
+        # A request may be held up by a long prompt before it. So three quarters of a server's times must
+        # exceed the usual median, and one or two must exceed the usual worst.
         time, limit = own[len(own) // 4], _median(usual) if len(own) >= _ENOUGH else usual[-1]
+        if time >= _SLOW_FACTOR * limit:
+            # Sessions can keep all the long prompts on one server, which may take longer in proportion.
+            limit *= max(_median_size(timings[url]) / usual_size, 1)
         speeds[url] = {
             "seconds": _median(own),
             "usual_s": _median(usual) if len(values) > 1 else None,
@@ -134,6 +149,10 @@ def _compare(values: Mapping[str, list[float]]) -> dict[str, dict[str, Any]]:
             "is_slow": len(usual) >= _ENOUGH and time >= max(_SLOW_FACTOR * limit, limit + _SLOW_MARGIN),
         }
     return speeds
+
+
+def _median_size(timings: Iterable[_Timing]) -> float:
+    return _median(sorted(each.size for each in timings))
 
 
 def _median(ordered: Sequence[float]) -> float:

@@ -165,7 +165,7 @@ def _of_endpoints(pool: Json, endpoints: Sequence[Json]) -> Iterator[Problem]:
     if silent := [each for each in endpoints if each["is_silent"]]:
         text = (
             "It passes its probes but does not answer: a request has waited "
-            f"{_duration(max(each['oldest_request_s'] or 0 for each in silent))}, with no sign of work. "
+            f"{_duration(max(each['oldest_request_s'] or 0 for each in silent))}. "
             "Read the server's own log, or drain it."
         )
         yield Problem(Severity.WARNING, "silent", text, pool["name"], tuple(each["name"] for each in silent))

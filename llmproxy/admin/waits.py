@@ -5,11 +5,13 @@ All of it is counted when someone asks, so it costs a request nothing.
 
 import asyncio
 import heapq
-from collections.abc import AsyncIterator, Sequence
+import math
+from collections.abc import AsyncIterator, Mapping, Sequence
 from time import monotonic
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from llmproxy.fleet.endpoint import Endpoint
 from llmproxy.telemetry.records import RequestRecord
 
 # Each value completes the words "It waits for".
@@ -24,6 +26,8 @@ REASONS = MappingProxyType(
     }
 )
 _SLICE = 2000  # So many records are read in one turn of the event loop.
+
+T = TypeVar("T")
 
 
 class Waits(NamedTuple):
@@ -52,6 +56,38 @@ def queued_for(record: RequestRecord, now: float) -> float:
     return record.queued + (now - record.waiting_since if record.waits_for else 0.0)
 
 
+def waiting_in_engine(endpoint: Endpoint, oldest_first: Sequence[T]) -> Sequence[T]:
+    """Takes our requests on an endpoint, and gives those that are thought to be in its engine's queue.
+
+    An engine tells only its queue's length. It starts requests in order, so the newest of ours wait.
+    """
+    if not (metrics := endpoint.metrics) or not metrics.waiting:
+        return ()
+    running = math.ceil(len(oldest_first) * metrics.running / (metrics.running + metrics.waiting))
+    return oldest_first[running:]
+
+
+async def engine_waits(records: Sequence[RequestRecord]) -> dict[RequestRecord, float]:
+    """Gives the requests that wait in an engine's queue, each with its seconds there."""
+    by_endpoint: dict[Endpoint, list[RequestRecord]] = {}
+    async for part in _in_slices(records):
+        for record in part:
+            if record.endpoint and not record.waits_for:
+                by_endpoint.setdefault(record.endpoint, []).append(record)
+    now = monotonic()
+    return {
+        record: now - _sent_at(record)
+        for endpoint, own in by_endpoint.items()
+        if endpoint.metrics and endpoint.metrics.waiting
+        for record in waiting_in_engine(endpoint, sorted(own, key=_sent_at))
+        if record.first_token is None
+    }
+
+
+def _sent_at(record: RequestRecord) -> float:
+    return record.started + record.queued
+
+
 async def waits_by_pool(records: Sequence[RequestRecord]) -> dict[str, dict[str, Waits]]:
     """Gives each pool's waits by their reason."""
     times: dict[tuple[str, str], list[float]] = {}
@@ -68,21 +104,24 @@ async def waits_by_pool(records: Sequence[RequestRecord]) -> dict[str, dict[str,
 
 async def load_by_key(records: Sequence[RequestRecord]) -> dict[str, KeyLoad]:
     counts: dict[str, list[int]] = {}
+    in_engines = await engine_waits(records)
     async for part in _in_slices(records):
         for record in part:
             if record.key_name:
                 own = counts.setdefault(record.key_name, [0, 0, 0])
-                own[bool(record.waits_for)] += 1
+                own[bool(record.waits_for) or record in in_engines] += 1
                 own[2] += record.is_demoted
     return {name: KeyLoad(*own) for name, own in counts.items()}
 
 
-async def longest_waiting(records: Sequence[RequestRecord], limit: int | None) -> list[RequestRecord]:
+async def longest_waiting(
+    records: Sequence[RequestRecord], in_engines: Mapping[RequestRecord, float], limit: int | None
+) -> list[RequestRecord]:
     now = monotonic()
-    waits: list[tuple[float, int, RequestRecord]] = []
+    waits = {record: record.queued + seconds for record, seconds in in_engines.items()}
     async for part in _in_slices(records):
-        waits += [(-queued_for(each, now), id(each), each) for each in part if each.waits_for]
-    return [record for _, _, record in (heapq.nsmallest(limit, waits) if limit else sorted(waits))]
+        waits |= {each: queued_for(each, now) for each in part if each.waits_for}
+    return heapq.nlargest(limit or len(waits), waits, key=waits.__getitem__)
 
 
 async def _in_slices(records: Sequence[RequestRecord]) -> AsyncIterator[Sequence[RequestRecord]]:

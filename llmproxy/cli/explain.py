@@ -77,6 +77,8 @@ def _summary_rows(decision: dict[str, Any]) -> Iterator[tuple[str, object]]:
         yield "Reported", f"{usage['cached']:,} of {usage['prompt']:,} prompt tokens cached"
     waiting = f" so far, waiting for {decision['reason']}" if decision["waits_for"] else ""
     yield "Queued", f"{duration(decision['queued_s'])}{waiting}"
+    if (engine_wait := decision.get("engine_wait_s")) is not None:
+        yield "In engine", f"{duration(engine_wait)} so far, probably in its queue"
     if decision["is_demoted"]:
         yield "Demoted", "its key was over a budget, so it ran as background work"
     if reason := decision["held_reason"]:

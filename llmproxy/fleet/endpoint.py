@@ -30,6 +30,10 @@ class OpenLease(Protocol):
     prompt_tokens: int
     sequences: int
     awaits_prefill: bool
+    stream: bool
+
+    @property
+    def awaits_token(self) -> bool: ...
 
     def renew(self, older_than: float, now: float) -> None: ...
 

@@ -42,6 +42,7 @@ class Lease:
         self.is_for_adapter = endpoint.has_adapter(work.model)
         self.is_fallback = work.is_fallback
         self.path = work.path
+        self.stream = work.stream
         # The judge sets these three when the attempt has failed.
         self.broke = False  # It ended as it would if the engine had died.
         self.streamed_for = 0.0  # For how long it was heard from, if it had output.
@@ -74,6 +75,11 @@ class Lease:
     def predates_trial(self) -> bool:
         """If so, its failure is old news: the endpoint has been ejected for that already."""
         return self.started_at < self.endpoint.health.tried_since
+
+    @property
+    def awaits_token(self) -> bool:
+        """Whether a stream has yet to have its first token."""
+        return self._prefill.tokens > 0
 
     @property
     def present_tokens(self) -> int:

@@ -12,7 +12,7 @@ _UPDATE_INTERVAL = 0.1
 # Smaller differences are noise, and must not decide between endpoints that are otherwise equal.
 _DEAD_BAND = 1.15
 # A decode step in a batch takes about as long as prefilling this many tokens.
-_TOKENS_PER_STEP = 400
+TOKENS_PER_STEP = 400
 # A whole reply's time says less about speed than a stream's first token does.
 _WHOLE_REPLY_WEIGHT = 0.05
 
@@ -43,7 +43,7 @@ class Pace:
             self.age(now)
 
     def observe_whole_reply(self, seconds: float, prompt_tokens: int, output_tokens: int, now: float) -> None:
-        tokens = prompt_tokens + output_tokens * _TOKENS_PER_STEP
+        tokens = prompt_tokens + output_tokens * TOKENS_PER_STEP
         self.observe(seconds * _WHOLE_REPLY_WEIGHT, tokens * _WHOLE_REPLY_WEIGHT, now)
 
     def age(self, now: float) -> None:

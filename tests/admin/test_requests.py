@@ -9,7 +9,7 @@ from llmproxy.admin import failures, history
 from llmproxy.telemetry import records
 from llmproxy.telemetry.records import RequestRecord
 from tests.gateway.wire import hanging
-from tests.support.backend import DONE, event
+from tests.support.backend import DONE, event, vllm_metrics
 from tests.support.proxy import chat_body, pool_of
 from tests.support.waiting import eventually
 from tests.tenants.teams import TEAM, key, sent_by
@@ -50,6 +50,28 @@ async def test_all_that_wait_are_listed_and_found_however_many_came_later(
     assert (team["running"], team["waiting"]) == (1, 61)
 
 
+async def test_those_that_wait_in_an_engine_are_listed_too(with_admin, backend, send, llmproxy):
+    server = await backend(script=hanging, metrics=vllm_metrics(running=1, waiting=2))
+    running = await with_admin(server, pool={"hold": {"enabled": False}}, auth={"keys": [key()]})
+    for number in range(3):
+        send(running, headers={**TEAM, "X-Request-Id": f"r{number}"})
+        await eventually(lambda number=number: len(server.requests) > number)
+    listed = await until_listed(running, "waiting", 2)
+    assert [(each["id"], each["key"]) for each in listed] == [("r1", "team"), ("r2", "team")]
+    assert all(each["engine_wait_s"] > 0 for each in listed)
+
+    async def key_shows_it():
+        [team] = (await get(running, "/api/keys"))["keys"]
+        return (team["running"], team["waiting"]) == (1, 2)
+
+    async def explain_shows_it():
+        return "probably in its queue" in (await llmproxy("explain", "r2", "--admin", running.admin_url))[1]
+
+    await eventually(key_shows_it)
+    await eventually(explain_shows_it)
+    assert (await get(running, "/api/decisions/r0"))["engine_wait_s"] is None
+
+
 async def test_each_kind_of_wait_has_its_reason_and_ends_with_the_wait(with_admin, overload, send):
     pools = {
         "default": pool_of(overload.backend),
@@ -60,11 +82,19 @@ async def test_each_kind_of_wait_has_its_reason_and_ends_with_the_wait(with_admi
     send(running, model="later")
     send(running)
     send(running, service_tier="flex")
-    listed = await until_listed(running, "waiting", 3)
-    assert {each["waits_for"] for each in listed} == {"wake", "fairness", "background"}
-    assert all(each["reason"] for each in listed)
+
+    async def reasons():
+        listed = (await get(running, "/api/decisions?waiting=1"))["decisions"]
+        return {each["waits_for"] for each in listed if each["reason"]} == {"wake", "fairness", "background"}
+
+    await eventually(reasons)
     overload.relieve()
-    assert (await until_listed(running, "waiting", 1))[0]["reason"] == "its pool to wake"
+
+    async def only_one_is_left():
+        listed = (await get(running, "/api/decisions?waiting=1"))["decisions"]
+        return [each["reason"] for each in listed] == ["its pool to wake"]
+
+    await eventually(only_one_is_left)
     assert (await running.admin.get("/api/decisions?waiting=1&failed=1")).status == 400
 
 

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from llmproxy.admin import fleet_view, history, verdict
+from llmproxy.admin import history, silence, verdict
+from llmproxy.admin.silence import Ages, silent_servers
 from llmproxy.admin.speeds import Sample, Speeds
 from tests.gateway.wire import hanging
 from tests.support.backend import event, vllm_metrics
@@ -37,7 +38,7 @@ async def test_a_full_pool_says_how_many_wait_in_every_command(
     with_admin, backend, llmproxy, send, monkeypatch
 ):
     monkeypatch.setattr(verdict, "FULL_AFTER", 0.05)
-    monkeypatch.setattr(fleet_view, "SILENT_AFTER", 1000)
+    monkeypatch.setattr(silence, "SILENT_AFTER", 1000)
     server = await backend(script=streaming_for_ever)
     running = await with_admin(server, pool={"max_in_flight": 2})
     assert (await fleet_of(running))["verdict"]["label"] == "Healthy"
@@ -69,7 +70,7 @@ async def test_the_doctor_adds_the_verdict_only_if_a_gateway_runs(with_admin, ba
 
 async def test_requests_that_wait_in_the_engines_make_a_pool_full_too(with_admin, backend, send, monkeypatch):
     monkeypatch.setattr(verdict, "FULL_AFTER", 0.05)
-    monkeypatch.setattr(fleet_view, "SILENT_AFTER", 1000)
+    monkeypatch.setattr(silence, "SILENT_AFTER", 1000)
     server = await backend(script=hanging, metrics=vllm_metrics(running=2, waiting=1))
     running = await with_admin(server, pool={"hold": {"enabled": False}})
     send(running, 3)
@@ -100,7 +101,7 @@ async def test_neither_background_work_nor_one_busy_server_of_two_is_a_full_pool
 
 
 async def test_a_server_that_never_answers_counts(with_admin, backend, send, monkeypatch):
-    monkeypatch.setattr(fleet_view, "SILENT_AFTER", 0.05)
+    monkeypatch.setattr(silence, "SILENT_AFTER", 0.05)
     running = await with_admin(await backend("mute", script=hanging))
     assert (await fleet_of(running))["endpoints"][0]["oldest_request_s"] is None
     send(running)
@@ -108,6 +109,58 @@ async def test_a_server_that_never_answers_counts(with_admin, backend, send, mon
     assert (given["label"], given["slowest"]["name"]) == ("Needs attention", "mute")
     assert problem["endpoints"] == ["mute"]
     assert (await fleet_of(running))["endpoints"][0]["oldest_request_s"] >= 0.05
+
+
+async def test_a_server_that_works_only_for_others_is_silent(with_admin, backend, send, monkeypatch):
+    monkeypatch.setattr(silence, "SILENT_AFTER", 1000)
+    monkeypatch.setattr(silence, "STREAM_UNANSWERED_AFTER", 0.05)
+    pools = {
+        "default": pool_of(await backend("talks", script=streaming_for_ever)),
+        "other": pool_of(await backend("mute", script=hanging, models=["n"])),
+    }
+    running = await with_admin(pools=pools)
+    stream = await running.open_chat(stream=True)
+    send(running, model="n", stream=True)
+
+    async def silent():
+        return [each["name"] for each in (await fleet_of(running))["endpoints"] if each["is_silent"]] == [
+            "mute"
+        ]
+
+    await eventually(silent)
+    stream.close()
+
+
+async def test_a_providers_long_reply_is_no_silence(with_admin, backend, send, monkeypatch):
+    monkeypatch.setattr(silence, "SILENT_AFTER", 1e-6)
+    server = await backend(script=hanging)
+    running = await with_admin(server, pool={"external": True}, models={"m": {"pool": "default"}})
+    send(running)
+    await eventually(lambda: server.requests)
+    [endpoint] = (await fleet_of(running))["endpoints"]
+    assert endpoint["oldest_request_s"] > 0 and not endpoint["is_silent"]
+
+
+def is_silent(seconds, requests=1, replies=(), waiting=0, **ages):
+    """The server `a` computes, but never answers us. A reply is a server, its age and its time."""
+    speeds = Speeds()
+    for name, ago, took in replies:
+        speeds.add([Sample(name, "m", took, 50)], at=-ago)
+    pool = [{"url": name, "health": "ready", "waiting": waiting, "in_flight": requests} for name in "ab"]
+    return bool(list(silent_servers(pool, {"a": Ages(seconds, unanswered_s=seconds, **ages)}, speeds, now=0)))
+
+
+def test_a_server_that_computes_is_silent_only_when_long_replies_cannot_explain_it():
+    assert is_silent(35, requests=3, replies=[("b", 1, 0.5)])
+    assert is_silent(35, requests=3, awaits_token=True)
+    assert is_silent(65, awaits_token=True)
+    assert is_silent(310)
+    assert not is_silent(200, replies=[("b", 1, 0.5)])
+    assert not is_silent(200, requests=50, replies=[("b", 199, 1)])
+    assert not is_silent(200, requests=50, replies=[("b", 50, 150)])
+    assert not is_silent(310, requests=50, replies=[("a", 5, 0.5)])
+    assert not is_silent(310, requests=50, awaits_token=True, is_streaming=True)
+    assert not is_silent(310, requests=50, awaits_token=True, waiting=40)
 
 
 async def test_unstreamed_replies_are_timed_and_token_counts_are_not(with_admin, backend, monkeypatch):
@@ -124,10 +177,10 @@ async def test_unstreamed_replies_are_timed_and_token_counts_are_not(with_admin,
 
 
 def slow_ones(*servers, now=10):
-    """Each server is a name, a model, the length of its replies, and their times."""
+    """Each server is a name, a model, its replies' length, their times, and maybe its prompts' length."""
     speeds = Speeds()
-    for name, model, tokens, times in servers:
-        speeds.add([Sample(name, model, seconds, tokens) for seconds in times], at=0)
+    for name, model, tokens, times, *prompt in servers:
+        speeds.add([Sample(name, model, seconds, tokens, *prompt) for seconds in times], at=0)
     speeds.forget_old(now)
     return [
         name for name, speed in speeds.compare([each[0] for each in servers], now).items() if speed["is_slow"]
@@ -146,6 +199,14 @@ def test_a_server_is_slow_beside_those_that_do_the_same_work():
     assert slow_ones(("a", "m", 50, [1] * 3), ("wordy", "m", 500, [10] * 3), ("slow", "m", 50, [9] * 3)) == [
         "slow"
     ]
+
+
+def test_a_server_is_not_slow_for_having_longer_prompts_or_replies():
+    quick = [(name, "m", None, [0.03] * 5, 200) for name in "abc"]
+    assert slow_ones(*quick, ("documents", "m", None, [1.0] * 5, 20_000)) == []
+    assert slow_ones(*quick, ("slow at them", "m", None, [10.0] * 5, 20_000)) == ["slow at them"]
+    assert slow_ones(("yes or no", "m", 1, [0.02] * 5), ("sentences", "m", 16, [0.3] * 5)) == []
+    assert slow_ones(("essays", "m", 500, [5] * 5, 100), ("summaries", "m", 20, [1.2] * 5, 20_000)) == []
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ function sameId({ id, same_id: others }) {
 }
 
 function requestFacts(decision) {
-  const { usage, session, held_reason: heldFor, reason } = decision;
+  const { usage, session, held_reason: heldFor, reason, engine_wait_s: inEngine } = decision;
   const { predicted_cached_tokens: predicted, estimated_prompt_tokens: prompt } = decision;
   return [
     ["Model", decision.requested_model ?? decision.model],
@@ -37,6 +37,7 @@ function requestFacts(decision) {
     ["Predicted cached", `${count(predicted)} of ~${count(prompt)}`],
     ["Reported cached", usage?.cached == null ? NONE : `${count(usage.cached)} of ${count(usage.prompt)}`],
     ["Queued", `${duration(decision.queued_s)}${reason ? ` so far, for ${reason}` : ""}`],
+    ["In engine", inEngine != null && `${duration(inEngine)} so far, probably in its queue`],
     ["Demoted", decision.is_demoted && "its key was over a budget"],
     ["Held", heldFor && `${duration(decision.held_s)} for ${heldFor}`],
     ["Duration", duration(decision.duration_s)],

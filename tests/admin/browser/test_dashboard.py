@@ -356,7 +356,8 @@ async def test_it_says_who_is_held_and_why(with_admin, overload, page):
     overload.send(running)
     await page.goto(running.admin_url)
     await expect(page.locator(".counts")).to_contain_text("1 queued")
-    await expect(page.locator("#waiting button.line")).to_contain_text("its turn at a full endpoint")
+    held = page.locator("#waiting button.line", has_text="its turn at a full endpoint")
+    await expect(held).to_have_count(1)
     await page.locator("#decisions button.line", has_text="held").click()
     await expect(page.locator(".breakdown")).to_contain_text("its turn at a full endpoint")
 

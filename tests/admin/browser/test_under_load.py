@@ -6,19 +6,24 @@ import time
 
 from playwright.async_api import expect
 
-from llmproxy.admin import fleet_view, verdict
+from llmproxy.admin import silence, verdict
 from llmproxy.admin.operations import Operations
 from llmproxy.admin.speeds import Sample
 from tests.admin.browser.looking import MARKUP, PHONE, cut_off, next_poll, row
 from tests.batches.jobs import User, line
 from tests.gateway.wire import hanging
-from tests.support.backend import DONE, event
+from tests.support.backend import DONE, event, vllm_metrics
 from tests.support.proxy import chat_body, pool_of
 from tests.support.waiting import eventually
 from tests.tenants.teams import TEAM, key, sent_by
 
 LAPTOP = {"width": 1366, "height": 650}
 SCREENS = (PHONE, {"width": 1280, "height": 720}, LAPTOP, {"width": 1920, "height": 1080})
+HEIGHT_OF_TEXT = """(element) => {
+    const range = new Range();
+    range.selectNodeContents(element);
+    return range.getBoundingClientRect().height / parseFloat(getComputedStyle(element).fontSize);
+}"""
 LOWEST_CONTRAST = """() => {
     const pen = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
     const light = (...layers) => {
@@ -44,7 +49,7 @@ LOWEST_CONTRAST = """() => {
 
 async def test_a_full_fleet_says_so_and_lists_all_who_wait(with_admin, backend, page, send, monkeypatch):
     monkeypatch.setattr(verdict, "FULL_AFTER", 0.1)
-    monkeypatch.setattr(fleet_view, "SILENT_AFTER", 0.1)
+    monkeypatch.setattr(silence, "SILENT_AFTER", 0.1)
     server = await backend("mute", script=hanging)
     running = await with_admin(server, pool={"max_in_flight": 2}, auth={"keys": [key(MARKUP)]})
     send(running, 62, headers=sent_by(MARKUP))
@@ -68,6 +73,22 @@ async def test_a_full_fleet_says_so_and_lists_all_who_wait(with_admin, backend, 
         re.compile(r"Queued[1-9][\d.]* m?s so far, for room")
     )
     await expect(page.locator("main img")).to_have_count(0)
+
+
+async def test_an_engines_queue_is_listed_and_an_address_stays_on_one_line(with_admin, backend, page, send):
+    name = "10.120.14.5:8000"
+    server = await backend(name, script=hanging, metrics=vllm_metrics(running=2, waiting=58))
+    running = await with_admin(server, pool={"hold": {"enabled": False}})
+    send(running, 60)
+    await page.goto(running.admin_url)
+    await expect(page.locator("#waiting .heading")).to_contain_text("50 of 58")
+    await page.locator("#waiting button.line").first.click()
+    await expect(page.locator("#waiting button.line").first).to_contain_text(f"room in {name}")
+    await expect(page.locator(".breakdown")).to_contain_text(re.compile(r"In engine[\d.]+ m?s so far"))
+    for screen in SCREENS[2:]:
+        await page.set_viewport_size(screen)
+        for place in (".endpoint .name", ".chosen .name", "#decisions button.line > :nth-child(3)"):
+            assert await page.locator(place).first.evaluate(HEIGHT_OF_TEXT) < 2, (screen, place)
 
 
 async def test_a_slow_server_is_named_from_one_reply_and_not_a_larger_model(with_admin, backend, page):
