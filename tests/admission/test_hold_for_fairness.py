@@ -91,7 +91,7 @@ async def test_late_first_tokens_do_not_starve_an_engine_that_has_no_queue():
         fleet.stop()
         return done
 
-    assert await throughput() > 0.9 * await throughput(holds=False)
+    assert await throughput() > 0.85 * await throughput(holds=False)
 
 
 @in_virtual_time

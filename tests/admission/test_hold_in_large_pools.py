@@ -47,7 +47,7 @@ async def test_lines_that_were_passed_over_are_asked_again_without_any_event(mon
     fleet = await crowd(36)
     assert fleet.pool.held["cache"]
     for server in fleet.servers.values():
-        monkeypatch.setattr(server, "_end_step", lambda: None)
+        monkeypatch.setattr(server, "_advance", lambda: None)
     await asyncio.sleep(0.5)
     fleet.unscraped = set(fleet.servers)
     await fleet.run_for(3)

@@ -1,4 +1,4 @@
-"""The real gate, scheduler and queue in front of the simulator's engines, for `run_in_virtual_time`."""
+"""The real gate, scheduler and queue in front of the planner's engines, for `run_in_virtual_time`."""
 
 import asyncio
 import dataclasses
@@ -8,16 +8,16 @@ from llmproxy.admission.gate import Gate
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config import schema
-from llmproxy.protocol.engine_metrics import EngineMetrics
+from llmproxy.planner import server as planner
+from llmproxy.planner.cache import Caching
+from llmproxy.planner.engine import EngineModel, Job, Timing
+from llmproxy.planner.prompts import TOKEN_BYTES
 from llmproxy.protocol.prompt import hash_blocks
 from llmproxy.sessions import Sessions, state_key
-from llmproxy.sim.engine import Engine
-from llmproxy.sim.sequence import Sequence
-from llmproxy.sim.settings import SimSettings
-from llmproxy.sim.tokens import TOKEN_BYTES
 from llmproxy.telemetry.records import RequestRecord
 from tests.support.fleet import make_pool, make_request, make_scheduler
 
+_H100 = Timing(6.5e-3, 20e-6, 1e-9, 25e-6, 45e-9)  # With an 8B model.
 _SCRAPE_INTERVAL = 0.5
 # A replica hears of its peers' load and prompts after this long.
 _PEER_DELAY = 0.02
@@ -27,54 +27,21 @@ def now():
     return asyncio.get_running_loop().time()
 
 
-class Server:
-    def __init__(self, **settings):
-        # Large blocks and long steps keep the tests quick.
-        self._settings = SimSettings(**{"block_size": 64, "speed": 0.2, "tokens_per_event": 1000, **settings})
-        self._engine = Engine(self._settings)
-        self._is_stepping = False
+class Server(planner.Server):
+    def __init__(self, kv_tokens=400_000, offload_tokens=0, max_num_seqs=256, speed=0.2):
+        timing = Timing(*(seconds / speed for seconds in _H100))
+        caching = Caching(max(kv_tokens, offload_tokens))
+        super().__init__(EngineModel(timing, caching, kv_tokens, batch_sequences=max_num_seqs), kv_tokens)
 
     async def generate(self, messages, output_tokens, on_first_token):
         """Gives the number of prompt tokens that were cached."""
         ended = asyncio.Event()
-
-        def notify():
-            if sequence.output_tokens == 1:
-                on_first_token()
-            if sequence.finished:
-                ended.set()
-
-        sequence = Sequence(b"".join(messages), output_tokens, notify=notify)
-        self._engine.add(sequence)
-        if not self._is_stepping:
-            self._begin_step()
-        try:
-            await ended.wait()
-        finally:
-            self._engine.abort(sequence)
-        return sequence.cached_tokens
-
-    def metrics(self):
-        engine = self._engine
-        return EngineMetrics(
-            waiting=len(engine.queued),
-            running=len(engine.running),
-            kv_use=engine.cache.usage,
-            kv_tokens=self._settings.kv_tokens,
-            cache_hits=engine.totals.cache_hits,
-            cache_queries=engine.totals.cache_queries,
-            offload_hits=engine.totals.offload_hits,
+        job = Job(
+            tuple(hash_blocks(messages)), output_tokens, lambda _: on_first_token(), lambda _: ended.set()
         )
-
-    def _begin_step(self):
-        seconds = self._engine.begin_step()
-        self._is_stepping = seconds is not None
-        if self._is_stepping:
-            asyncio.get_running_loop().call_later(seconds, self._end_step)
-
-    def _end_step(self):
-        self._engine.end_step()
-        self._begin_step()
+        self.send(job)
+        await ended.wait()
+        return job.cached
 
 
 @dataclasses.dataclass
