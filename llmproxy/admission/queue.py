@@ -35,6 +35,7 @@ class _Lane:
 class WaitQueue:
     def __init__(self, limits: Queue) -> None:
         self.limits = limits
+        self.looks_per_second: float = _LOOKS_PER_SECOND
         self.waiting: Counter[Pool] = Counter()
         self._bytes = 0
         self._lines: dict[Pool, Line] = {}
@@ -83,7 +84,7 @@ class WaitQueue:
                 failures += not waiter.turn.done()
         if is_concerned is None:
             looks = failures * len(pool.by_name)
-            line.looks_earned_at = max(line.looks_earned_at, now) + looks / _LOOKS_PER_SECOND
+            line.looks_earned_at = max(line.looks_earned_at, now) + looks / self.looks_per_second
 
     def _let_try(self, waiter: Waiter, line: Line) -> None:
         try:

@@ -26,6 +26,8 @@ class Ticket:
         # The lease is put here as it is taken, so its owner can release it even if cancelled while queued.
         self.lease: Lease | None = None
         self.broken: tuple[Lease, ...] = ()  # Its attempts that ended as if their engines had died.
+        # It starts heartbeats. A wait at the cap gets none, because the first would rule out a 429 for
+        # `queue_timeout`.
         self.on_hold: Callable[[], None] | None = None
         self.hold_reason = ""  # Empty unless it is held now.
         self.held_since = 0.0

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--ttft",
         metavar="DURATION",
-        type=_within(0.001, 86_400, parse_duration, "a duration from 1ms to 24h, such as 500ms"),
+        type=_within(0.001, 240, parse_duration, "a duration from 1ms to 4m, such as 500ms"),
         default="1s",
         help="the time to first token that nine streams in ten must meet (default: %(default)s)",
     )

@@ -11,11 +11,14 @@ class Figures(NamedTuple):
     ttft_p90: float | None
     hit_rate: float | None  # The share of prompt tokens that were cached, if that is known.
     refused: float  # The share of requests that the gateway turned away.
+    # The fleet fell so far behind that the simulation was ended. Its real times are longer than these.
+    overloaded: bool = False
 
 
 class Tally:
     def __init__(self) -> None:
         self.refused = 0
+        self.overloaded = False
         self._served = self._prompt = self._cached = 0
         self._first_tokens: list[float] = []
 
@@ -34,4 +37,5 @@ class Tally:
             times[math.ceil(0.9 * len(times)) - 1] if times else None,
             self._cached / self._prompt if self._prompt else None,
             self.refused / (self.refused + self._served),
+            self.overloaded,
         )

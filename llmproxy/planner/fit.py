@@ -160,7 +160,7 @@ def _find_caching(sample: Sequence[Timeline], reported_size: int) -> tuple[Cachi
     enough = next(size for size in sizes if cost_of_size(size) <= good_enough)
     for factor in (2**0.5, 2**0.25, 2**0.125):
         enough /= factor if cost_of_size(enough / factor) <= good_enough else 1
-    return start._replace(tokens=enough), True
+    return start._replace(tokens=max(enough, reported_size)), True
 
 
 def _cache_misfit(prompts: Sequence[int], ours: Sequence[int], reported: Sequence[int | None]) -> float:

@@ -81,8 +81,8 @@ def cells(plan: Plan) -> list[tuple[str, ...]]:
         (
             str(servers),
             router,
-            seconds(row.ttft_mean),
-            seconds(row.ttft_p90),
+            "over " * row.overloaded + seconds(row.ttft_mean),
+            "over " * row.overloaded + seconds(row.ttft_p90),
             "-" if row.hit_rate is None else f"{row.hit_rate:.0%}",
             f"{row.refused:.1%}" if row.refused else "-",
             "yes" if plan.question.is_met_by(row) else "no",
@@ -129,4 +129,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 
 def _rounded(figures: Figures) -> dict[str, float | None]:
-    return {name: None if value is None else round(value, 4) for name, value in figures._asdict().items()}
+    return {
+        name: round(value, 4) if isinstance(value, float) else value
+        for name, value in figures._asdict().items()
+    }

@@ -60,6 +60,9 @@ _PATH = "/v1/chat/completions"
 _SETTLED_AFTER = 180.0  # Once a fleet has been idle for this long, more scrapes change nothing.
 # Chance in the first picks moves a short run's figures by a fifth, so it is run several times.
 _ENOUGH_REQUESTS, _MOST_RUNS = 5000, 5
+# A fleet that keeps a request waiting for this long is overloaded. To follow it further would take long.
+_LONGEST_WAIT = 300.0
+_LOOKS = 150_000
 _PROGRESS_EVERY = 500
 _READING = Reader().reading()
 
@@ -79,16 +82,21 @@ def simulate(requests: Sequence[Request], fleet: Fleet, on_progress: Callable[[f
     """`on_progress` is told the share of the work that is done."""
     config, tally = _config(requests, fleet), Tally()
     runs = min(math.ceil(_ENOUGH_REQUESTS / len(requests)), _MOST_RUNS)
+    # A gateway may spend a tenth of its time on held requests, which would be minutes for each hour here. So
+    # a long run gives the queue less, but still enough to look at every line about once a second.
+    seconds = max(request.at for request in requests) + 1
+    looks_per_second = max(_LOOKS / seconds, fleet.servers**2)
 
     async def run(number: int) -> None:
-        dispatcher, gate = _dispatcher(config, fleet.servers)
+        dispatcher, gate = _dispatcher(config, fleet.servers, looks_per_second)
         servers = {name: Server(fleet.engine, fleet.reported_tokens) for name in gate.pool.by_name}
         relay = _Relay(requests, servers, config, tally, lambda share: on_progress((number + share) / runs))
         relay.start(Calls(dispatcher, relay))
         await _scrape(gate, servers, relay)
 
     for number in range(runs):
-        run_in_virtual_time(run(number), seed=number)
+        if not tally.overloaded:
+            run_in_virtual_time(run(number), seed=number)
     return tally.figures()
 
 
@@ -116,7 +124,7 @@ def _config(requests: Sequence[Request], fleet: Fleet) -> Config:
     return Config.model_validate(document)
 
 
-def _dispatcher(config: Config, servers: int) -> tuple[Dispatcher, Gate]:
+def _dispatcher(config: Config, servers: int, looks_per_second: float) -> tuple[Dispatcher, Gate]:
     clock, pool_config = asyncio.get_running_loop().time, config.pools[_POOL]
     pool = Pool(_POOL, pool_config, clock)
     builder = Builder(Path())
@@ -129,6 +137,7 @@ def _dispatcher(config: Config, servers: int) -> tuple[Dispatcher, Gate]:
     pool.models_changed()
 
     queue, sessions = WaitQueue(config.queue), Sessions(config.sessions, clock)
+    queue.looks_per_second = min(queue.looks_per_second, looks_per_second)
     gate = Gate(pool, queue, sessions, _raise)
     gate.scheduler = Scheduler(*build_stages(builder, pool_config.scheduler), _raise)
     gate.set_holding(pool_config.holds)
@@ -150,12 +159,12 @@ def _raise(_: object, error: Exception) -> None:
 async def _scrape(gate: Gate, servers: dict[str, Server], relay: "_Relay") -> None:
     """Does the monitor's work until the last request has ended."""
     pool = gate.pool
-    while relay.unfinished:
+    while not relay.is_done:
         for name, server in servers.items():
             pool.record_scrape(pool.by_name[name], server.metrics(), pool.clock())
             gate.scraped(pool.by_name[name])
         await asyncio.sleep(pool.config.monitor.metrics)
-        if relay.unfinished and pool.clock() - relay.idle_since > _SETTLED_AFTER:
+        if not relay.is_done and pool.clock() - relay.idle_since > _SETTLED_AFTER:
             relay.arrived.clear()
             await relay.arrived.wait()
 
@@ -173,7 +182,6 @@ class _Relay:
         tally: Tally,
         on_progress: Callable[[float], None],
     ) -> None:
-        self.unfinished = len(requests)
         self.arrived = asyncio.Event()
         self._requests = requests
         self._servers = servers
@@ -183,11 +191,16 @@ class _Relay:
         self._loop = asyncio.get_running_loop()
         self.idle_since = self._began = self._loop.time()  # It is infinite while a request is open.
         self._open = 0
+        self._unfinished = len(requests)
         self._tasks = Tasks()
         self._followers: defaultdict[int | None, list[int]] = defaultdict(list)
         for number, request in enumerate(requests):
             self._followers[request.after].append(number)
         self._openers = sorted(self._followers.pop(None), key=lambda number: -requests[number].at)
+
+    @property
+    def is_done(self) -> bool:
+        return not self._unfinished or self._tally.overloaded
 
     def start(self, dispatcher: ToDispatcher) -> None:
         self._dispatcher = dispatcher
@@ -246,6 +259,7 @@ class _Relay:
     def _first_token(self, number: int, started: float, job: Job) -> None:
         now, request = self._loop.time(), self._requests[number]
         self._tally.add(now - started if request.is_timed else None, job.prompt, job.cached)
+        self._tally.overloaded |= request.is_timed and now - started > _LONGEST_WAIT
         if request.line.stream:
             self._dispatcher.first_token(number, now)
 
@@ -261,8 +275,8 @@ class _Relay:
             due = max(self._began + request.at, self._loop.time() + request.pause)
             self._loop.call_at(due, self._send, follower)
         self._open -= 1
-        self.unfinished -= 1
+        self._unfinished -= 1
         if not self._open:
             self.idle_since = self._loop.time()
-        if not self.unfinished % _PROGRESS_EVERY:
-            self._on_progress(1 - self.unfinished / len(self._requests))
+        if not self._unfinished % _PROGRESS_EVERY:
+            self._on_progress(1 - self._unfinished / len(self._requests))

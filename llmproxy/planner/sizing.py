@@ -1,5 +1,6 @@
 """Makes a plan: fits the engines, checks that on the recorded fleet, and simulates other fleets."""
 
+import gc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ OURS, THEIRS = "llmproxy", "least-requests"
 MOST_SERVERS = 1000
 _MOST_REQUESTS = 5_000_000
 _MOST_REFUSED = 0.01
+_GARBAGE_THRESHOLD = 100_000  # A plan keeps millions of objects, and the collector would walk them often.
 # The plan must foretell the recorded fleet's mean and p90 within these shares, or within so many seconds.
 _MEAN_ERROR, _P90_ERROR, _NO_ERROR = 0.25, 0.4, 0.01
 # The search for a size ends when twice the servers take less than this share off the p90.
@@ -36,8 +38,7 @@ class Question(NamedTuple):
     max_sequences: int = 0
 
     def is_met_by(self, figures: Figures) -> bool:
-        p90 = figures.ttft_p90
-        return p90 is not None and p90 <= self.ttft and figures.refused <= _MOST_REFUSED
+        return _keeps_up(figures) and figures.ttft_p90 is not None and figures.ttft_p90 <= self.ttft
 
 
 class Check(NamedTuple):
@@ -75,7 +76,8 @@ class Plan:
 
 
 def make_plan(trace: Sequence[Line], question: Question, on_progress: OnProgress) -> Plan:
-    plan = Plan(question)
+    plan, thresholds = Plan(question), gc.get_threshold()
+    gc.set_threshold(_GARBAGE_THRESHOLD)
     try:
         recording = plan.recording = recording_of(trace, question.model)
         cache_size = question.cache_tokens or recording.cache_size
@@ -84,6 +86,8 @@ def make_plan(trace: Sequence[Line], question: Question, on_progress: OnProgress
         _Sizer(plan, recording, plan.fit, on_progress).run()
     except NoPlan as problem:
         plan.problem = str(problem)
+    finally:
+        gc.set_threshold(*thresholds)
     return plan
 
 
@@ -181,7 +185,7 @@ class _Sizer:
     def _is_hopeless(self, size: int, tried: dict[int, Figures]) -> bool:
         smaller = [figures for each, figures in tried.items() if each <= size / 2]
         now = tried[size]
-        if not smaller or now.refused > _MOST_REFUSED or smaller[-1].refused > _MOST_REFUSED:
+        if not (smaller and _keeps_up(now) and _keeps_up(smaller[-1])):
             return False
         return (now.ttft_p90 or 0) >= (smaller[-1].ttft_p90 or 0) * (1 - _LEAST_GAIN)
 
@@ -195,8 +199,8 @@ class _Sizer:
         if self._question.is_met_by(self._simulate(self._fleet(OURS, max(fewer))._replace(engine=unlimited))):
             raise NoPlan(
                 "The answer depends on the size of the servers' caches, and they never filled: each holds at "
-                f"least {engine.caching.tokens:,.0f} tokens. Give the size with --cache-tokens, or record "
-                "for longer."
+                f"least {engine.caching.tokens:,.0f} tokens, which the table assumes. Give the size with "
+                "--cache-tokens, or record for longer."
             )
 
     def _fleet(self, router: str, size: int) -> Fleet:
@@ -209,6 +213,10 @@ class _Sizer:
             self._on_progress(doing, 0.0)
             self._results[fleet] = simulate(self._requests, fleet, partial(self._on_progress, doing))
         return self._results[fleet]
+
+
+def _keeps_up(figures: Figures) -> bool:
+    return figures.refused <= _MOST_REFUSED and not figures.overloaded
 
 
 def _error(foretold: float | None, recorded: float | None) -> float:

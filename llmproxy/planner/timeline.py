@@ -73,11 +73,14 @@ class Timeline:
             for index, visit in enumerate(visits)
             for event in ((visit.first_token, False, index), (visit.ended, True, index))
         )
+        self._last_cached: tuple[Caching, list[int], int] | None = None
         self._decodes = list(self._find_decodes())
         self._prefills = list(self._find_prefills())
 
     def cached_by(self, caching: Caching) -> tuple[list[int], int]:
         """Gives the tokens that such a cache would have had for each visit, and the most that were in use."""
+        if self._last_cached and self._last_cached[0] == caching:
+            return self._last_cached[1:]
         cache, cached, peak = Cache(caching), [0] * len(self.visits), 0
         for _, has_ended, index in self._events:
             request = self.visits[index].request
@@ -87,6 +90,7 @@ class Timeline:
             else:
                 cached[index] = max(cache.acquire(request.blocks, output // 2), request.warm)
                 peak = max(peak, cache.used)
+        self._last_cached = caching, cached, peak
         return cached, peak
 
     def equations(self, cached: Sequence[int], batch_tokens: int) -> Iterator[tuple[Row, float]]:

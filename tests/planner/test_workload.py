@@ -75,6 +75,13 @@ def test_a_next_turn_waits_for_the_last_unless_clients_were_seen_not_to(recorded
     assert figures.ttft_mean == pytest.approx(mean)
 
 
+def test_a_fleet_that_falls_ever_further_behind_is_not_followed_to_the_end():
+    lines = [line(at, (at,), first_token_ms=1, output_length=100) for at in range(1000)]
+    engine = EngineModel(Timing(0.1, 0, 0, 0, 0), Caching(10_000), 10_000, batch_sequences=1)
+    figures = simulate(requests_of(lines), Fleet(1, engine, 0, "balanced", True, None), lambda _: None)
+    assert figures.overloaded and 250 < figures.ttft_p90 < 310
+
+
 def test_a_long_silence_costs_nothing_and_keys_and_classes_are_served():
     lines = [
         line(0, (0,), first_token_ms=1, key=0, criticality="critical"),
@@ -83,4 +90,4 @@ def test_a_long_silence_costs_nothing_and_keys_and_classes_are_served():
     ]
     engine = EngineModel(Timing(0.1, 0, 0, 0, 0), Caching(10_000), 10_000)
     figures = simulate(requests_of(lines), Fleet(2, engine, 10_000, "balanced", True, None), lambda _: None)
-    assert figures == pytest.approx((0.1, 0.1, 0.25, 0))
+    assert figures == pytest.approx((0.1, 0.1, 0.25, 0, False))
