@@ -22,7 +22,7 @@ h1 { font-size: 1.5rem; line-height: 1.3; }
 p { overflow-wrap: anywhere; }
 div { overflow-x: auto; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; white-space: nowrap; }
-th, td { padding: .25rem .5rem; text-align: right; border-bottom: 1px solid var(--faint); }
+th, td { font-size: 14px; padding: .25rem .5rem; text-align: right; border-bottom: 1px solid var(--faint); }
 svg { min-width: 30rem; font-size: 14px; }
 text { fill: currentColor; }
 line { stroke: var(--faint); }

@@ -75,7 +75,7 @@ def recording_of(trace: Sequence[Line], model: int | None) -> Recording:
         servers or len({line.endpoint for line in served}),
         scheduler,
         holds,
-        _usual(line.max_in_flight for line in served)[0],
+        _usual(line.max_in_flight for line in served)[0] or None,
         _cache_size(served),
         share >= _STEADY and scheduler in PRESETS,
     )

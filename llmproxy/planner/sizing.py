@@ -125,7 +125,8 @@ class _Sizer:
 
     def _check(self) -> None:
         recording = self._recording
-        foretold = self._simulate(self._recorded_fleet) if recording.is_repeatable else self._rerun()
+        is_repeatable = recording.is_repeatable and recording.servers <= MOST_SERVERS
+        foretold = self._simulate(self._recorded_fleet) if is_repeatable else self._rerun()
         check = self._plan.check = Check(recording.figures(), foretold)
         recorded = check.recorded
         if _is_near(foretold.ttft_mean, recorded.ttft_mean, _MEAN_ERROR) and _is_near(
