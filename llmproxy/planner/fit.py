@@ -16,7 +16,7 @@ from typing import NamedTuple
 from llmproxy.planner.cache import Caching
 from llmproxy.planner.engine import EngineModel, Timing
 from llmproxy.planner.recording import NoPlan, Recording
-from llmproxy.planner.regression import error, misfits, predict, solve
+from llmproxy.planner.regression import Row, error, misfits, predict, solve
 from llmproxy.planner.timeline import Timeline
 from llmproxy.planner.workload import Request
 
@@ -30,6 +30,7 @@ _UNSEEN_SHARES = (0.0, 0.25, 0.5, 0.75)
 _UNLIKE = 1.4  # The slowest engine may take this many times as long as the fastest.
 _ENOUGH_TO_COMPARE = 30
 _SIGNIFICANT = 2.0  # In standard deviations.
+_SURELY_WARM = 0.3  # A prompt that saved this share of its prefill was cached.
 _WARM_FOR = 600.0  # After this long, nothing that was cached before the recording is taken to come back.
 
 
@@ -92,8 +93,16 @@ def _regress(timelines: Sequence[Timeline], caching: Caching, batch_tokens: int)
     if len(equations) < _ENOUGH_TO_COMPARE:
         raise NoPlan("Too few requests have times that can be explained. Record for longer.")
     rows, seconds = zip(*equations[:: len(equations) // _MOST_EQUATIONS + 1], strict=True)
-    costs = solve(rows, seconds)
+    costs = solve(rows, seconds, _guess(equations))
     return Timing(*costs), sum(misfits(predict(rows, costs), seconds))
+
+
+def _guess(equations: Sequence[tuple[Row, float]]) -> Timing:
+    """Charges the usual reply wholly to its steps, and the usual wait for a first token to its prompts."""
+    work = [(Timing(*row), seconds) for row, seconds in equations]
+    steps = [seconds / each.step for each, seconds in work if not each.request]
+    tokens = [seconds / each.prefill_token for each, seconds in work if each.request and each.prefill_token]
+    return Timing(median(steps or [0.0]), median(tokens or [0.0]), 0.0, 0.0, 0.0)
 
 
 def _timing(timelines: Sequence[Timeline], caching: Caching, batch_tokens: int) -> Timing:
@@ -109,12 +118,11 @@ def _find_warm_prompts(timelines: Sequence[Timeline], timing: Timing) -> None:
             if visit.sent > began + _WARM_FOR:
                 break
             cached = visit.request.line.cached_tokens
-            if cached is None and visit.is_exact:
-                pace = timing.prefill(1, visit.prompt)
-                computed = max(visit.first_token - visit.sent - timing.request - timing.step, 0) / (pace or 1)
-                took_half = visit.first_token - visit.sent < timing.prefill(visit.prompt - known, known) / 2
-                cached = int(visit.prompt - computed) if took_half else 0
-            if cached and cached > known + max((visit.prompt - known) / 2, 1024):
+            if cached is None and visit.is_exact and (pace := timing.prefill(1, visit.prompt)):
+                wait = visit.first_token - visit.sent
+                if wait < timing.prefill(visit.prompt - known, known) * (1 - _SURELY_WARM):
+                    cached = int(visit.prompt - max(wait - timing.request - timing.step, 0) / pace)
+            if cached and cached > known + max((visit.prompt - known) * _SURELY_WARM, 1024):
                 visit.request.warm = min(cached, visit.prompt - 1)
 
 

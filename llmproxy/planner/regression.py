@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from operator import mul
 from statistics import median
 
-_ROUNDS = 4
+_ROUNDS = 5
 _MOST_SWEEPS = 400
 _LEAST_NOISE = 0.02
 _LEAST_SECONDS = 0.005  # No time is measured more exactly than a share of this.
@@ -13,13 +13,13 @@ _LEAST_SECONDS = 0.005  # No time is measured more exactly than a share of this.
 Row = Sequence[float]
 
 
-def solve(rows: Sequence[Row], seconds: Sequence[float]) -> list[float]:
-    """Each row has the amounts of work that took so many seconds. An error counts as a share of those."""
-    columns = list(zip(*rows, strict=True))
-    weights = [1 / (each + _LEAST_SECONDS) ** 2 for each in seconds]
-    costs = [0.0] * len(columns)
+def solve(rows: Sequence[Row], seconds: Sequence[float], guess: Sequence[float]) -> list[float]:
+    """Each row has the amounts of work that took so many seconds. An error counts as a share of those.
+
+    Without a guess to judge them by, a few rows that overstate their work would pull its cost to 0.
+    """
+    columns, costs = list(zip(*rows, strict=True)), list(guess)
     for _ in range(_ROUNDS):
-        _least_squares(columns, seconds, weights, costs)
         predicted = predict(rows, costs)
         errors = list(map(error, predicted, seconds))
         noise = max(3 * median(map(abs, errors)), _LEAST_NOISE)
@@ -28,6 +28,7 @@ def solve(rows: Sequence[Row], seconds: Sequence[float]) -> list[float]:
             1 / ((ours + _LEAST_SECONDS) * (theirs + _LEAST_SECONDS) * (1 + (each / noise) ** 2))
             for ours, theirs, each in zip(predicted, seconds, errors, strict=True)
         ]
+        _least_squares(columns, seconds, weights, costs)
     return costs
 
 

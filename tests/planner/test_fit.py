@@ -36,7 +36,8 @@ def test_a_cache_is_found_to_be_larger_than_reported():
 def test_conversations_that_began_before_the_recording_are_not_taken_for_misses(untold):
     lines = recording(kv_tokens=10**6)[60:]
     recorded = recording_of(changed(lines, **untold), None)
-    fit(recorded, recorded.cache_size, 0, lambda _: None)
+    engine = fit(recorded, recorded.cache_size, 0, lambda _: None).engine
+    assert engine.timing.prefill(1000, 0) == pytest.approx(timing.prefill_seconds(1000, 0) / SPEED, rel=0.1)
     warm = [(each.warm, real) for each, real in zip(recorded.requests, lines, strict=True) if each.warm]
     assert len(warm) >= 2
     assert all(tokens == pytest.approx(real.cached_tokens, rel=0.25) for tokens, real in warm)
