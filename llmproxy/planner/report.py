@@ -1,6 +1,7 @@
 """Puts a plan into sentences, a table and JSON."""
 
 import math
+from statistics import median_low
 from typing import Any
 
 from llmproxy.planner.figures import Figures
@@ -52,11 +53,12 @@ def grounds(plan: Plan) -> list[str]:
             f"The recording has {len(recording.requests):,} requests in {seconds(recording.seconds)}, "
             f"on a fleet of {recording.servers} under {scheduler}.{left_out}"
         )
-    if fit := plan.fit:
+    if recording and (fit := plan.fit):
+        usual = median_low(request.line.input_length for request in recording.requests)
         timing, cached = fit.engine.timing, fit.engine.caching.tokens
         sentences.append(
-            f"A server computes a prompt of 4,000 tokens in {seconds(timing.prefill(4000, 0))}, and a token "
-            f"of a reply in {seconds(timing.step + timing.decode_sequence)} or more. It caches "
+            f"A server computes a prompt of {usual:,} tokens in {seconds(timing.prefill(usual, 0))}, and a "
+            f"token of a reply in {seconds(timing.step + timing.decode_sequence)} or more. It caches "
             f"{'at least ' * fit.cache_is_lower_bound}{cached:,.0f} tokens."
         )
         limit = fit.engine.batch_sequences
