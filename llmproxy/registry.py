@@ -4,18 +4,22 @@ A plugin's constructor is its schema: each keyword parameter is a config key, re
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from pkgutil import resolve_name
 from types import MappingProxyType
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 from pydantic import ConfigDict, create_model
 
-from llmproxy.config.errors import ConfigError, Problem, suggest, validate
+from llmproxy.config.errors import ConfigError, Problem, suggest, under, validate
+from llmproxy.config.schema import SchedulerConfig
 from llmproxy.config.values import Context, Section
+from llmproxy.scheduling.contracts import Filter
+from llmproxy.scheduling.presets import PRESETS
+from llmproxy.scheduling.scheduler import WeightedScorer
 
 ENTRY_POINT_GROUP = "llmproxy.plugins"
 
@@ -84,6 +88,15 @@ class _Parameters(Section):
     model_config = ConfigDict(arbitrary_types_allowed=True, protected_namespaces=())
 
 
+class _Weight(Section):
+    weight: float = 1.0
+
+
+class Stages(NamedTuple):
+    filters: list[Filter]
+    scorers: list[WeightedScorer]
+
+
 def type_name(plugin: object) -> str:
     """Gives a `type` that builds this plugin: its built-in name, or else its import path."""
     path = f"{type(plugin).__module__}:{type(plugin).__qualname__}"
@@ -132,6 +145,31 @@ class Builder:
             raise _bad_type(f"{name} is no {kind}: it has no method `{method}`")
         self.built.append(plugin)
         return plugin
+
+
+def build_all(build: Builder, kind: str, specs: Sequence[object]) -> list[Any]:
+    plugins = []
+    for index, spec in enumerate(specs):
+        with under(index):
+            plugins.append(build(kind, spec))
+    return plugins
+
+
+def build_stages(build: Builder, spec: object) -> Stages:
+    """`spec` is a pool's `scheduler`: the name of a preset, or its own filters and scorers."""
+    if isinstance(spec, str) and spec not in PRESETS:
+        raise ConfigError(f"there is no preset {spec!r}; {suggest(spec, PRESETS)}")
+    config = validate(SchedulerConfig, PRESETS[spec] if isinstance(spec, str) else spec, build.context)
+    with under("filters"):
+        filters = build_all(build, "filter", config.filters)
+    scorers = []
+    for index, scorer in enumerate(config.scorers):
+        # The weight is written among the scorer's parameters, but belongs to the scheduler.
+        given = dict(scorer) if isinstance(scorer, dict) else {"type": scorer}
+        with under("scorers", index):
+            weight = validate(_Weight, {"weight": given.pop("weight", 1)}, build.context).weight
+            scorers.append(WeightedScorer(build("scorer", given), weight))
+    return Stages(filters, scorers)
 
 
 def _as_mapping(spec: object) -> dict[str, Any]:

@@ -8,22 +8,19 @@ import ssl
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from llmproxy.admission.contracts import PreSchedule
 from llmproxy.app.certificate import load_certificate
-from llmproxy.config.errors import ConfigError, suggest, under, validate
+from llmproxy.config.errors import ConfigError, under
 from llmproxy.config.loading import ConfigSource
-from llmproxy.config.schema import Config, PoolConfig, SchedulerConfig, Split
+from llmproxy.config.schema import Config, PoolConfig, Split
 from llmproxy.config.tls import client_context
-from llmproxy.config.values import Section
 from llmproxy.discovery.contract import Discovery
 from llmproxy.fleet.pool import Extractor
-from llmproxy.registry import Builder
+from llmproxy.registry import Builder, Stages, build_all, build_stages
 from llmproxy.scale_from_zero.lifecycle import check_plugins
-from llmproxy.scheduling.contracts import Filter
-from llmproxy.scheduling.presets import PREFILL_DEFAULT, PRESETS
-from llmproxy.scheduling.scheduler import WeightedScorer
+from llmproxy.scheduling.presets import PREFILL_DEFAULT
 
 T = TypeVar("T")
 
@@ -38,11 +35,6 @@ class Built(Generic[T]):
     config: object
     value: T
     plugins: Sequence[object]  # It includes plugins inside other plugins, such as an activator.
-
-
-class Stages(NamedTuple):
-    filters: list[Filter]
-    scorers: list[WeightedScorer]
 
 
 @dataclass(frozen=True)
@@ -77,10 +69,6 @@ class Plan:
     tls: ssl.SSLContext | None
 
 
-class _Weight(Section):
-    weight: float = 1.0
-
-
 def load_plan(source: ConfigSource) -> Plan:
     try:
         config = source.load()
@@ -108,8 +96,8 @@ def _plan_pool(config: PoolConfig, folder: Path) -> PoolPlan:
         authorities = _read_authorities(config.ca) if config.ca else ""
     return PoolPlan(
         config=config,
-        discovery=build_key("discovery", lambda build, specs: _build_all(build, "discovery", specs)).value,
-        extractors=build_key("extractors", lambda build, specs: _build_all(build, "extractor", specs)),
+        discovery=build_key("discovery", lambda build, specs: build_all(build, "discovery", specs)).value,
+        extractors=build_key("extractors", lambda build, specs: build_all(build, "extractor", specs)),
         pre_schedule=build_key("pre_schedule", lambda build, spec: build("pre_schedule", spec)),
         scheduler=build_key("scheduler", build_stages),
         prefill_scheduler=_plan_prefill(config.split, folder),
@@ -124,31 +112,6 @@ def _plan_prefill(split: Split | None, folder: Path) -> Built[Stages]:
     spec = dict(PREFILL_DEFAULT) if split.scheduler is None else split.scheduler
     with under("split", "scheduler"):
         return Built(spec, build_stages(builder, spec), builder.built)
-
-
-def _build_all(build: Builder, kind: str, specs: Sequence[object]) -> list[Any]:
-    plugins = []
-    for index, spec in enumerate(specs):
-        with under(index):
-            plugins.append(build(kind, spec))
-    return plugins
-
-
-def build_stages(build: Builder, spec: object) -> Stages:
-    """`spec` is a pool's `scheduler`: the name of a preset, or its own filters and scorers."""
-    if isinstance(spec, str) and spec not in PRESETS:
-        raise ConfigError(f"there is no preset {spec!r}; {suggest(spec, PRESETS)}")
-    config = validate(SchedulerConfig, PRESETS[spec] if isinstance(spec, str) else spec, build.context)
-    with under("filters"):
-        filters = _build_all(build, "filter", config.filters)
-    scorers = []
-    for index, scorer in enumerate(config.scorers):
-        # The weight is written among the scorer's parameters, but belongs to the scheduler.
-        given = dict(scorer) if isinstance(scorer, dict) else {"type": scorer}
-        with under("scorers", index):
-            weight = validate(_Weight, {"weight": given.pop("weight", 1)}, build.context).weight
-            scorers.append(WeightedScorer(build("scorer", given), weight))
-    return Stages(filters, scorers)
 
 
 def _read_authorities(ca: Path) -> str:

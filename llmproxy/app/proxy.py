@@ -25,7 +25,7 @@ from llmproxy.dispatch.services import Services
 from llmproxy.fleet.pool import Pool
 from llmproxy.folder.data_folder import DataFolder
 from llmproxy.monitor.poller import Pollers
-from llmproxy.planning.recording import Recording
+from llmproxy.planning.record.recording import Recording
 from llmproxy.scale_from_zero.lifecycle import Scaling
 from llmproxy.sessions import Sessions
 from llmproxy.storage.database import Database

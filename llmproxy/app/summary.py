@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from llmproxy.app.plan import PoolPlan, Stages, load_plan
+from llmproxy.app.plan import PoolPlan, load_plan
 from llmproxy.config.errors import ConfigError, under
 from llmproxy.config.loading import ConfigSource
 from llmproxy.config.schema import Auth, Config, ModelConfig
@@ -11,7 +11,7 @@ from llmproxy.discovery.file import FileDiscovery
 from llmproxy.discovery.static import StaticDiscovery
 from llmproxy.fleet.roles import Role, label_problems, labelled_role
 from llmproxy.protocol.endpoint_spec import EndpointSpec
-from llmproxy.registry import type_name
+from llmproxy.registry import Stages, type_name
 from llmproxy.storage.location import data_folder
 from llmproxy.tenants.bucket import BUDGETS
 

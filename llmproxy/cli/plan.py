@@ -69,8 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Gives 1 if the recording cannot support a number. That no fleet meets the target is an answer."""
-    from llmproxy.planner import page, report
-    from llmproxy.planner.sizing import Question, make_plan
+    from llmproxy.planning.plan import page, report
+    from llmproxy.planning.plan.sizing import Question, make_plan
     from llmproxy.planning.trace import read_trace
 
     question = Question(

@@ -6,8 +6,8 @@ import random
 import statistics
 from collections import Counter
 
-from llmproxy.planner.prompts import TOKEN_BYTES
-from llmproxy.planner.virtual_time import run_in_virtual_time
+from llmproxy.planning.plan.prompts import TOKEN_BYTES
+from llmproxy.planning.plan.virtual_time import run_in_virtual_time
 from tests.support.virtual_fleet import Server, VirtualFleet
 
 # The caches of two servers keep the histories of about 18 agents.

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmproxy.planning.block_ids import BlockIds
+from llmproxy.planning.record.block_ids import BlockIds
 from llmproxy.planning.trace import BLOCK_TOKENS
 from llmproxy.protocol.prompt_blocks import hash_blocks
 

@@ -3,14 +3,13 @@
 import time
 from pathlib import Path
 
-from llmproxy.app.plan import build_stages
 from llmproxy.config.schema import Criticality, PoolConfig
 from llmproxy.fleet.pool import Pool
 from llmproxy.fleet.topology import TopologyExtractor
 from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.protocol.engine_metrics import EngineMetrics
 from llmproxy.protocol.model_list import ListedModel
-from llmproxy.registry import Builder
+from llmproxy.registry import Builder, build_stages
 from llmproxy.scheduling.request import Request
 from llmproxy.scheduling.scheduler import Decision, Scheduler
 

@@ -8,10 +8,10 @@ from llmproxy.admission.gate import Gate
 from llmproxy.admission.queue import WaitQueue
 from llmproxy.admission.ticket import Ticket
 from llmproxy.config import schema
-from llmproxy.planner import server as planner
-from llmproxy.planner.cache import Caching
-from llmproxy.planner.engine import EngineModel, Job, Timing
-from llmproxy.planner.prompts import TOKEN_BYTES
+from llmproxy.planning.plan import server as planner
+from llmproxy.planning.plan.cache import Caching
+from llmproxy.planning.plan.engine import EngineModel, Job, Timing
+from llmproxy.planning.plan.prompts import TOKEN_BYTES
 from llmproxy.protocol.prompt import hash_blocks
 from llmproxy.sessions import Sessions, state_key
 from llmproxy.telemetry.records import RequestRecord

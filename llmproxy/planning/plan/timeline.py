@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from statistics import median
 
-from llmproxy.planner.cache import Cache, Caching
-from llmproxy.planner.engine import Engine, EngineModel, Job
-from llmproxy.planner.regression import Row
-from llmproxy.planner.workload import Request
+from llmproxy.planning.plan.cache import Cache, Caching
+from llmproxy.planning.plan.engine import Engine, EngineModel, Job
+from llmproxy.planning.plan.regression import Row
+from llmproxy.planning.plan.workload import Request
 
 _SAME_STEP = 0.005  # The tokens of one step reach the gateway within so many seconds of each other.
 

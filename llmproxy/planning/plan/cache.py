@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
-from llmproxy.planner.prompts import Blocks, hashed_block_at, tokens_up_to
+from llmproxy.planning.plan.prompts import Blocks, hashed_block_at, tokens_up_to
 
 
 class Caching(NamedTuple):

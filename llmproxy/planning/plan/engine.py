@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from llmproxy.planner.cache import Cache, Caching
-from llmproxy.planner.prompts import Blocks, tokens_up_to
+from llmproxy.planning.plan.cache import Cache, Caching
+from llmproxy.planning.plan.prompts import Blocks, tokens_up_to
 
 
 class Timing(NamedTuple):

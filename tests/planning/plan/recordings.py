@@ -6,7 +6,7 @@ import random
 from dataclasses import replace
 from itertools import count
 
-from llmproxy.planner.virtual_time import run_in_virtual_time
+from llmproxy.planning.plan.virtual_time import run_in_virtual_time
 from llmproxy.planning.replay.text import Prompts
 from llmproxy.planning.trace import BLOCK_TOKENS, Line
 from llmproxy.sim.engine import Engine

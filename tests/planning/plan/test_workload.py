@@ -1,12 +1,12 @@
 import pytest
 
-from llmproxy.planner.cache import Cache, Caching
-from llmproxy.planner.engine import EngineModel, Timing
-from llmproxy.planner.prompts import blocks_of, tokens_up_to
-from llmproxy.planner.simulation import Fleet, simulate
-from llmproxy.planner.workload import grown, requests_of
+from llmproxy.planning.plan.cache import Cache, Caching
+from llmproxy.planning.plan.engine import EngineModel, Timing
+from llmproxy.planning.plan.prompts import blocks_of, tokens_up_to
+from llmproxy.planning.plan.simulation import Fleet, simulate
+from llmproxy.planning.plan.workload import grown, requests_of
 from llmproxy.planning.trace import Line
-from tests.planner.recordings import changed, conversations, line
+from tests.planning.plan.recordings import changed, conversations, line
 
 
 def shared(one, other):

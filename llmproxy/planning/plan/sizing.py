@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from llmproxy.planner.figures import Figures, Tally
-from llmproxy.planner.fit import Fit, fit
-from llmproxy.planner.recording import NoPlan, Recording, recording_of
-from llmproxy.planner.simulation import Fleet, simulate
-from llmproxy.planner.workload import Request, grown
+from llmproxy.planning.plan.figures import Figures, Tally
+from llmproxy.planning.plan.fit import Fit, fit
+from llmproxy.planning.plan.simulation import Fleet, simulate
+from llmproxy.planning.plan.traffic import NoPlan, Traffic, traffic_of
+from llmproxy.planning.plan.workload import Request, grown
 from llmproxy.planning.trace import Line
 
 OURS, THEIRS = "llmproxy", "least-requests"
@@ -61,7 +61,7 @@ class Plan:
     """It has as much as could be worked out."""
 
     question: Question
-    recording: Recording | None = None
+    traffic: Traffic | None = None
     fit: Fit | None = None
     check: Check | None = None
     rows: dict[tuple[int, str], Figures] = field(default_factory=dict)  # By servers and router.
@@ -79,11 +79,11 @@ def make_plan(trace: Sequence[Line], question: Question, on_progress: OnProgress
     plan, thresholds = Plan(question), gc.get_threshold()
     gc.set_threshold(_GARBAGE_THRESHOLD)
     try:
-        recording = plan.recording = recording_of(trace, question.model)
-        cache_size = question.cache_tokens or recording.cache_size
+        traffic = plan.traffic = traffic_of(trace, question.model)
+        cache_size = question.cache_tokens or traffic.cache_size
         on_fitting = partial(on_progress, "Fitting the engines")
-        plan.fit = fit(recording, cache_size, question.max_sequences, on_fitting)
-        _Sizer(plan, recording, plan.fit, on_progress).run()
+        plan.fit = fit(traffic, cache_size, question.max_sequences, on_fitting)
+        _Sizer(plan, traffic, plan.fit, on_progress).run()
     except NoPlan as problem:
         plan.problem = str(problem)
     finally:
@@ -94,21 +94,21 @@ def make_plan(trace: Sequence[Line], question: Question, on_progress: OnProgress
 class _Sizer:
     """Fills in a plan whose engines have been fitted."""
 
-    def __init__(self, plan: Plan, recording: Recording, fit: Fit, on_progress: OnProgress) -> None:
+    def __init__(self, plan: Plan, traffic: Traffic, fit: Fit, on_progress: OnProgress) -> None:
         self._plan = plan
         self._question = plan.question
-        self._recording = recording
+        self._traffic = traffic
         self._fit = fit
         self._on_progress = on_progress
-        self._requests: Sequence[Request] = recording.requests
+        self._requests: Sequence[Request] = traffic.requests
         self._results: dict[Fleet, Figures] = {}
         self._recorded_fleet = Fleet(
-            recording.servers,
+            traffic.servers,
             fit.engine,
-            recording.cache_size,
-            recording.scheduler,
-            recording.holds,
-            recording.max_in_flight,
+            traffic.cache_size,
+            traffic.scheduler,
+            traffic.holds,
+            traffic.max_in_flight,
         )
 
     def run(self) -> None:
@@ -124,10 +124,10 @@ class _Sizer:
             self._check_larger_cache()
 
     def _check(self) -> None:
-        recording = self._recording
-        is_repeatable = recording.is_repeatable and recording.servers <= MOST_SERVERS
+        traffic = self._traffic
+        is_repeatable = traffic.is_repeatable and traffic.servers <= MOST_SERVERS
         foretold = self._simulate(self._recorded_fleet) if is_repeatable else self._rerun()
-        check = self._plan.check = Check(recording.figures(), foretold)
+        check = self._plan.check = Check(traffic.figures(), foretold)
         recorded = check.recorded
         if _is_near(foretold.ttft_mean, recorded.ttft_mean, _MEAN_ERROR) and _is_near(
             foretold.ttft_p90, recorded.ttft_p90, _P90_ERROR
@@ -164,7 +164,7 @@ class _Sizer:
         """Gives the sizes that it tried. It takes steps that grow, and then halves the gap."""
         tried: dict[int, Figures] = {}
         too_few, enough = 0, math.inf
-        size = min(math.ceil(self._recording.servers * self._question.growth), MOST_SERVERS)
+        size = min(math.ceil(self._traffic.servers * self._question.growth), MOST_SERVERS)
         stride = 0.2
         while enough - too_few > 1 and too_few < MOST_SERVERS:
             figures = tried[size] = self._simulate(self._fleet(router, size))

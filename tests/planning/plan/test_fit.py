@@ -1,13 +1,13 @@
 import pytest
 
-from llmproxy.planner.fit import fit
-from llmproxy.planner.recording import recording_of
+from llmproxy.planning.plan.fit import fit
+from llmproxy.planning.plan.traffic import traffic_of
 from llmproxy.sim import timing
-from tests.planner.recordings import KV_TOKENS, SPEED, changed, recording
+from tests.planning.plan.recordings import KV_TOKENS, SPEED, changed, recording
 
 
 def fitted(lines):
-    recorded = recording_of(lines, None)
+    recorded = traffic_of(lines, None)
     return fit(recorded, recorded.cache_size, 0, lambda _: None)
 
 
@@ -35,7 +35,7 @@ def test_a_cache_is_found_to_be_larger_than_reported():
 @pytest.mark.parametrize("untold", [{}, {"cached_tokens": None}])
 def test_conversations_that_began_before_the_recording_are_not_taken_for_misses(untold):
     lines = recording(kv_tokens=10**6)[60:]
-    recorded = recording_of(changed(lines, **untold), None)
+    recorded = traffic_of(changed(lines, **untold), None)
     engine = fit(recorded, recorded.cache_size, 0, lambda _: None).engine
     assert engine.timing.prefill(1000, 0) == pytest.approx(timing.prefill_seconds(1000, 0) / SPEED, rel=0.1)
     warm = [(each.warm, real) for each, real in zip(recorded.requests, lines, strict=True) if each.warm]

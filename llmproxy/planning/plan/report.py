@@ -4,8 +4,8 @@ import math
 from statistics import median_low
 from typing import Any
 
-from llmproxy.planner.figures import Figures
-from llmproxy.planner.sizing import OURS, THEIRS, Plan
+from llmproxy.planning.plan.figures import Figures
+from llmproxy.planning.plan.sizing import OURS, THEIRS, Plan
 
 HEADINGS = ("Servers", "Router", "Mean TTFT", "p90 TTFT", "Cache hits", "Refused", "Meets target")
 
@@ -46,15 +46,15 @@ def answer(plan: Plan) -> str:
 def grounds(plan: Plan) -> list[str]:
     """Gives sentences on what the answer rests on."""
     sentences = []
-    if recording := plan.recording:
-        left_out = f" {recording.failed:,} failed ones are left out." if recording.failed else ""
-        scheduler = recording.scheduler or "an unknown scheduler"
+    if traffic := plan.traffic:
+        left_out = f" {traffic.failed:,} failed ones are left out." if traffic.failed else ""
+        scheduler = traffic.scheduler or "an unknown scheduler"
         sentences.append(
-            f"The recording has {len(recording.requests):,} requests in {seconds(recording.seconds)}, "
-            f"on a fleet of {recording.servers} under {scheduler}.{left_out}"
+            f"The recording has {len(traffic.requests):,} requests in {seconds(traffic.seconds)}, "
+            f"on a fleet of {traffic.servers} under {scheduler}.{left_out}"
         )
-    if recording and (fit := plan.fit):
-        usual = median_low(request.line.input_length for request in recording.requests)
+    if traffic and (fit := plan.fit):
+        usual = median_low(request.line.input_length for request in traffic.requests)
         timing, cached = fit.engine.timing, fit.engine.caching.tokens
         sentences.append(
             f"A server computes a prompt of {usual:,} tokens in {seconds(timing.prefill(usual, 0))}, and a "
@@ -94,7 +94,7 @@ def cells(plan: Plan) -> list[tuple[str, ...]]:
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
-    question, recording, fit, check = plan.question, plan.recording, plan.fit, plan.check
+    question, traffic, fit, check = plan.question, plan.traffic, plan.fit, plan.check
     document: dict[str, Any] = {
         "servers": plan.least(OURS),
         "least_requests_servers": plan.least(THEIRS),
@@ -109,10 +109,10 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "check": None,
         "engine": None,
     }
-    if recording and check:
+    if traffic and check:
         document["check"] = {
-            "servers": recording.servers,
-            "scheduler": recording.scheduler,
+            "servers": traffic.servers,
+            "scheduler": traffic.scheduler,
             "recorded": _rounded(check.recorded),
             "foretold": _rounded(check.foretold),
             "ttft_mean_error": round(check.mean_error, 4),

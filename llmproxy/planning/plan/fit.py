@@ -13,12 +13,12 @@ from operator import sub
 from statistics import median
 from typing import NamedTuple
 
-from llmproxy.planner.cache import Caching
-from llmproxy.planner.engine import EngineModel, Timing
-from llmproxy.planner.recording import NoPlan, Recording
-from llmproxy.planner.regression import Row, error, misfits, predict, solve
-from llmproxy.planner.timeline import Timeline
-from llmproxy.planner.workload import Request
+from llmproxy.planning.plan.cache import Caching
+from llmproxy.planning.plan.engine import EngineModel, Timing
+from llmproxy.planning.plan.regression import Row, error, misfits, predict, solve
+from llmproxy.planning.plan.timeline import Timeline
+from llmproxy.planning.plan.traffic import NoPlan, Traffic
+from llmproxy.planning.plan.workload import Request
 
 # A search tries each candidate on so many requests, of which one engine gives at most half.
 _SAMPLE = 4000
@@ -42,12 +42,10 @@ class Fit(NamedTuple):
     timelines: list[Timeline]
 
 
-def fit(
-    recording: Recording, cache_size: int, max_sequences: int, on_progress: Callable[[float], None]
-) -> Fit:
+def fit(traffic: Traffic, cache_size: int, max_sequences: int, on_progress: Callable[[float], None]) -> Fit:
     """A limit is 0 if it is not known. This also sets each request's `warm`. Raises `NoPlan`."""
     by_engine: defaultdict[tuple[int, int | None], list[Request]] = defaultdict(list)
-    for request in recording.requests:
+    for request in traffic.requests:
         by_engine[request.line.run, request.line.endpoint].append(request)
     timelines = [Timeline(requests) for requests in by_engine.values()]
     sample = _sample(list(by_engine.values()))

@@ -3,7 +3,7 @@
 import asyncio
 import math
 
-from llmproxy.planner.engine import Engine, EngineModel, Job
+from llmproxy.planning.plan.engine import Engine, EngineModel, Job
 from llmproxy.protocol.engine_metrics import EngineMetrics
 
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from llmproxy.config.schema import Criticality
 from llmproxy.contract import CLIENT_LEFT
-from llmproxy.planner.figures import Figures, Tally
-from llmproxy.planner.workload import Request, requests_of
+from llmproxy.planning.plan.figures import Figures, Tally
+from llmproxy.planning.plan.workload import Request, requests_of
 from llmproxy.planning.trace import Line
 from llmproxy.scheduling.presets import PRESETS
 
@@ -25,7 +25,9 @@ class NoPlan(Exception):
 
 
 @dataclass(frozen=True)
-class Recording:
+class Traffic:
+    """The requests that one fleet served, and how that fleet was set up."""
+
     requests: list[Request]
     failed: int  # These are not among the requests, since the length of their replies is unknown.
     servers: int
@@ -49,7 +51,7 @@ class Recording:
         return tally.figures()
 
 
-def recording_of(trace: Sequence[Line], model: int | None) -> Recording:
+def traffic_of(trace: Sequence[Line], model: int | None) -> Traffic:
     """`model` chooses among the trace's fleets. Raises `NoPlan`."""
     if all(line.total_ms is None for line in trace):
         raise NoPlan(
@@ -69,7 +71,7 @@ def recording_of(trace: Sequence[Line], model: int | None) -> Recording:
     if unknown := {line.criticality for line in served} - set(Criticality):
         raise NoPlan(f"The criticality {min(unknown)!r} is not known. Use one of {', '.join(Criticality)}.")
     (servers, scheduler, holds), share = _usual((each.servers, each.scheduler, each.holds) for each in served)
-    return Recording(
+    return Traffic(
         requests_of(served),
         len(lines) - len(served),
         servers or len({line.endpoint for line in served}),

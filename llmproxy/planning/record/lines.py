@@ -9,7 +9,7 @@ import orjson
 
 from llmproxy.admission.ticket import Ticket
 from llmproxy.fleet.pool import Pool
-from llmproxy.planning.block_ids import BlockIds
+from llmproxy.planning.record.block_ids import BlockIds
 from llmproxy.planning.trace import MAX_TOKENS, UNKNOWN
 from llmproxy.protocol.routes import find_route
 from llmproxy.telemetry.printable import printable

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from llmproxy.planner.prompts import Blocks, blocks_of
+from llmproxy.planning.plan.prompts import Blocks, blocks_of
 from llmproxy.planning.trace import Line, previous_turns
 
 # If more than this share of next turns came before the last reply had ended, clients keep to a timetable.

@@ -15,8 +15,8 @@ from llmproxy.admission.ticket import Ticket
 from llmproxy.config.schema import Config
 from llmproxy.dispatch.services import Services
 from llmproxy.fleet.pool import Pool
-from llmproxy.planning.lines import Lines
-from llmproxy.planning.trace_file import CannotRecord, TraceFile
+from llmproxy.planning.record.lines import Lines
+from llmproxy.planning.record.trace_file import CannotRecord, TraceFile
 from llmproxy.tasks import Tasks
 from llmproxy.waiting import move_on_after
 

@@ -6,8 +6,8 @@ from html import escape
 from pathlib import Path
 
 from llmproxy.errors import CommandError
-from llmproxy.planner.report import HEADINGS, answer, cells, grounds, seconds
-from llmproxy.planner.sizing import OURS, THEIRS, Plan
+from llmproxy.planning.plan.report import HEADINGS, answer, cells, grounds, seconds
+from llmproxy.planning.plan.sizing import OURS, THEIRS, Plan
 
 # A file that begins so is a plan, and may be replaced.
 _START = '<!doctype html>\n<meta name="generator" content="llmproxy plan">\n'

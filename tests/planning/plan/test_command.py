@@ -8,8 +8,8 @@ from statistics import fmean
 import pytest
 
 from llmproxy.cli import main
-from llmproxy.planner import simulation
-from tests.planner.recordings import changed, conversations, recording
+from llmproxy.planning.plan import simulation
+from tests.planning.plan.recordings import changed, conversations, recording
 
 
 @pytest.fixture(autouse=True)
@@ -141,7 +141,7 @@ def test_the_page_keeps_text_as_text_and_replaces_only_a_plan(save, capsys, tmp_
 
 def test_another_process_makes_the_same_plan(plan, save):
     flags = ["--servers", "2", "--growth", "1.5", "--ttft", "2s"]
-    code = "import llmproxy.planner.simulation as s, llmproxy.cli as c; s._MOST_RUNS = 1; c.main()"
+    code = "import llmproxy.planning.plan.simulation as s, llmproxy.cli as c; s._MOST_RUNS = 1; c.main()"
     command = [sys.executable, "-c", code, "plan", save(recording(), "copy"), "--json", *flags]
     other = subprocess.run(
         command, capture_output=True, env={**os.environ, "PYTHONHASHSEED": "7"}, check=True

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from llmproxy.admission.gate import Gate
 from llmproxy.admission.queue import WaitQueue
-from llmproxy.app.plan import build_stages
 from llmproxy.config.schema import Config
 from llmproxy.contract import (
     Abort,
@@ -32,19 +31,19 @@ from llmproxy.dispatch.retry_budget import RetryBudget
 from llmproxy.dispatch.routing import Destination, Routing
 from llmproxy.dispatch.services import Services
 from llmproxy.fleet.pool import Pool
-from llmproxy.planner.engine import EngineModel, Job
-from llmproxy.planner.figures import Figures, Tally
-from llmproxy.planner.prompts import TOKEN_BYTES
-from llmproxy.planner.server import Server
-from llmproxy.planner.virtual_time import run_in_virtual_time
-from llmproxy.planner.workload import Request
+from llmproxy.planning.plan.engine import EngineModel, Job
+from llmproxy.planning.plan.figures import Figures, Tally
+from llmproxy.planning.plan.prompts import TOKEN_BYTES
+from llmproxy.planning.plan.server import Server
+from llmproxy.planning.plan.virtual_time import run_in_virtual_time
+from llmproxy.planning.plan.workload import Request
 from llmproxy.protocol.body import BodyFacts
 from llmproxy.protocol.endpoint_spec import EndpointSpec
 from llmproxy.protocol.model_list import ListedModel
 from llmproxy.protocol.prompt import Prompt
 from llmproxy.protocol.replies.facts import Usage
 from llmproxy.protocol.replies.reader import Reader
-from llmproxy.registry import Builder
+from llmproxy.registry import Builder, build_stages
 from llmproxy.scheduling.scheduler import Scheduler
 from llmproxy.sessions import Sessions
 from llmproxy.storage.database import Database
