@@ -96,7 +96,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         rows = table([report.HEADINGS, *report.cells(plan)]) if plan.rows else ""
         grounds = "\n".join(map(printable, report.grounds(plan)))
-        print("\n\n".join(filter(None, (grounds, rows, printable(report.answer(plan))))))
+        answer = f"{printable(report.answer(plan))}\n{report.caveat(plan)}".rstrip()
+        print("\n\n".join(filter(None, (grounds, rows, answer))))
     # A page that says there is no number is worth writing only over one that gave a number.
     if output and (plan.rows or output.exists()):
         page.write_page(output, plan, args.trace.name)

@@ -30,6 +30,8 @@ _UNSEEN_SHARES = (0.0, 0.25, 0.5, 0.75)
 _UNLIKE = 1.4  # The slowest engine may take this many times as long as the fastest.
 _ENOUGH_TO_COMPARE = 30
 _SIGNIFICANT = 2.0  # In standard deviations.
+# Misfits are negative logarithms of likelihoods, so these are odds of 20 to 1, which are strong evidence.
+_STRONG = math.log(20)
 _SURELY_WARM = 0.3  # A prompt that saved this share of its prefill was cached.
 _WARM_FOR = 600.0  # After this long, nothing that was cached before the recording is taken to come back.
 
@@ -38,7 +40,8 @@ class Fit(NamedTuple):
     engine: EngineModel
     # The engines gave no size, and never evicted what was needed again. So the cache may be any larger.
     cache_is_lower_bound: bool
-    most_sequences: int  # That an engine was seen to run at once.
+    # If no limit on the sequences that run at once was given or found, the most that were seen. Otherwise 0.
+    sequences_at_least: int
     timelines: list[Timeline]
 
 
@@ -58,13 +61,14 @@ def fit(traffic: Traffic, cache_size: int, max_sequences: int, on_progress: Call
     peak = max(timeline.cached_by(caching)[1] for timeline in timelines)
     kv_tokens = cache_size or max(caching.tokens or math.inf, peak)
     most_sequences = max(1, *(timeline.most_sequences for timeline in timelines))
-    engine = EngineModel(_timing(sample, caching, _USUAL_BATCH), caching, kv_tokens)
-    sequences = max_sequences or _find_sequences(sample, engine, most_sequences)
-    engine = _with_best_batch(sample, engine._replace(batch_sequences=sequences))
+    assumed = max(_USUAL_SEQUENCES, 2 * most_sequences)
+    engine = EngineModel(_timing(sample, caching, _USUAL_BATCH), caching, kv_tokens, batch_sequences=assumed)
+    limit = max_sequences or _find_sequences(timelines, engine, most_sequences)
+    engine = _with_best_batch(sample, engine._replace(batch_sequences=limit or assumed))
     on_progress(0.9)
     engine = engine._replace(timing=_timing(timelines, caching, engine.batch_tokens))
     _check_alike(timelines, engine)
-    return Fit(engine, is_lower_bound, most_sequences, timelines)
+    return Fit(engine, is_lower_bound, 0 if limit else most_sequences, timelines)
 
 
 def _sample(by_engine: Sequence[Sequence[Request]]) -> list[Timeline]:
@@ -187,15 +191,25 @@ def _rerun_misfits(sample: Sequence[Timeline], engine: EngineModel) -> list[floa
     return misfits([ours for ours, _ in waits], [recorded for _, recorded in waits])
 
 
-def _find_sequences(sample: Sequence[Timeline], engine: EngineModel, most_seen: int) -> int:
-    """A limit on the sequences that run at once counts only if requests are seen to have waited for it."""
-    unlimited, limits = max(_USUAL_SEQUENCES, 2 * most_seen), range(max(most_seen - 1, 1), most_seen + 2)
-    costs = {
-        each: _rerun_misfits(sample, engine._replace(batch_sequences=each)) for each in (*limits, unlimited)
-    }
-    best = min(limits, key=lambda limit: sum(costs[limit]))
-    gains = list(map(sub, costs[unlimited], costs[best]))
-    return best if sum(gains) > _SIGNIFICANT * math.hypot(*gains) else unlimited
+def _find_sequences(timelines: Sequence[Timeline], engine: EngineModel, most_seen: int) -> int:
+    """Gives the limit on the sequences that run at once, or 0 if no request is seen to have waited for one.
+
+    A fleet that keeps up seldom reaches its limit, so the only evidence may be one wait on one engine.
+    """
+    crowded, room = [], _SAMPLE
+    for timeline in sorted(timelines, key=lambda each: -each.most_in_flight):
+        if room > 0:
+            crowded.append(timeline)
+            room -= len(timeline.visits)
+    unlimited = _rerun_misfits(crowded, engine)
+
+    def evidence(limit: int) -> float:
+        gains = list(map(sub, unlimited, _rerun_misfits(crowded, engine._replace(batch_sequences=limit))))
+        # The waits that the limit explains worse show how much it may have gained by chance.
+        return sum(gains) - _SIGNIFICANT * math.hypot(*(gain for gain in gains if gain < 0))
+
+    weight, best = max((evidence(limit), limit) for limit in range(max(most_seen - 1, 1), most_seen + 2))
+    return best if weight > _STRONG else 0
 
 
 def _with_best_batch(sample: Sequence[Timeline], engine: EngineModel) -> EngineModel:

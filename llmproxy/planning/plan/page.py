@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 from llmproxy.errors import CommandError
-from llmproxy.planning.plan.report import HEADINGS, answer, cells, grounds, seconds
+from llmproxy.planning.plan.report import HEADINGS, answer, caveat, cells, grounds, seconds
 from llmproxy.planning.plan.sizing import OURS, THEIRS, Plan
 
 # A file that begins so is a plan, and may be replaced.
@@ -67,6 +67,8 @@ def _page(plan: Plan, trace_name: str) -> Iterator[str]:
         yield f"<h1>No number</h1><p>{escape(plan.problem)}</p>"
     else:
         yield f"<h1>{escape(answer(plan))}</h1>"
+    if plan.caveat:
+        yield f"<p><strong>{escape(caveat(plan))}</strong></p>"
     if plan.rows:
         yield '<div><svg viewBox="0 0 720 380" role="img" aria-label="A plot of the p90 in the table below">'
         yield from _plot(plan)

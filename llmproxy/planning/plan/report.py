@@ -43,6 +43,18 @@ def answer(plan: Plan) -> str:
     return f"{sentence}; {THEIRS} needs {'as many' if theirs == ours else theirs}."
 
 
+def caveat(plan: Plan) -> str:
+    """Says what the answer depends on that the recording does not show, if anything."""
+    if plan.caveat is None:
+        return ""
+    seen, servers = plan.caveat
+    worst = f"it takes {servers} servers" if servers else "no size that was tried meets the target"
+    return (
+        f"That holds only if a server can run more than {seen} requests at once, which the recording does "
+        f"not show. If {seen} is its limit, {worst}. Give the limit with --max-sequences."
+    )
+
+
 def grounds(plan: Plan) -> list[str]:
     """Gives sentences on what the answer rests on."""
     sentences = []
@@ -61,12 +73,12 @@ def grounds(plan: Plan) -> list[str]:
             f"token of a reply in {seconds(timing.step + timing.decode_sequence)} or more. It caches "
             f"{'at least ' * fit.cache_is_lower_bound}{cached:,.0f} tokens."
         )
-        limit = fit.engine.batch_sequences
-        if limit > fit.most_sequences + 1 and not plan.question.max_sequences:
-            sentences.append(
-                f"It was seen to run {fit.most_sequences} requests at once, and is taken to run up to "
-                f"{limit}. If its limit is lower, give that with --max-sequences."
-            )
+        limit, seen = fit.engine.batch_sequences, fit.sequences_at_least
+        sentences.append(
+            f"It was seen to run {seen} requests at once, and is taken to run up to {limit}."
+            if seen
+            else f"It runs up to {limit} requests at once."
+        )
     if check := plan.check:
         recorded, foretold = check
         sentences.append(
@@ -98,7 +110,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
     document: dict[str, Any] = {
         "servers": plan.least(OURS),
         "least_requests_servers": plan.least(THEIRS),
-        "answer": answer(plan),
+        "answer": f"{answer(plan)} {caveat(plan)}".rstrip(),
+        "caveat": plan.caveat._asdict() if plan.caveat else None,
         "problem": plan.problem or None,
         "ttft": question.ttft,
         "growth": question.growth,

@@ -56,6 +56,13 @@ class Check(NamedTuple):
         return _error(self.foretold.ttft_p90, self.recorded.ttft_p90)
 
 
+class Caveat(NamedTuple):
+    """The answer holds only if a server can run more requests at once than the recording shows."""
+
+    sequences: int  # The most that it shows.
+    servers: int | None  # The fewest that were found to meet the target if that is the limit.
+
+
 @dataclass
 class Plan:
     """It has as much as could be worked out."""
@@ -65,6 +72,7 @@ class Plan:
     fit: Fit | None = None
     check: Check | None = None
     rows: dict[tuple[int, str], Figures] = field(default_factory=dict)  # By servers and router.
+    caveat: Caveat | None = None
     problem: str = ""  # Why there is no number, and what to do.
 
     def least(self, router: str) -> int | None:
@@ -116,12 +124,17 @@ class _Sizer:
         self._check()
         if question.growth != 1:
             self._grow()
-        sizes = set(question.servers) or self._search(OURS) | self._search(THEIRS)
+        sizes = set(question.servers)
+        if not sizes:
+            first = min(math.ceil(self._traffic.servers * question.growth), MOST_SERVERS)
+            sizes = {size for router in (OURS, THEIRS) for size in self._search(self._fleet(router, first))}
         for size in sorted(sizes):
             for router in (OURS, THEIRS):
                 self._plan.rows[size, router] = self._simulate(self._fleet(router, size))
         if self._fit.cache_is_lower_bound:
             self._check_larger_cache()
+        if self._fit.sequences_at_least and (least := self._plan.least(OURS)):
+            self._check_fewer_sequences(least, self._fit.sequences_at_least)
 
     def _check(self) -> None:
         traffic = self._traffic
@@ -160,14 +173,13 @@ class _Sizer:
         self._requests = grown(self._requests, growth)
         self._results.clear()
 
-    def _search(self, router: str) -> set[int]:
+    def _search(self, first: Fleet, too_few: int = 0) -> dict[int, Figures]:
         """Gives the sizes that it tried. It takes steps that grow, and then halves the gap."""
         tried: dict[int, Figures] = {}
-        too_few, enough = 0, math.inf
-        size = min(math.ceil(self._traffic.servers * self._question.growth), MOST_SERVERS)
+        size, enough = first.servers, math.inf
         stride = 0.2
         while enough - too_few > 1 and too_few < MOST_SERVERS:
-            figures = tried[size] = self._simulate(self._fleet(router, size))
+            figures = tried[size] = self._simulate(first._replace(servers=size))
             if self._question.is_met_by(figures):
                 enough = size
             elif enough == math.inf and self._is_hopeless(size, tried):
@@ -181,7 +193,7 @@ class _Sizer:
             else:
                 size = (too_few + int(enough)) // 2
             stride = min(2 * stride, 1)
-        return set(tried)
+        return tried
 
     def _is_hopeless(self, size: int, tried: dict[int, Figures]) -> bool:
         smaller = [figures for each, figures in tried.items() if each <= size / 2]
@@ -204,6 +216,15 @@ class _Sizer:
                 "--cache-tokens, or record for longer."
             )
 
+    def _check_fewer_sequences(self, least: int, seen: int) -> None:
+        """Most engines can run far more than was seen. So the number stands, and gets the worst case too."""
+        question = self._question
+        fleet = self._fleet(OURS, least)._replace(engine=self._fit.engine._replace(batch_sequences=seen))
+        sizes = sorted(size for size in question.servers or self._search(fleet, least - 1) if size >= least)
+        met = (size for size in sizes if question.is_met_by(self._simulate(fleet._replace(servers=size))))
+        if (servers := next(met, None)) != least:
+            self._plan.caveat = Caveat(seen, servers)
+
     def _fleet(self, router: str, size: int) -> Fleet:
         scheduler = "balanced" if router == OURS else THEIRS
         return self._recorded_fleet._replace(servers=size, scheduler=scheduler, holds=router == OURS)
@@ -211,6 +232,8 @@ class _Sizer:
     def _simulate(self, fleet: Fleet) -> Figures:
         if fleet not in self._results:
             doing = f"Simulating a fleet of {fleet.servers} under {fleet.scheduler}"
+            if fleet.engine != self._fit.engine:
+                doing += ", with other limits"
             self._on_progress(doing, 0.0)
             self._results[fleet] = simulate(self._requests, fleet, partial(self._on_progress, doing))
         return self._results[fleet]

@@ -68,6 +68,8 @@ class Timeline:
             [(visit.prompt + visit.request.output / 2) * visit.request.line.sequences for visit in visits]
         )
         self.most_sequences = round(max(self._sequences.values))
+        self._in_flight = _Level(change for each in visits for change in ((each.sent, 1), (each.ended, -1)))
+        self.most_in_flight = round(max(self._in_flight.values))
         self._events = sorted(
             event
             for index, visit in enumerate(visits)
@@ -162,8 +164,7 @@ class Timeline:
 
     def _find_prefills(self) -> Iterator[tuple[int, int, int, float, float, float]]:
         """From when a prompt finds none waiting until none waits again, the engine computes just those."""
-        visits = self.visits
-        in_flight = _Level(change for each in visits for change in ((each.sent, 1), (each.ended, -1)))
+        visits, in_flight = self.visits, self._in_flight
         earliest = list(accumulate((visit.sent for visit in reversed(visits)), min, initial=math.inf))[::-1]
         start = 0
         for stop, last in enumerate(visits, 1):

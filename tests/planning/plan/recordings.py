@@ -34,16 +34,20 @@ def conversations(number=50):
     return sorted(lines, key=lambda each: each.timestamp)
 
 
-def recording(servers=2, slow_server=1.0, **settings):
-    """Gives the lines of `conversations` under least-requests, for the caller to change."""
-    return [replace(each) for each in _recording(servers, slow_server, **settings)]
+def recording(servers=2, slow_server=1.0, crowd=0, **settings):
+    """Gives the lines of `conversations` under least-requests, for the caller to change.
+
+    After them, one server gets `crowd` long requests, and the others one fewer.
+    """
+    return [replace(each) for each in _recording(servers, slow_server, crowd, **settings)]
 
 
 @functools.cache
-def _recording(servers, slow_server, **settings):
+def _recording(servers, slow_server, crowd, **settings):
     usual = SimSettings(**{"speed": SPEED, "kv_tokens": KV_TOKENS, "block_size": 256, **settings})
     fleet = [replace(usual, speed=usual.speed / slow_server), *[usual] * (servers - 1)]
-    return run_in_virtual_time(_record(conversations(), fleet))
+    late = [line(200 + n / 2, SYSTEM_PROMPT, output_length=500) for n in range(servers * (crowd - 1) + 1)]
+    return run_in_virtual_time(_record([*conversations(), *late], fleet))
 
 
 async def _record(lines, fleet):

@@ -57,11 +57,25 @@ def test_another_fleet_is_foretold_and_the_least_that_meets_the_target_is_found(
 def test_more_users_are_slower_and_sizes_that_fail_give_no_number(plan):
     usual, more = (plan(recording(), "--servers", 2, "--growth", growth) for growth in (1, 3))
     assert row(more, "llmproxy", 2)["ttft_mean"] > 2 * row(usual, "llmproxy", 2)["ttft_mean"]
-    assert (usual["servers"], more["servers"]) == (2, None)
+    assert (usual["servers"], usual["caveat"], more["servers"]) == (2, None, None)
 
 
 def test_a_limit_that_the_recording_cannot_show_can_be_given(plan):
     assert plan(recording(), "--max-sequences", 9, "--servers", 2)["engine"]["batch_sequences"] == 9
+
+
+def test_an_answer_that_depends_on_an_unseen_limit_comes_with_the_worst_case(plan, save, capsys):
+    lines, question = recording(servers=6), ("--ttft", "1500ms")
+    document = plan(lines, *question)
+    seen, worst = document["caveat"]["sequences"], document["caveat"]["servers"]
+    told = plan(lines, *question, "--max-sequences", seen, "--servers", worst - 1, worst)
+    assert document["servers"] < worst == told["servers"] and told["caveat"] is None
+    assert f"If {seen} is its limit, it takes {worst} servers" in document["answer"]
+
+    trace = save(lines)
+    assert main(["plan", str(trace), *question, "--servers", str(document["servers"])]) == 0
+    for text in (capsys.readouterr().out, trace.with_suffix(".plan.html").read_text()):
+        assert f"If {seen} is its limit, no size that was tried meets the target" in text
 
 
 def test_a_target_below_what_one_prompt_takes_ends_the_search(plan):

@@ -5,6 +5,8 @@ from llmproxy.planning.plan.traffic import traffic_of
 from llmproxy.sim import timing
 from tests.planning.plan.recordings import KV_TOKENS, SPEED, changed, recording
 
+CROWD = 12  # No server runs so many of the usual conversations at once.
+
 
 def fitted(lines):
     recorded = traffic_of(lines, None)
@@ -24,6 +26,12 @@ def test_the_costs_and_the_cache_are_found_whatever_the_engines_report(untold):
 
 def test_a_limit_on_sequences_is_found():
     assert fitted(recording(max_num_seqs=2)).engine.batch_sequences == 2
+
+
+def test_one_wait_shows_a_limit_that_is_otherwise_unknown():
+    assert fitted(recording(max_num_seqs=CROWD, crowd=CROWD + 1)).engine.batch_sequences == CROWD
+    unlimited = fitted(recording(crowd=CROWD + 1))
+    assert (unlimited.engine.batch_sequences, unlimited.sequences_at_least) == (256, CROWD + 1)
 
 
 def test_a_cache_is_found_to_be_larger_than_reported():
