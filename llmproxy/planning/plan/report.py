@@ -50,8 +50,8 @@ def caveat(plan: Plan) -> str:
     seen, servers = plan.caveat
     worst = f"it takes {servers} servers" if servers else "no size that was tried meets the target"
     return (
-        f"That holds only if a server can run more than {seen} requests at once, which the recording does "
-        f"not show. If {seen} is its limit, {worst}. Give the limit with --max-sequences."
+        f"That assumes that a server can run more requests at once than the {seen} that the recording shows. "
+        f"If {seen} is its limit, {worst}. Give the limit with --max-sequences."
     )
 
 
@@ -83,8 +83,8 @@ def grounds(plan: Plan) -> list[str]:
         recorded, foretold = check
         sentences.append(
             f"For that fleet the plan foretells a mean time to first token of {seconds(foretold.ttft_mean)}, "
-            f"where {seconds(recorded.ttft_mean)} was recorded ({check.mean_error:+.0%}), and a p90 of "
-            f"{seconds(foretold.ttft_p90)}, where {seconds(recorded.ttft_p90)} was ({check.p90_error:+.0%})."
+            f"where {seconds(recorded.ttft_mean)} was recorded ({check.mean_error:+z.0%}), and a p90 of "
+            f"{seconds(foretold.ttft_p90)}, where {seconds(recorded.ttft_p90)} was ({check.p90_error:+z.0%})."
         )
     return sentences
 

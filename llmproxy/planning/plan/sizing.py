@@ -147,9 +147,9 @@ class _Sizer:
         ):
             return
         raise NoPlan(
-            f"The plan is off by {check.mean_error:+.0%} on the recorded fleet's mean, and by "
-            f"{check.p90_error:+.0%} on its p90. Record again, for longer, while the servers keep up and get "
-            "requests from this gateway alone. Pools that split prefill from decode cannot be planned."
+            f"The plan is off by {check.mean_error:+z.0%} on the recorded fleet's mean, and by "
+            f"{check.p90_error:+z.0%} on its p90. Record again, for longer, while the servers keep up and "
+            "get requests from this gateway alone. Pools that split prefill from decode cannot be planned."
         )
 
     def _rerun(self) -> Figures:
