@@ -1,10 +1,12 @@
 """Keys, what they may do, what never reaches a back end, TLS and CORS."""
 
 import ssl
+import time
 
 import pytest
 import trustme
 
+from llmproxy.app.certificate import load_certificate
 from tests.gateway.wire import Held, error_of, exchange, replying, request
 from tests.support.backend import vllm_metrics
 from tests.support.waiting import eventually
@@ -147,7 +149,12 @@ async def test_cors_is_for_the_configured_origins_only(backend, proxy, origins):
             assert reply.headers.getall("Access-Control-Allow-Origin", []) == [origin] * (origin in origins)
 
 
-async def test_tls_on_the_listener_and_a_renewed_certificate(backend, proxy, tmp_path):
+async def test_tls_on_the_listener_and_a_renewed_certificate(backend, proxy, tmp_path, monkeypatch):
+    def load_slowly(tls):
+        time.sleep(0.2)
+        return load_certificate(tls)
+
+    monkeypatch.setattr("llmproxy.app.workers.worker.load_certificate", load_slowly)
     a, pem, gateway = await backend(), tmp_path / "server.pem", None
     config = {"tls": {"cert": str(pem), "key": str(pem)}}
     for _ in range(2):

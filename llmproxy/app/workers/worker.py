@@ -94,12 +94,15 @@ class Worker:
     def _configure(self, settings: Settings) -> None:
         self._relay.configure(settings)
         self._settings.put_nowait(settings)
+        if settings.tls:  # New connections wait, so that none gets the old certificate after a reload.
+            self._loop.remove_reader(self._channel.fileno())
 
     async def _take_connections(self) -> None:
         await self._load_certificate(await self._settings.get())
-        self._loop.add_reader(self._channel.fileno(), self._accept)
         self.link.send("started")
         while True:
+            if self._settings.empty() and not self.link.lost.is_set():
+                self._loop.add_reader(self._channel.fileno(), self._accept)
             try:
                 await self._load_certificate(await self._settings.get())
             except ConfigError as error:
