@@ -54,7 +54,7 @@ def _fill(pool: Pool, bodies: Iterator[bytes]) -> None:
 
 
 async def _decide(resolver: Resolver, body: bytes) -> tuple[RequestRecord, Lease]:
-    """The steps of `Call.serve` between the body and the relay. Nothing in them yields to the loop."""
+    """The steps between the body and the relay. Nothing in them yields to the loop."""
     record = RequestRecord("benchmark", "POST", _CHAT.path)
     ticket = resolver.resolve(record, _CHAT, {}, read_body(body, _JSON, _CHAT), None, str(uuid.uuid4()), True)
     gate = resolver.routing.destinations[record.pool].gate
@@ -81,6 +81,7 @@ async def _time_decisions(
         without_parse.append((decided - started - parse) * 1000)
         if len(record.attempts[0].decision.trail[-1][1]) != endpoints:
             raise BenchmarkError("not every endpoint was scored")
+        lease.first_token(time.monotonic())  # Prompts that are never computed would look like overload.
         running.append(lease)
         if len(running) > _IN_FLIGHT_EACH * endpoints:
             running.popleft().release()
